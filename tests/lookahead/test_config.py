@@ -50,7 +50,7 @@ def test_a_value_that_is_not_an_integer_is_illegal(name, value):
 
 
 def test_ngram_of_one_is_refused_with_the_fix():
-    with pytest.raises(InvalidInputError, match="window=2.*Raise ngram to 2"):
+    with pytest.raises(InvalidInputError, match=r"window=2.*Raise ngram to 2"):
         LookaheadConfig(2, 1, 0)
 
 
