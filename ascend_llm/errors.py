@@ -1,0 +1,44 @@
+"""The exceptions that callers can catch, and checks for the plain arguments that raise them."""
+
+import math
+from collections.abc import Collection
+from numbers import Integral, Real
+
+
+class InvalidInputError(ValueError):
+    """An argument, prompt or file cannot be used. The message names the cause and the fix."""
+
+
+class CheckpointError(InvalidInputError):
+    """The model cannot be found, is damaged, or needs something that is not implemented."""
+
+
+class GenerationError(RuntimeError):
+    """A request failed while it ran. Other requests go on."""
+
+
+def check_integer(name: str, value: object, low: float = -math.inf, high: float = math.inf) -> int:
+    if isinstance(value, bool) or not isinstance(value, Integral) or not low <= int(value) <= high:
+        raise InvalidInputError(f"{name} must be an integer{_describe_range(low, high)}, got {value!r}.")
+    return int(value)
+
+
+def check_number(
+    name: str, value: object, low: float, high: float = math.inf, *, above_low: bool = False
+) -> float:
+    number = float(value) if isinstance(value, Real) and not isinstance(value, bool) else math.nan
+    if not math.isfinite(number) or not low <= number <= high or (above_low and number == low):
+        limits = _describe_range(low, high, above_low)
+        raise InvalidInputError(f"{name} must be a finite number{limits}, got {value!r}.")
+    return number
+
+
+def check_choice(name: str, value: object, choices: Collection[str]) -> None:
+    if not isinstance(value, str) or value not in choices:
+        raise InvalidInputError(f"{name} must be one of {', '.join(choices)}; got {value!r}.")
+
+
+def _describe_range(low: float, high: float, above_low: bool = False) -> str:
+    limits = [f"{'above' if above_low else 'at least'} {low}"] if low > -math.inf else []
+    limits += [f"at most {high}"] if high < math.inf else []
+    return f", {' and '.join(limits)}" if limits else ""

@@ -1,0 +1,160 @@
+// The Python module. It works on buffers and does not link torch, so one build serves any torch.
+#include <pybind11/pybind11.h>
+#include <pybind11/stl.h>
+
+#include <functional>
+#include <utility>
+
+#include "kernels/kernels.h"
+#include "simd/dispatch.h"
+
+namespace py = pybind11;
+
+namespace ascend_llm {
+namespace {
+
+DType dtype_of(const py::buffer_info& buffer) {
+  const std::string& format = buffer.format;
+  if (format == "f") return DType::kFloat32;
+  if (format == "e") return DType::kFloat16;
+  if (format == "h") return DType::kBFloat16;  // buffers have no bfloat16, so it travels as int16
+  if (format == "i") return DType::kInt32;
+  if ((format == "l" || format == "q") && buffer.itemsize == 8) return DType::kInt64;
+  if (format == "?") return DType::kBool;
+  fail("buffers of format '", format, "' are not supported");
+}
+
+// The caller's reference keeps the memory alive for the length of the call.
+void view_buffer(py::handle source, bool writable, Tensor& tensor) {
+  const py::buffer_info buffer = py::reinterpret_borrow<py::buffer>(source).request();
+  require(!writable || !buffer.readonly, "an output buffer is read-only");
+  require(buffer.ndim <= Tensor::kMaxAxes, "a buffer has ", buffer.ndim, " axes; the limit is 4");
+  tensor.data = buffer.ptr;
+  tensor.dtype = dtype_of(buffer);
+  tensor.axes = buffer.ndim;
+  require(reinterpret_cast<uintptr_t>(buffer.ptr) % buffer.itemsize == 0, "a buffer is misaligned");
+  for (int axis = 0; axis < tensor.axes; ++axis) {
+    require(buffer.strides[axis] % buffer.itemsize == 0, "a buffer's stride is no multiple of its item size");
+    tensor.shape[axis] = buffer.shape[axis];
+    tensor.strides[axis] = buffer.strides[axis] / buffer.itemsize;
+    require(!writable || buffer.size == 0 || tensor.shape[axis] == 1 || tensor.strides[axis] != 0,
+            "an output buffer overlaps itself");
+  }
+}
+
+}  // namespace
+}  // namespace ascend_llm
+
+namespace pybind11::detail {
+
+template <class View>
+struct type_caster<View, std::enable_if_t<std::is_base_of_v<ascend_llm::Tensor, View>>> {
+  PYBIND11_TYPE_CASTER(View, const_name("Buffer"));
+
+  bool load(handle source, bool) {
+    if (!PyObject_CheckBuffer(source.ptr())) return false;
+    ascend_llm::view_buffer(source, std::is_same_v<View, ascend_llm::Output>, value);
+    return true;
+  }
+};
+
+}  // namespace pybind11::detail
+
+namespace ascend_llm {
+namespace {
+
+// Kernel calls with their addresses. As with a device graph, its owner keeps those buffers alive.
+struct Recording {
+  std::vector<std::function<void(Context&)>> calls;
+};
+
+const Arithmetic& find_arithmetic(const std::string& name) {
+  std::string names;
+  for (const Arithmetic* table : usable_arithmetic()) {
+    if (name == table->name) return *table;
+    names += std::string(names.empty() ? "" : ", ") + table->name;
+  }
+  fail("the instruction set '", name, "' is not available here; choose one of ", names);
+}
+
+class Kernels {
+ public:
+  Kernels(const std::string& instruction_set, int threads)
+      : context_(find_arithmetic(instruction_set), threads) {}
+
+  template <class Call>
+  void run(const Call& call) {
+    {
+      py::gil_scoped_release release;
+      std::lock_guard<std::mutex> lock(mutex_);
+      call(context_);
+    }
+    if (recording_) recording_->calls.emplace_back(call);
+  }
+
+  void start_recording() { recording_.emplace(); }
+
+  Recording stop_recording() {
+    require(recording_.has_value(), "nothing is being recorded");
+    return *std::exchange(recording_, std::nullopt);
+  }
+
+  void replay(const Recording& recording) {
+    py::gil_scoped_release release;
+    std::lock_guard<std::mutex> lock(mutex_);
+    for (const auto& call : recording.calls) call(context_);
+  }
+
+ private:
+  Context context_;
+  std::mutex mutex_;
+  std::optional<Recording> recording_;
+};
+
+template <class... Arguments>
+auto method(void (*kernel)(Context&, Arguments...)) {
+  return [kernel](Kernels& kernels, Arguments... arguments) {
+    kernels.run([=](Context& context) { kernel(context, arguments...); });
+  };
+}
+
+}  // namespace
+}  // namespace ascend_llm
+
+PYBIND11_MODULE(_C, module) {
+  using namespace ascend_llm;
+
+  module.attr("PANEL_WIDTH") = kPanelWidth;
+  module.def("instruction_sets", [] {
+    std::vector<std::string> names;
+    for (const Arithmetic* table : usable_arithmetic()) names.emplace_back(table->name);
+    return names;
+  });
+
+  py::class_<Recording>(module, "Recording");
+  py::class_<Kernels>(module, "Kernels")
+      .def(py::init<const std::string&, int>())
+      .def("start_recording", &Kernels::start_recording)
+      .def("stop_recording", &Kernels::stop_recording)
+      .def("replay", &Kernels::replay)
+      .def("pack_weight", method(pack_weight))
+      .def("stack_expert", method(stack_expert))
+      .def("embed", method(embed))
+      .def("linear", method(linear))
+      .def("grouped_matmul", method(grouped_matmul))
+      .def("rms_norm", method(rms_norm))
+      .def("add_rms_norm", method(add_rms_norm))
+      .def("rope", method(rope))
+      .def("swiglu", method(swiglu))
+      .def("take_rows", method(take_rows))
+      .def("gating", method(gating))
+      .def("forward_permutation", method(forward_permutation))
+      .def("expand_rows", method(expand_rows))
+      .def("finalize", method(finalize))
+      .def("write_kv", method(write_kv))
+      .def("move_kv", method(move_kv))
+      .def("attention", method(attention))
+      .def("pack_mask", method(pack_mask))
+      .def("sample", method(sample))
+      .def("score", method(score));
+}

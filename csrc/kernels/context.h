@@ -1,0 +1,57 @@
+#pragma once
+
+#include <algorithm>
+#include <cstdlib>
+#include <memory>
+#include <new>
+
+#include "../simd/arithmetic.h"
+#include "../tensor.h"
+#include "../thread_pool.h"
+
+namespace ascend_llm {
+
+// Uninitialised working memory on cache-line borders. It only grows.
+class Scratch {
+ public:
+  template <class T = float>
+  T* reserve(int64_t count) {
+    const int64_t bytes = round_up(std::max<int64_t>(count, 1) * sizeof(T), 64);
+    if (bytes > capacity_) {
+      memory_.reset();
+      capacity_ = 0;
+      memory_.reset(std::aligned_alloc(64, bytes));
+      if (!memory_) throw std::bad_alloc();
+      capacity_ = bytes;
+    }
+    return static_cast<T*>(memory_.get());
+  }
+
+ private:
+  struct Free {
+    void operator()(void* memory) const { std::free(memory); }
+  };
+  std::unique_ptr<void, Free> memory_;
+  int64_t capacity_ = 0;
+};
+
+// What a kernel runs with. One kernel at a time may use it.
+struct Context {
+  Context(const Arithmetic& arithmetic, int threads) : math(arithmetic), pool(threads) {}
+
+  // Calls body(row) for each row. Little work stays on this thread: waking another would cost more.
+  template <class Body>
+  void for_rows(int64_t rows, int64_t row_size, const Body& body) {
+    constexpr int64_t kValuesPerTask = 16384;
+    const int64_t batch = ceil_div(kValuesPerTask, std::max<int64_t>(row_size, 1));
+    pool.run(ceil_div(rows, batch), [&](int64_t task, int) {
+      for (int64_t row = task * batch; row < std::min(rows, (task + 1) * batch); ++row) body(row);
+    });
+  }
+
+  const Arithmetic& math;
+  ThreadPool pool;
+  Scratch scratch;
+};
+
+}  // namespace ascend_llm

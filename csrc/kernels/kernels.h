@@ -1,0 +1,90 @@
+// Every kernel checks all its arguments, indices included, and throws std::invalid_argument before it
+// writes anything. Activations are float32 and indices int32. Weights and KV caches are float32, float16
+// or bfloat16, in the panels that simd/arithmetic.h describes.
+#pragma once
+
+#include "context.h"
+
+namespace ascend_llm {
+
+// ---- weights.cpp
+
+// Writes weight [outputs, depth] into zeroed panels [panel_count, even depth, 16], from first_output on.
+void pack_weight(Context&, Tensor weight, int64_t first_output, Output panels);
+
+// Writes weight [out, in] transposed into stack [experts, in, width], from first_column on.
+void stack_expert(Context&, Tensor weight, int64_t expert, int64_t first_column, Output stack);
+
+// out[tokens, depth] = scale * the rows token_ids of a packed matrix.
+void embed(Context&, Tensor panels, int64_t vocab_size, Tensor token_ids, float scale, Output out);
+
+// ---- matmul.cpp
+
+// out[rows, outputs] = (x[rows, depth] * transpose(weight) + bias) / divisor
+void linear(Context&, Tensor x, Tensor panels, OptionalTensor bias, float divisor, Output out);
+
+// The first counts[0] rows of x meet expert 0, and so on; counts is int64. Rows left over become zero.
+void grouped_matmul(Context&, Tensor x, Tensor panels, Tensor counts, Output out);
+
+// ---- rowwise.cpp
+
+// x and out: [tokens, heads, size]
+void rms_norm(Context&, Tensor x, Tensor weight, float epsilon, Output out);
+
+// sum = residual + scale * branch; normed = rms_norm(sum)
+void add_rms_norm(Context&, Tensor residual, Tensor branch, float scale, Tensor weight, float epsilon,
+                  Output normed, Output sum);
+
+// x: [tokens, heads, size]; cos, sin: [tokens, size / 2]; scale: [tokens]. Pairs j with j + size / 2.
+void rope(Context&, Tensor x, Tensor cos, Tensor sin, OptionalTensor scale, Output out);
+
+// gate_up: [rows, 2 * width], gate first.
+void swiglu(Context&, Tensor gate_up, Output out);
+
+void take_rows(Context&, Tensor x, Tensor rows, Output out);
+
+// ---- routing.cpp
+
+// Softmax over all experts, then the heaviest first; ties go to the lower id.
+void gating(Context&, Tensor logits, bool renormalize, Output weights, Output expert_ids);
+
+// row_index[t * K + k] is the rank of (t, k) in a stable sort by expert; counts is int64 [experts].
+void forward_permutation(Context&, Tensor expert_ids, Output row_index, Output counts);
+
+// expanded[row_index[t * K + k]] = x[t]
+void expand_rows(Context&, Tensor x, Tensor row_index, Output expanded);
+
+// out[t] = sum over k of weights[t, k] * rows[row_index[t * K + k]]
+void finalize(Context&, Tensor rows, Tensor row_index, Tensor weights, Output out);
+
+// ---- attention.cpp
+// A page holds 16 tokens. With size = head size rounded up to 16, keys are [kv_heads, pages, size, 16],
+// one panel a page, and values are [kv_heads, pages, 16, size]. The padding must be zero.
+
+void write_kv(Context&, Tensor key, Tensor value, Tensor slots, Output keys, Output values);
+
+// Copies in order, so a target may be an earlier copy's source.
+void move_kv(Context&, Tensor sources, Tensor targets, Output keys, Output values);
+
+// query, out: [tokens, heads, head size]. Sequence s has query_lengths[s] tokens, the last of its
+// kv_lengths[s]. The step's last tokens follow the rows of tree_mask [tree tokens, words]; the rest are
+// causal.
+void attention(Context&, Tensor query, Tensor keys, Tensor values, Tensor page_table, Tensor query_lengths,
+               Tensor kv_lengths, OptionalTensor tree_mask, float scale, Output out);
+
+// Bit j % 32 of words[row, j / 32] is mask[row, j].
+void pack_mask(Context&, Tensor mask, Output words);
+
+// ---- sampling.cpp
+
+// settings: [rows, 5] of temperature, top_k, top_p, min_p and a uniform number in [0, 1).
+// Penalty i turns logit penalty_tokens[i] of row penalty_rows[i] (ascending) by penalty_amounts[i]: a
+// repetition factor, then a subtrahend. tokens: [rows, 2], the draw and the raw argmax; -1 if not finite.
+void sample(Context&, Tensor logits, Tensor settings, Tensor penalty_rows, Tensor penalty_tokens,
+            Tensor penalty_amounts, Output tokens);
+
+// Column 0 of logprobs and ids is for tokens[row]: its log-probability and its rank, from 1.
+// The other columns are the likeliest tokens, in order.
+void score(Context&, Tensor logits, Tensor tokens, Output logprobs, Output ids);
+
+}  // namespace ascend_llm

@@ -1,0 +1,85 @@
+#include <numeric>
+#include <vector>
+
+#include "kernels.h"
+
+namespace ascend_llm {
+namespace {
+
+// Experts for each token, from an index with one entry for each (token, slot).
+int64_t slots_per_token(const Tensor& row_index, int64_t tokens) {
+  row_index.expect("row_index", DType::kInt32, {kAny});
+  const int64_t slots = tokens ? row_index.shape[0] / tokens : 0;
+  require(slots * tokens == row_index.shape[0], "row_index has ", row_index.shape[0],
+          " entries, which is no multiple of ", tokens, " tokens");
+  return slots;
+}
+
+}  // namespace
+
+void gating(Context& context, Tensor logits, bool renormalize, Output weights, Output expert_ids) {
+  logits.expect("logits", DType::kFloat32, {kAny, kAny});
+  const int64_t tokens = logits.shape[0], experts = logits.shape[1];
+  weights.expect("weights", DType::kFloat32, {tokens, kAny});
+  const int64_t top_k = weights.shape[1];
+  require(top_k >= 1 && top_k <= experts, "cannot choose ", top_k, " of ", experts, " experts");
+  expert_ids.expect("expert_ids", DType::kInt32, {tokens, top_k});
+  float* all_shares = context.scratch.reserve(tokens * experts);
+  context.for_rows(tokens, experts * top_k, [&](int64_t token) {
+    const float* scores = logits.at(token);
+    int32_t* ids = expert_ids.at<int32_t>(token);
+    // Insertion leaves valid ids whatever the scores are; a NaN then shows in the weights.
+    for (int64_t expert = 0; expert < experts; ++expert) {
+      int64_t place = std::min(expert, top_k);
+      for (; place > 0 && scores[expert] > scores[ids[place - 1]]; --place) {
+        if (place < top_k) ids[place] = ids[place - 1];
+      }
+      if (place < top_k) ids[place] = expert;
+    }
+    float* shares = all_shares + token * experts;
+    float total = context.math.exp_and_sum(scores, scores[ids[0]], 1, experts, shares);
+    if (renormalize && total == total) {
+      total = 0;
+      for (int64_t k = 0; k < top_k; ++k) total += shares[ids[k]];
+    }
+    for (int64_t k = 0; k < top_k; ++k) weights.at(token)[k] = shares[ids[k]] / total;
+  });
+}
+
+void forward_permutation(Context&, Tensor expert_ids, Output row_index, Output counts) {
+  counts.expect("counts", DType::kInt64, {kAny});
+  row_index.expect("row_index", DType::kInt32, {kAny});
+  const int64_t experts = counts.shape[0], rows = row_index.shape[0];
+  const int32_t* ids = expert_ids.expect_indices("expert_ids", rows, 0, experts);
+  std::vector<int64_t> next_row(experts + 1);
+  for (int64_t i = 0; i < rows; ++i) ++next_row[ids[i] + 1];
+  std::copy_n(next_row.begin() + 1, experts, counts.at<int64_t>());
+  std::partial_sum(next_row.begin(), next_row.end(), next_row.begin());
+  for (int64_t i = 0; i < rows; ++i) row_index.at<int32_t>()[i] = next_row[ids[i]]++;
+}
+
+void expand_rows(Context& context, Tensor x, Tensor row_index, Output expanded) {
+  x.expect("x", DType::kFloat32, {kAny, kAny});
+  const int64_t tokens = x.shape[0], size = x.shape[1], top_k = slots_per_token(row_index, tokens);
+  expanded.expect("expanded", DType::kFloat32, {tokens * top_k, size});
+  const int32_t* index = row_index.expect_indices("row_index", tokens * top_k, 0, tokens * top_k);
+  context.for_rows(tokens * top_k, size,
+                   [&](int64_t i) { std::copy_n(x.at(i / top_k), size, expanded.at(index[i])); });
+}
+
+void finalize(Context& context, Tensor rows, Tensor row_index, Tensor weights, Output out) {
+  rows.expect("rows", DType::kFloat32, {kAny, kAny});
+  weights.expect("weights", DType::kFloat32, {kAny, kAny});
+  const int64_t tokens = weights.shape[0], top_k = weights.shape[1], size = rows.shape[1];
+  const int32_t* index = row_index.expect_indices("row_index", tokens * top_k, 0, rows.shape[0]);
+  out.expect("out", DType::kFloat32, {tokens, size});
+  context.for_rows(tokens, top_k * size, [&](int64_t token) {
+    float* sum = out.at(token);
+    std::fill_n(sum, size, 0.f);
+    for (int64_t k = 0; k < top_k; ++k) {
+      context.math.add_scaled(sum, rows.at(index[token * top_k + k]), weights.at(token)[k], size, sum);
+    }
+  });
+}
+
+}  // namespace ascend_llm

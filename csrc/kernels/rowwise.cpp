@@ -1,0 +1,71 @@
+#include "kernels.h"
+
+namespace ascend_llm {
+
+void rms_norm(Context& context, Tensor x, Tensor weight, float epsilon, Output out) {
+  x.expect("x", DType::kFloat32, {kAny, kAny, kAny});
+  const int64_t tokens = x.shape[0], heads = x.shape[1], size = x.shape[2];
+  weight.expect("weight", DType::kFloat32, {size});
+  out.expect("out", DType::kFloat32, {tokens, heads, size});
+  context.for_rows(tokens, heads * size, [&](int64_t token) {
+    for (int64_t head = 0; head < heads; ++head) {
+      context.math.rms_norm(x.at(token, head), weight.at(), epsilon, size, out.at(token, head));
+    }
+  });
+}
+
+void add_rms_norm(Context& context, Tensor residual, Tensor branch, float scale, Tensor weight, float epsilon,
+                  Output normed, Output sum) {
+  residual.expect("residual", DType::kFloat32, {kAny, kAny});
+  const int64_t tokens = residual.shape[0], size = residual.shape[1];
+  branch.expect("branch", DType::kFloat32, {tokens, size});
+  weight.expect("weight", DType::kFloat32, {size});
+  normed.expect("normed", DType::kFloat32, {tokens, size});
+  sum.expect("sum", DType::kFloat32, {tokens, size});
+  context.for_rows(tokens, size, [&](int64_t token) {
+    context.math.add_scaled(residual.at(token), branch.at(token), scale, size, sum.at(token));
+    context.math.rms_norm(sum.at(token), weight.at(), epsilon, size, normed.at(token));
+  });
+}
+
+void rope(Context& context, Tensor x, Tensor cos, Tensor sin, OptionalTensor scale, Output out) {
+  x.expect("x", DType::kFloat32, {kAny, kAny, kAny});
+  const int64_t tokens = x.shape[0], heads = x.shape[1], half = x.shape[2] / 2;
+  require(x.shape[2] % 2 == 0, "the head size must be even, got ", x.shape[2]);
+  cos.expect("cos", DType::kFloat32, {tokens, half});
+  sin.expect("sin", DType::kFloat32, {tokens, half});
+  if (scale) scale->expect("scale", DType::kFloat32, {tokens});
+  out.expect("out", DType::kFloat32, {tokens, heads, 2 * half});
+  context.for_rows(tokens, heads * 2 * half, [&](int64_t token) {
+    const float *cosines = cos.at(token), *sines = sin.at(token);
+    const float factor = scale ? *scale->at(token) : 1;
+    for (int64_t head = 0; head < heads; ++head) {
+      const float* from = x.at(token, head);
+      float* to = out.at(token, head);
+      for (int64_t j = 0; j < half; ++j) {
+        const float first = from[j], second = from[j + half];
+        to[j] = (first * cosines[j] - second * sines[j]) * factor;
+        to[j + half] = (second * cosines[j] + first * sines[j]) * factor;
+      }
+    }
+  });
+}
+
+void swiglu(Context& context, Tensor gate_up, Output out) {
+  out.expect("out", DType::kFloat32, {kAny, kAny});
+  const int64_t rows = out.shape[0], width = out.shape[1];
+  gate_up.expect("gate_up", DType::kFloat32, {rows, 2 * width});
+  context.for_rows(rows, 2 * width, [&](int64_t row) {
+    context.math.swiglu(gate_up.at(row), gate_up.at(row) + width, width, out.at(row));
+  });
+}
+
+void take_rows(Context& context, Tensor x, Tensor rows, Output out) {
+  x.expect("x", DType::kFloat32, {kAny, kAny});
+  out.expect("out", DType::kFloat32, {kAny, x.shape[1]});
+  const int32_t* indices = rows.expect_indices("rows", out.shape[0], 0, x.shape[0]);
+  context.for_rows(out.shape[0], x.shape[1],
+                   [&](int64_t row) { std::copy_n(x.at(indices[row]), x.shape[1], out.at(row)); });
+}
+
+}  // namespace ascend_llm

@@ -1,0 +1,17 @@
+// Compiled once for each instruction set, with -DSIMD=name -DSIMD_name and that set's flags.
+// All code here has internal linkage and calls no inline library function: the linker could otherwise
+// pick this file's wide copy of such a function for a CPU that cannot run it.
+#include "products.h"
+#include "rows.h"
+
+#define QUOTED_NOW(name) #name
+#define QUOTED(name) QUOTED_NOW(name)
+
+namespace ascend_llm::SIMD {
+
+extern const Arithmetic kArithmetic = {
+    QUOTED(SIMD), kProducts<float>, kProducts<Half>, kProducts<BFloat16>, add_scaled,
+    rms_norm,     swiglu,           finite_max,      exp_and_sum,
+};
+
+}  // namespace ascend_llm::SIMD

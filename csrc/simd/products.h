@@ -1,0 +1,179 @@
+// Register tiles for the two matrix products. Lanes run along the outputs, so no sum crosses lanes.
+#pragma once
+
+#include "arithmetic.h"
+#include "vector.h"
+
+#define UNROLLED _Pragma("GCC unroll 24")
+
+namespace ascend_llm {
+namespace {
+
+constexpr int kPanelVectors = kPanelWidth / kLanes;
+constexpr int kMaxRows = kSums / kPanelVectors < 6 ? kSums / kPanelVectors : 6;
+constexpr int kCacheLine = 64;
+
+template <class T>
+constexpr bool kUsesPairDot = kHasPairDot && std::is_same_v<T, BFloat16>;
+
+// Few rows take several panels at once, to have enough independent sums in flight.
+constexpr int panels_per_tile(int rows) {
+  const int fit = kSums / (rows * kPanelVectors);
+  return fit >= 4 ? 4 : fit >= 2 ? 2 : 1;
+}
+
+template <int N>
+using Constant = std::integral_constant<int, N>;
+
+template <int Rows = kMaxRows, class Body>
+inline void with_constant_rows(int64_t rows, Body body) {
+  if constexpr (Rows > 1) {
+    if (rows < Rows) return with_constant_rows<Rows - 1>(rows, body);
+  }
+  body(Constant<Rows>{});
+}
+
+// Calls body(Constant<height>, first_row). Heights are even (7 rows are 4 + 3), as flat tiles are slow.
+template <class Body>
+inline void for_row_tiles(int64_t rows, Body body) {
+  for (int64_t row = 0, tiles = ceil_div(rows, kMaxRows); tiles > 0; --tiles) {
+    const int64_t height = ceil_div(rows - row, tiles);
+    with_constant_rows(height, [&](auto constant) { body(constant, row); });
+    row += height;
+  }
+}
+
+template <class T>
+void prepare_row(const float* x, int64_t count, int64_t depth, float* prepared) {
+  using Activation = std::conditional_t<kUsesPairDot<T>, BFloat16, float>;
+  Activation* out = reinterpret_cast<Activation*>(prepared);
+  for (int64_t i = 0; i < count; ++i) narrow(x[i], out[i]);
+  for (int64_t i = count; i < depth; ++i) out[i] = Activation{};
+}
+
+// One vector of weights at depth 2 * pair + Second. `pair` points at that pair's 32 values in a panel.
+template <int Second, class T>
+inline Vec load_weights(const T* pair, int vector) {
+  if constexpr (std::is_same_v<T, BFloat16>) {
+    const Bits both = load_as<Bits>(pair + 2 * vector * kLanes);
+    return Vec(Second ? both & 0xffff0000u : both << 16);
+  } else {
+    return load(pair + Second * kPanelWidth + vector * kLanes);
+  }
+}
+
+// Spreads the fetching of the upcoming panels evenly over all the tiles that use the present ones.
+struct Prefetcher {
+  uintptr_t address;
+  int64_t step;
+
+  void advance() {
+    __builtin_prefetch(reinterpret_cast<const void*>(address));
+    address += step;
+  }
+};
+
+template <int Rows, int Panels, class T>
+__attribute__((noinline)) void multiply_tile(const PanelProduct<T>& product, int64_t row, int64_t panel,
+                                             Prefetcher& shared_prefetcher) {
+  constexpr int kVectors = Panels * kPanelVectors;
+  constexpr int kLinesPerPair = Panels * 2 * kPanelWidth * sizeof(T) / kCacheLine;
+  const int64_t x_stride = product.x_stride, pairs = product.depth / 2;
+  const float* x = product.x + row * x_stride;
+  const T* const* panels = product.panels + panel;
+  Prefetcher prefetcher = shared_prefetcher;
+  Vec sums[Rows][kVectors];
+  UNROLLED for (int i = 0; i < Rows * kVectors; ++i) sums[i / kVectors][i % kVectors] = Vec{};
+
+  for (int64_t pair = 0; pair < pairs; ++pair) {
+    UNROLLED for (int line = 0; line < kLinesPerPair; ++line) prefetcher.advance();
+    const auto pair_in = [&](int vector) { return panels[vector / kPanelVectors] + pair * 2 * kPanelWidth; };
+    if constexpr (kUsesPairDot<T>) {
+      Bits weights[kVectors];
+      UNROLLED for (int v = 0; v < kVectors; ++v) weights[v] = load_as<Bits>(pair_in(v));
+      UNROLLED for (int r = 0; r < Rows; ++r) {
+        const Bits activations = load_as<uint32_t>(x + r * x_stride + pair) + Bits{};
+        UNROLLED for (int v = 0; v < kVectors; ++v) sums[r][v] =
+            pair_dot(activations, weights[v], sums[r][v]);
+      }
+    } else {
+      const auto add_products = [&](auto second) __attribute__((always_inline)) {
+        Vec weights[kVectors];
+        UNROLLED for (int v = 0; v < kVectors; ++v) {
+          weights[v] = load_weights<second.value>(pair_in(v), v % kPanelVectors);
+        }
+        UNROLLED for (int r = 0; r < Rows; ++r) {
+          const Vec activation = broadcast(x[r * x_stride + 2 * pair + second.value]);
+          UNROLLED for (int v = 0; v < kVectors; ++v) sums[r][v] = fma(activation, weights[v], sums[r][v]);
+        }
+      };
+      add_products(Constant<0>{});
+      asm volatile("" ::: "memory");  // reload the weights: keeping them would push sums out of registers
+      add_products(Constant<1>{});
+    }
+  }
+
+  shared_prefetcher = prefetcher;
+  float* out = product.out + row * product.out_stride + panel * kPanelWidth;
+  const int64_t out_stride = product.out_stride;
+  UNROLLED for (int r = 0; r < Rows; ++r) {
+    UNROLLED for (int v = 0; v < kVectors; ++v) store(sums[r][v], out + r * out_stride + v * kLanes);
+  }
+}
+
+template <class T>
+void multiply(const PanelProduct<T>& product) {
+  const int64_t row_tiles = ceil_div(product.rows, kMaxRows);
+  Prefetcher prefetcher{reinterpret_cast<uintptr_t>(product.upcoming),
+                        kCacheLine / (row_tiles ? row_tiles : 1)};
+  for_row_tiles(product.rows, [&](auto rows, int64_t row) {
+    constexpr int kRows = decltype(rows)::value, kPanels = panels_per_tile(kRows);
+    int64_t panel = 0;
+    for (; panel + kPanels <= product.panel_count; panel += kPanels) {
+      multiply_tile<kRows, kPanels>(product, row, panel, prefetcher);
+    }
+    for (; panel < product.panel_count; ++panel) multiply_tile<kRows, 1>(product, row, panel, prefetcher);
+  });
+}
+
+template <int Rows, int Vectors, class T>
+__attribute__((noinline)) void add_weighted_tile(const WeightedSum<T>& sum, int64_t row, int64_t column) {
+  const int64_t width = sum.width, weights_stride = sum.weights_stride;
+  const float* weights = sum.weights + row * weights_stride;
+  float* out = sum.out + row * width + column;
+  Vec sums[Rows][Vectors];
+  UNROLLED for (int r = 0; r < Rows; ++r) {
+    UNROLLED for (int v = 0; v < Vectors; ++v) sums[r][v] = load(out + r * width + v * kLanes);
+  }
+  for (int64_t i = 0; i < sum.count; ++i) {
+    const T* source = sum.values + sum.slots[i] * width + column;
+    Vec values[Vectors];
+    UNROLLED for (int v = 0; v < Vectors; ++v) values[v] = load(source + v * kLanes);
+    UNROLLED for (int r = 0; r < Rows; ++r) {
+      const Vec weight = broadcast(weights[r * weights_stride + i]);
+      UNROLLED for (int v = 0; v < Vectors; ++v) sums[r][v] = fma(weight, values[v], sums[r][v]);
+    }
+  }
+  UNROLLED for (int r = 0; r < Rows; ++r) {
+    UNROLLED for (int v = 0; v < Vectors; ++v) store(sums[r][v], out + r * width + v * kLanes);
+  }
+}
+
+template <class T>
+void add_weighted(const WeightedSum<T>& sum) {
+  for_row_tiles(sum.rows, [&](auto rows, int64_t row) {
+    constexpr int kRows = decltype(rows)::value, kVectors = panels_per_tile(kRows) * kPanelVectors;
+    int64_t column = 0;
+    for (; column + kVectors * kLanes <= sum.width; column += kVectors * kLanes) {
+      add_weighted_tile<kRows, kVectors>(sum, row, column);
+    }
+    for (; column < sum.width; column += kPanelWidth)
+      add_weighted_tile<kRows, kPanelVectors>(sum, row, column);
+  });
+}
+
+template <class T>
+constexpr Products<T> kProducts = {prepare_row<T>, multiply<T>, add_weighted<T>};
+
+}  // namespace
+}  // namespace ascend_llm
