@@ -1,0 +1,3 @@
+from ascend_llm.backends.cpu.backend import CpuBackend
+
+__all__ = ["CpuBackend"]

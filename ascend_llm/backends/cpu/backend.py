@@ -1,0 +1,233 @@
+"""The cpu backend: float32 activations through our own kernels."""
+
+import math
+import os
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from ascend_llm import _C
+from ascend_llm.backends.cpu.memory import RecordingPool, WeightArena, as_array, map_zeros
+from ascend_llm.backends.extension import buffer
+from ascend_llm.backends.host import default_threads, host_memory
+from ascend_llm.backends.interface import Backend, Graph
+from ascend_llm.backends.sampling import Sampled, SamplingBatch, Scores
+from ascend_llm.backends.step import Step
+from ascend_llm.errors import check_choice
+
+PANEL = _C.PANEL_WIDTH
+INSTRUCTION_SET_VARIABLE = "ASCEND_LLM_CPU_ISA"
+
+
+@dataclass(frozen=True)
+class Packed:
+    panels: NDArray[Any]  # [panels, depth, 16], or [experts, panels, depth, 16]
+    outputs: int
+    inputs: int
+    bias: NDArray[np.float32] | None = None
+
+
+@dataclass(frozen=True)
+class PagedCache:
+    keys: NDArray[Any]  # [kv_heads, pages, head_size, 16]: a page is a panel
+    values: NDArray[Any]  # [kv_heads, pages, 16, head_size]
+
+
+@dataclass(frozen=True)
+class RecordedStep:
+    kernels: _C.Kernels
+    recording: _C.Recording
+    forward: Callable[[], Tensor]  # keeps alive the weights, caches and inputs that the recording points at
+    result: Tensor
+
+    def replay(self, step: Step) -> Tensor:
+        self.kernels.replay(self.recording)
+        return self.result
+
+
+class CpuBackend(Backend):
+    name = "cpu"
+    device = torch.device("cpu")
+    activation_dtype = torch.float32
+    page_size = PANEL
+    batch_invariant = True
+
+    def __init__(self, dtype: torch.dtype, threads: int | None = None, instruction_set: str | None = None):
+        available = _C.instruction_sets()
+        self.instruction_set = instruction_set or os.environ.get(INSTRUCTION_SET_VARIABLE) or available[0]
+        check_choice(f"On this CPU, {INSTRUCTION_SET_VARIABLE}", self.instruction_set, available)
+        self.dtype = dtype
+        self.threads = threads or default_threads()
+        self._kernels = _C.Kernels(self.instruction_set, self.threads)
+        self._arena = WeightArena()
+        self._pool = RecordingPool()
+        self._recording = False
+
+    def load_vector(self, weight: Tensor) -> Tensor:
+        return weight.to(torch.float32, copy=True)
+
+    def load_matrix(self, parts: Sequence[Tensor], bias: Tensor | None = None) -> Packed:
+        stack = self.load_experts(1, [parts])
+        own_bias = None if bias is None else self.load_vector(bias).numpy()
+        return Packed(stack.panels[0], stack.outputs, stack.inputs, own_bias)
+
+    def load_experts(self, count: int, experts: Iterable[Sequence[Tensor]]) -> Packed:
+        packed = None
+        for expert, parts in enumerate(experts):
+            if packed is None:
+                outputs, inputs = sum(len(part) for part in parts), parts[0].shape[1]
+                shape = (count, math.ceil(outputs / PANEL), inputs + inputs % 2, PANEL)
+                packed = Packed(self._arena.zeros(shape, self.dtype), outputs, inputs)
+            first_output = 0
+            for part in parts:
+                self._kernels.pack_weight(buffer(part.to(self.dtype)), first_output, packed.panels[expert])
+                first_output += len(part)
+        assert packed is not None
+        return packed
+
+    def new_cache(self, pages: int, kv_heads: int, head_size: int) -> PagedCache:
+        def zeros(*shape: int) -> NDArray[Any]:
+            # Huge pages would make a short text pay for two megabytes of each head in each layer.
+            memory = map_zeros(math.prod(shape) * self.dtype.itemsize, huge_pages=False)
+            return as_array(memory, shape, self.dtype)
+
+        size = head_size + -head_size % PANEL
+        return PagedCache(zeros(kv_heads, pages, size, PANEL), zeros(kv_heads, pages, PANEL, size))
+
+    def memory(self) -> tuple[int, int]:
+        return host_memory()
+
+    def embed(self, table: Packed, token_ids: Tensor, scale: float) -> Tensor:
+        out = self._empty(token_ids.shape[0], table.inputs)
+        self._kernels.embed(table.panels, table.outputs, token_ids.numpy(), scale, out.numpy())
+        return out
+
+    def rms_norm(self, x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
+        out = self._empty(*x.shape)
+        with_heads = np.s_[:, None] if x.ndim == 2 else np.s_[:]
+        self._kernels.rms_norm(x.numpy()[with_heads], weight.numpy(), epsilon, out.numpy()[with_heads])
+        return out
+
+    def add_rms_norm(
+        self, residual: Tensor, branch: Tensor, scale: float, weight: Tensor, epsilon: float
+    ) -> tuple[Tensor, Tensor]:
+        normed, total = self._empty(*residual.shape), self._empty(*residual.shape)
+        self._kernels.add_rms_norm(
+            residual.numpy(), branch.numpy(), scale, weight.numpy(), epsilon, normed.numpy(), total.numpy()
+        )
+        return normed, total
+
+    def linear(self, x: Tensor, matrix: Packed, divisor: float = 1.0) -> Tensor:
+        out = self._empty(x.shape[0], matrix.outputs)
+        self._kernels.linear(x.numpy(), matrix.panels, matrix.bias, divisor, out.numpy())
+        return out
+
+    def swiglu(self, gate_up: Tensor) -> Tensor:
+        out = self._empty(gate_up.shape[0], gate_up.shape[1] // 2)
+        self._kernels.swiglu(gate_up.numpy(), out.numpy())
+        return out
+
+    def logits(self, hidden: Tensor, rows: Tensor, head: Packed, divisor: float) -> Tensor:
+        chosen = self._empty(rows.shape[0], hidden.shape[1])
+        self._kernels.take_rows(hidden.numpy(), rows.numpy(), chosen.numpy())
+        return self.linear(chosen, head, divisor)
+
+    def rope(self, query: Tensor, key: Tensor, step: Step) -> tuple[Tensor, Tensor]:
+        cos, sin = step.cos.numpy(), step.sin.numpy()
+        query_scale = None if step.query_scale is None else step.query_scale.numpy()
+        new_query, new_key = self._empty(*query.shape), self._empty(*key.shape)
+        self._kernels.rope(query.numpy(), cos, sin, query_scale, new_query.numpy())
+        self._kernels.rope(key.numpy(), cos, sin, None, new_key.numpy())
+        return new_query, new_key
+
+    def write_kv(self, key: Tensor, value: Tensor, cache: PagedCache, step: Step) -> None:
+        self._kernels.write_kv(key.numpy(), value.numpy(), step.slots.numpy(), cache.keys, cache.values)
+
+    def attention(self, query: Tensor, cache: PagedCache, step: Step, scale: float) -> Tensor:
+        out = self._empty(*query.shape)
+        self._kernels.attention(
+            query.numpy(),
+            cache.keys,
+            cache.values,
+            step.page_table.numpy(),
+            step.query_lengths.numpy(),
+            step.kv_lengths.numpy(),
+            None if step.tree_mask is None else step.tree_mask.numpy(),
+            scale,
+            out.numpy(),
+        )
+        return out
+
+    def move_kv(self, caches: Sequence[PagedCache], sources: Sequence[int], targets: Sequence[int]) -> None:
+        source_slots, target_slots = np.array(sources, np.int32), np.array(targets, np.int32)
+        for cache in caches:
+            self._kernels.move_kv(source_slots, target_slots, cache.keys, cache.values)
+
+    def gating(self, logits: Tensor, top_k: int, renormalize: bool) -> tuple[Tensor, Tensor]:
+        weights = self._empty(logits.shape[0], top_k)
+        expert_ids = self._empty(logits.shape[0], top_k, dtype=torch.int32)
+        self._kernels.gating(logits.numpy(), renormalize, weights.numpy(), expert_ids.numpy())
+        return weights, expert_ids
+
+    def init_routing(self, x: Tensor, expert_ids: Tensor, experts: int) -> tuple[Tensor, Tensor, Tensor]:
+        row_index = self._empty(expert_ids.numel(), dtype=torch.int32)
+        counts = self._empty(experts, dtype=torch.int64)
+        expanded = self._empty(expert_ids.numel(), x.shape[1])
+        self._kernels.forward_permutation(expert_ids.numpy().reshape(-1), row_index.numpy(), counts.numpy())
+        self._kernels.expand_rows(x.numpy(), row_index.numpy(), expanded.numpy())
+        return expanded, row_index, counts
+
+    def grouped_matmul(self, x: Tensor, experts: Packed, counts: Tensor) -> Tensor:
+        out = self._empty(x.shape[0], experts.outputs)
+        self._kernels.grouped_matmul(x.numpy(), experts.panels, counts.numpy(), out.numpy())
+        return out
+
+    def finalize(
+        self, rows: Tensor, row_index: Tensor, weights: Tensor, expert_ids: Tensor | None = None
+    ) -> Tensor:
+        out = self._empty(weights.shape[0], rows.shape[1])
+        self._kernels.finalize(rows.numpy(), row_index.numpy(), weights.numpy(), out.numpy())
+        return out
+
+    def sample(self, logits: Tensor, batch: SamplingBatch) -> Sampled:
+        values, penalties = logits.numpy(), batch.penalties
+        chosen = np.empty((len(values), 2), np.int32)
+        self._kernels.sample(
+            values, batch.settings, penalties.rows, penalties.tokens, penalties.amounts, chosen
+        )
+        scores = None
+        if batch.top_logprobs is not None:
+            scored = np.maximum(chosen[:, 0], 0)
+            if batch.given_tokens is not None:
+                scored = np.where(batch.given_tokens < 0, scored, batch.given_tokens)
+            shape = (len(values), 1 + batch.top_logprobs)
+            scores = Scores(np.empty(shape, np.float32), np.empty(shape, np.int32))
+            self._kernels.score(values, scored, scores.logprobs, scores.ids)
+        tokens, argmax = chosen.T.tolist()
+        return Sampled(tokens, argmax, scores, values if batch.return_logits else None)
+
+    def can_capture(self) -> bool:
+        return True
+
+    def capture(self, forward: Callable[[], Tensor]) -> tuple[Graph, Tensor]:
+        self._pool.start_recording()
+        try:
+            self._kernels.start_recording()
+            self._recording = True
+            result = forward()
+        finally:
+            self._recording = False
+            recording = self._kernels.stop_recording()
+        return RecordedStep(self._kernels, recording, forward, result), result
+
+    def _empty(self, *shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
+        return (
+            self._pool.empty(shape, dtype)
+            if self._recording
+            else torch.empty(shape, dtype=dtype, device="cpu")
+        )

@@ -1,0 +1,75 @@
+"""Host memory for weights, KV pages and recorded steps."""
+
+import contextlib
+import math
+import mmap
+import weakref
+from collections import defaultdict
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from ascend_llm.backends.extension import buffer
+
+HUGE_PAGE = 2 << 20
+
+
+def map_zeros(size: int, *, huge_pages: bool) -> NDArray[np.uint8]:
+    """Bytes that take up memory only once they are touched."""
+    region = mmap.mmap(-1, max(size, 1), flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+    with contextlib.suppress(AttributeError, OSError):  # a system without transparent huge pages
+        region.madvise(mmap.MADV_HUGEPAGE if huge_pages else mmap.MADV_NOHUGEPAGE)
+    return np.frombuffer(region, np.uint8)[:size]
+
+
+def as_array(memory: NDArray[np.uint8], shape: tuple[int, ...], dtype: torch.dtype) -> NDArray[Any]:
+    return memory.view(buffer(torch.empty(0, dtype=dtype)).dtype).reshape(shape)
+
+
+class WeightArena:
+    """Lays zeroed arrays end to end on huge pages: decoding streams through all of them for each token."""
+
+    def __init__(self, chunk_bytes: int = 256 << 20) -> None:
+        self._chunk_bytes = chunk_bytes
+        self._rest = np.empty(0, np.uint8)
+
+    def zeros(self, shape: tuple[int, ...], dtype: torch.dtype) -> NDArray[Any]:
+        size = math.prod(shape) * dtype.itemsize
+        if size > len(self._rest):
+            chunk = map_zeros(max(size, self._chunk_bytes) + HUGE_PAGE, huge_pages=True)
+            self._rest = chunk[-chunk.ctypes.data % HUGE_PAGE :]
+        memory, self._rest = self._rest[:size], self._rest[size + -size % 64 :]
+        return as_array(memory, shape, dtype)
+
+
+class RecordingPool:
+    """The intermediates of recorded steps.
+
+    Blocks live as long as the pool, because recordings hold their addresses. Within a recording a block
+    is reused once its tensor is gone, so a step works in a few blocks that stay in the cache. All
+    recordings share the same blocks.
+    """
+
+    def __init__(self) -> None:
+        self._blocks: list[NDArray[np.uint8]] = []
+        self._free: defaultdict[int, list[NDArray[np.uint8]]] = defaultdict(list)
+
+    def start_recording(self) -> None:
+        self._free = defaultdict(list)  # tensors of earlier recordings return their blocks to the old lists
+        for block in self._blocks:
+            self._free[len(block)].append(block)
+
+    def empty(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+        size = math.prod(shape) * dtype.itemsize
+        capacity = max(1 << (size - 1).bit_length(), mmap.PAGESIZE)
+        free = self._free[capacity]
+        if not free:
+            self._blocks.append(map_zeros(capacity, huge_pages=False))
+            free.append(self._blocks[-1])
+        block = free.pop()
+        array = as_array(block[:size], shape, dtype)
+        weakref.finalize(array, free.append, block)  # the tensor and all its views keep `array` alive
+        return torch.from_numpy(array)

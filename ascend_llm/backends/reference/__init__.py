@@ -1,0 +1,3 @@
+from ascend_llm.backends.reference.backend import ReferenceBackend
+
+__all__ = ["ReferenceBackend"]

@@ -1,0 +1,175 @@
+"""The reference backend: plain PyTorch on any device, rounding where transformers does."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from ascend_llm.backends.extension import stack_experts
+from ascend_llm.backends.host import host_memory
+from ascend_llm.backends.interface import Backend
+from ascend_llm.backends.reference import sampler
+from ascend_llm.backends.reference.attention import PagedCache, StepViews, attend
+from ascend_llm.backends.sampling import Sampled, SamplingBatch
+from ascend_llm.backends.step import Step
+
+
+@dataclass(frozen=True)
+class Linear:
+    weight: Tensor  # [out, in]
+    bias: Tensor | None
+
+
+def forward_permutation(expert_ids: Tensor) -> tuple[Tensor, Tensor]:
+    """The flat (token, slot) of each expanded row, and its inverse, the row of each (token, slot)."""
+    # An NPU sorts integers on its slow control CPU. float32 holds these exactly.
+    order = expert_ids.flatten().float().sort(stable=True).indices
+    rows = torch.arange(len(order), dtype=torch.int32, device=order.device)
+    return order, torch.empty_like(rows).scatter_(0, order, rows)
+
+
+class ReferenceBackend(Backend):
+    name = "reference"
+    page_size = 16
+
+    def __init__(self, dtype: torch.dtype, device: torch.device | str = "cpu") -> None:
+        self.dtype = self.activation_dtype = dtype
+        self.device = torch.device(device)
+
+    def load_vector(self, weight: Tensor) -> Tensor:
+        return self._upload([weight])
+
+    def load_matrix(self, parts: Sequence[Tensor], bias: Tensor | None = None) -> Linear:
+        return Linear(self._upload(parts), None if bias is None else self._upload([bias]))
+
+    def load_experts(self, count: int, experts: Iterable[Sequence[Tensor]]) -> Tensor:
+        """Returns [experts, in, out]."""
+        if self.device.type == "cpu":
+            return stack_experts(count, experts, self.dtype)
+        stack = None
+        for expert, parts in enumerate(experts):  # the host holds one expert at a time
+            staged = stack_experts(1, [parts], self.dtype)[0]
+            if stack is None:
+                stack = torch.empty(count, *staged.shape, dtype=self.dtype, device=self.device)
+            stack[expert].copy_(staged)
+        assert stack is not None
+        return stack
+
+    def _upload(self, parts: Sequence[Tensor]) -> Tensor:
+        """Joins the parts on the device. Copies straight from a file mapping can hang an NPU, so they
+        pass through ordinary memory, 64 MiB at a time."""
+        joined = torch.empty(sum(map(len, parts)), *parts[0].shape[1:], dtype=self.dtype, device=self.device)
+        row = 0
+        for part in parts:
+            for chunk in part.split(max(1, (64 << 20) // (part[0].numel() * self.dtype.itemsize))):
+                joined[row : row + len(chunk)].copy_(chunk.to(self.dtype, copy=self.device.type != "cpu"))
+                row += len(chunk)
+        return joined
+
+    def new_cache(self, pages: int, kv_heads: int, head_size: int) -> PagedCache:
+        shape = (pages, self.page_size, kv_heads, head_size)
+        allocate = torch.empty if self.device.type == "cpu" else torch.zeros  # untouched host pages are free
+        return PagedCache(*(allocate(shape, dtype=self.dtype, device=self.device) for _ in range(2)))
+
+    def memory(self) -> tuple[int, int]:
+        if self.device.type == "cpu":
+            return host_memory()
+        module = torch.get_device_module(self.device)
+        module.empty_cache()
+        free, total = module.mem_get_info(self.device)
+        return free, total
+
+    def embed(self, table: Linear, token_ids: Tensor, scale: float) -> Tensor:
+        rows = table.weight.index_select(0, token_ids)
+        return rows if scale == 1 else rows * scale
+
+    def rms_norm(self, x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
+        wide = x.float()
+        return weight * (wide * torch.rsqrt(wide.square().mean(-1, keepdim=True) + epsilon)).to(x.dtype)
+
+    def add_rms_norm(
+        self, residual: Tensor, branch: Tensor, scale: float, weight: Tensor, epsilon: float
+    ) -> tuple[Tensor, Tensor]:
+        total = torch.add(residual, branch, alpha=scale)
+        return self.rms_norm(total, weight, epsilon), total
+
+    def linear(self, x: Tensor, matrix: Linear) -> Tensor:
+        return functional.linear(x, matrix.weight, matrix.bias)
+
+    def swiglu(self, gate_up: Tensor) -> Tensor:
+        gate, up = gate_up.chunk(2, -1)
+        return functional.silu(gate) * up
+
+    def logits(self, hidden: Tensor, rows: Tensor, head: Linear, divisor: float) -> Tensor:
+        if not len(rows):  # a prompt's early chunks; vendor operators refuse empty tensors
+            return torch.empty(0, len(head.weight), dtype=torch.float32, device=self.device)
+        logits = self.linear(hidden.index_select(0, rows), head).float()
+        return logits if divisor == 1 else logits / divisor
+
+    def prepare(self, step: Step) -> StepViews:
+        return StepViews(step, self.page_size, self.dtype)
+
+    def rope(self, query: Tensor, key: Tensor, step: StepViews) -> tuple[Tensor, Tensor]:
+        query, key = self._rotate(query, key, *step.rotation)
+        scale = step.step.query_scale
+        return query if scale is None else (query * scale[:, None, None]).to(query.dtype), key
+
+    def _rotate(self, query: Tensor, key: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
+        def rotate(x: Tensor) -> Tensor:
+            first, second = x.chunk(2, -1)
+            return x * cos + torch.cat([-second, first], -1) * sin
+
+        return rotate(query), rotate(key)
+
+    def write_kv(self, key: Tensor, value: Tensor, cache: PagedCache, step: StepViews) -> None:
+        cache.keys.flatten(0, 1).index_copy_(0, step.slots, key)
+        cache.values.flatten(0, 1).index_copy_(0, step.slots, value)
+
+    def attention(self, query: Tensor, cache: PagedCache, step: StepViews, scale: float) -> Tensor:
+        return torch.cat([attend(query, cache, step, group, scale) for group in step.groups])
+
+    def move_kv(self, caches: Sequence[PagedCache], sources: Sequence[int], targets: Sequence[int]) -> None:
+        source_slots, target_slots = torch.tensor([sources, targets]).to(self.device)
+        for cache in caches:
+            for stored in (cache.keys.flatten(0, 1), cache.values.flatten(0, 1)):
+                stored.index_copy_(0, target_slots, stored.index_select(0, source_slots))
+
+    def clear_pages(self, caches: Sequence[PagedCache], pages: Sequence[int]) -> None:
+        index = torch.tensor(pages).to(self.device)
+        for cache in caches:
+            cache.keys.index_fill_(0, index, 0)
+            cache.values.index_fill_(0, index, 0)
+
+    def gating(self, logits: Tensor, top_k: int, renormalize: bool) -> tuple[Tensor, Tensor]:
+        # Unlike topk, a stable sort gives ties to the lower id, as the vendor's operator does.
+        expert_ids = logits.float().sort(dim=-1, descending=True, stable=True).indices[:, :top_k]
+        weights = logits.float().softmax(-1).gather(1, expert_ids)
+        if renormalize:
+            weights = weights / weights.sum(-1, keepdim=True)
+        return weights.to(logits.dtype), expert_ids.int()
+
+    def init_routing(self, x: Tensor, expert_ids: Tensor, experts: int) -> tuple[Tensor, Tensor, Tensor]:
+        order, row_index = forward_permutation(expert_ids)
+        # bincount would wait for the device.
+        counts = (expert_ids.reshape(-1, 1) == torch.arange(experts, device=x.device)).sum(0)
+        return x.index_select(0, order // expert_ids.shape[1]), row_index, counts
+
+    def grouped_matmul(self, x: Tensor, experts: Tensor, counts: Tensor) -> Tensor:
+        out = x.new_zeros(len(x), experts.shape[2])
+        row = 0
+        for expert, count in enumerate(counts.tolist()):
+            if count:
+                out[row : row + count] = x[row : row + count] @ experts[expert]
+            row += count
+        return out
+
+    def finalize(
+        self, rows: Tensor, row_index: Tensor, weights: Tensor, expert_ids: Tensor | None = None
+    ) -> Tensor:
+        gathered = rows.index_select(0, row_index).view(*weights.shape, -1)  # [tokens, top_k, hidden_size]
+        return (gathered.float() * weights[..., None]).sum(1).to(rows.dtype)
+
+    def sample(self, logits: Tensor, batch: SamplingBatch) -> Sampled:
+        return sampler.sample(logits, batch)

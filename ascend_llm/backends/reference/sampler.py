@@ -1,0 +1,77 @@
+"""Sampling in plain PyTorch, on the logits' device, with one read-back."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ascend_llm.backends.sampling import NOT_FINITE, Penalties, Sampled, SamplingBatch, Scores
+
+
+def sample(logits: Tensor, batch: SamplingBatch) -> Sampled:
+    argmax = logits.argmax(-1, keepdim=True)  # [rows, 1], like the other columns
+    penalized = _penalize(logits, batch.penalties)
+    tokens = argmax if penalized is logits else penalized.argmax(-1, keepdim=True)
+    if batch.settings[:, 0].any():
+        tokens = _draw(penalized, tokens, batch)
+
+    columns = [tokens, argmax, (logits - logits).sum(-1, keepdim=True)]  # the last is 0 if all are finite
+    if batch.top_logprobs is not None:
+        if batch.given_tokens is not None:
+            given = torch.from_numpy(batch.given_tokens).to(logits.device)[:, None]
+            tokens = torch.where(given < 0, tokens, given)
+        columns += _score(logits, tokens.clamp(0, logits.shape[1] - 1), batch.top_logprobs)
+    if batch.return_logits:
+        columns.append(logits)
+    # float32 holds token ids exactly, so everything comes back in one copy.
+    host = torch.cat([column.float() for column in columns], 1).cpu().numpy()
+
+    drawn, likeliest = np.where(host[:, 2:3] == 0, host[:, :2], NOT_FINITE).astype(np.int32).T.tolist()
+    scores = None
+    if batch.top_logprobs is not None:
+        width = 1 + batch.top_logprobs
+        scores = Scores(host[:, 3 : 3 + width], host[:, 3 + width : 3 + 2 * width].astype(np.int32))
+    return Sampled(drawn, likeliest, scores, host[:, -logits.shape[1] :] if batch.return_logits else None)
+
+
+def _penalize(logits: Tensor, penalties: Penalties) -> Tensor:
+    if not len(penalties.rows):
+        return logits
+    places = torch.from_numpy(penalties.rows.astype(np.int64) * logits.shape[1] + penalties.tokens).to(
+        logits.device
+    )
+    factor, subtrahend = torch.from_numpy(penalties.amounts).to(logits.device).unbind(1)
+    before = logits.flatten().gather(0, places)
+    after = torch.where(before > 0, before / factor, before * factor) - subtrahend
+    largest = torch.finfo(torch.float32).max
+    return logits.flatten().scatter(0, places, after.clamp(-largest, largest)).view_as(logits)
+
+
+def _draw(logits: Tensor, greedy: Tensor, batch: SamplingBatch) -> Tensor:
+    temperature, top_k, top_p, min_p, uniform = torch.from_numpy(batch.settings).to(logits.device).split(1, 1)
+    vocab_size = logits.shape[1]
+    weights = ((logits - logits.amax(-1, keepdim=True)) / temperature.clamp(min=1e-30)).exp()
+    weights = weights * (weights >= min_p)
+    if batch.settings[:, 1].any() or (batch.settings[:, 2] < 1).any():
+        ranked = weights.sort(-1, descending=True).values
+        last = torch.where(top_k > 0, top_k.clamp(max=vocab_size), vocab_size).long() - 1
+        least = ranked.gather(1, last)
+        running = (ranked * (ranked >= least)).cumsum(-1)
+        needed = (running < top_p * running[:, -1:]).sum(-1, keepdim=True).clamp(max=vocab_size - 1)
+        least = torch.where(top_p < 1, torch.maximum(least, ranked.gather(1, needed)), least)
+        weights = weights * (weights >= least)
+    # A parallel running sum need not be flat across zeros, so dropped tokens are masked again.
+    running = weights.cumsum(-1) * (weights > 0)
+    drawn = (running > uniform * running.amax(-1, keepdim=True)).float().argmax(-1, keepdim=True)
+    return torch.where(temperature > 0, drawn, greedy)
+
+
+def _score(logits: Tensor, tokens: Tensor, top: int) -> list[Tensor]:
+    """Columns for the token's log-probability, the top ones, the token's rank and the top ids."""
+    logprobs, own = logits.log_softmax(-1), logits.gather(1, tokens)
+    earlier = torch.arange(logits.shape[1], device=logits.device) < tokens
+    rank = 1 + ((logits > own) | ((logits == own) & earlier)).sum(-1, keepdim=True)
+    if not top:
+        return [logprobs.gather(1, tokens), rank]
+    # 16-bit logits often tie. A stable sort lists the lower id first, which agrees with rank and argmax.
+    ids = logits.sort(dim=-1, descending=True, stable=True).indices[:, :top]
+    return [logprobs.gather(1, tokens), logprobs.gather(1, ids), rank, ids]
