@@ -1,0 +1,169 @@
+"""Graph capture and replay.
+
+The wheel's own Python and C++ still run: its memory pools, its dispatch mode and its update logic. This
+module stands in for what CANN would keep, the list of captured launches and the events between them.
+"""
+
+from __future__ import annotations
+
+import os
+import threading
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+import torch_npu
+from npu_sim import faults, recording, runtime
+
+Launch = Callable[[], Any]
+
+
+@dataclass
+class _TaskGroup:
+    """Launches that an update may reissue with other host arguments."""
+
+    launches: list[Launch] = field(default_factory=list)
+
+    def __call__(self) -> None:
+        for launch in self.launches:
+            launch()
+
+
+class _Thread(threading.local):
+    graph: list[Launch] | None = None  # being captured
+    group: _TaskGroup | None = None  # being captured or reissued
+    updated: _TaskGroup | None = None  # which `group` will replace
+    replaying = False
+
+
+_thread = _Thread()
+
+
+def is_recording() -> bool:
+    return _thread.graph is not None or _thread.group is not None
+
+
+def replays_wrongly() -> bool:
+    return "replay_wrong" in faults.active and _thread.replaying
+
+
+def submit(launch: Launch) -> None:
+    """Runs the launch, or keeps it for replay."""
+    if _thread.group is not None:
+        _thread.group.launches.append(launch)
+    elif _thread.graph is not None:
+        _thread.graph.append(launch)
+    else:
+        launch()
+
+
+def abandon_update() -> None:
+    """The wheel does not close an update whose operator raised."""
+    if _thread.updated is not None:
+        _thread.group = _thread.updated = None
+
+
+def check_copy(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    """Only an asynchronous copy to or from pinned memory can be captured."""
+    if name == "copy_":
+        on_host = [tensor for tensor in args[:2] if isinstance(tensor, torch.Tensor) and tensor.is_cpu]
+        if on_host and not on_host[0].is_pinned():
+            raise _error(107030, "a copy between pageable host memory and the device cannot be captured")
+    elif name == "_to_copy" and args[0].is_cpu and not args[0].is_pinned():
+        raise _error(107030, "a copy from pageable host memory to the device cannot be captured")
+
+
+def _error(code: int, text: str) -> RuntimeError:
+    return RuntimeError(f"simulated NPU: {text}, error code is {code}")
+
+
+def _group_begin(stream: Any) -> None:
+    if _thread.graph is None or _thread.group is not None:
+        raise _error(107029, "a task group can only begin during capture, outside any other group")
+    _thread.group = _TaskGroup()
+
+
+def _group_end(stream: Any) -> _TaskGroup:
+    group, _thread.group = _thread.group, None
+    if group is None:
+        raise _error(107029, "no task group has begun")
+    submit(group)
+    return group
+
+
+def _update_begin(stream: Any, handle: _TaskGroup) -> None:
+    _thread.group, _thread.updated = _TaskGroup(), handle
+
+
+def _update_end(stream: Any) -> None:
+    group, updated = _thread.group, _thread.updated
+    abandon_update()
+    if group is None or updated is None or len(group.launches) != len(updated.launches):
+        raise _error(107029, "an update must reissue as many launches as its task group captured")
+    if "replay_ignores_update" not in faults.active:
+        updated.launches = group.launches
+
+
+def _event_record(event: Any, stream: Any = None) -> None:
+    submit(lambda: setattr(event, "_recorded", True))
+
+
+def _event_reset(event: Any, stream: Any = None) -> None:
+    submit(lambda: setattr(event, "_recorded", False))
+
+
+def _event_wait(event: Any, stream: Any = None) -> None:
+    def wait() -> None:
+        if not getattr(event, "_recorded", False):
+            raise RuntimeError(
+                "simulated NPU: a real device would hang here, waiting for an event that only the graph's "
+                "update records. Call update() before every replay()."
+            )
+
+    submit(wait)
+
+
+def _patch_graph_class(graph_class: Any) -> None:
+    begin, end, replay = graph_class.capture_begin, graph_class.capture_end, graph_class.replay
+
+    def capture_begin(graph: Any, *args: Any, **kwargs: Any) -> None:
+        # The wheel's own check cannot fire, because the simulator keeps its queue off.
+        if os.environ.get("TASK_QUEUE_ENABLE") == "2":
+            raise RuntimeError("Graph capture is not supported with TASK_QUEUE_ENABLE=2. Set it to 1 or 0.")
+        begin(graph, *args, **kwargs)
+        _thread.graph = graph._launches = []
+
+    def capture_end(graph: Any) -> None:
+        _thread.graph = _thread.group = None
+        end(graph)
+        if "capture_fails" in faults.active:
+            graph.reset()
+            raise _error(207008, "capture failed because no stream is left (planted)")
+
+    def replay_launches(graph: Any) -> None:
+        replay(graph)
+        recording.note_replay()
+        if "replay_hangs" in faults.active:
+            runtime.state.stuck = 1
+            return
+        _thread.replaying = True
+        try:
+            with torch.inference_mode():  # lets the launches write tensors captured in either mode
+                for launch in graph._launches:
+                    launch()
+        finally:
+            _thread.replaying = False
+
+    graph_class.capture_begin = capture_begin
+    graph_class.capture_end = capture_end
+    graph_class.replay = replay_launches
+
+
+def install() -> None:
+    module = torch_npu.npu.graphs
+    module._graph_task_group_begin, module._graph_task_group_end = _group_begin, _group_end
+    module._graph_task_update_begin, module._graph_task_update_end = _update_begin, _update_end
+    event = torch_npu.npu.ExternalEvent
+    event.record, event.reset, event.wait = _event_record, _event_reset, _event_wait
+    _patch_graph_class(module.NPUGraph)

@@ -1,0 +1,104 @@
+"""The kernels against the vendor's shape functions, and calls against the oldest release's schemas."""
+
+import pytest
+import torch
+import torch_npu
+from npu_sim import kernels, oldest_schema_problems, planted, record
+
+
+def half(*shape):
+    return torch.rand(shape).half()
+
+
+def ints(*shape):
+    return torch.arange(torch.Size(shape).numel(), dtype=torch.int32).view(shape)
+
+
+PAGES = half(2, 128, 128)
+ATTENTION = {"input_layout": "BSND", "block_table": ints(2, 1), "block_size": 128, "num_key_value_heads": 1}
+ROUTING = {
+    "expert_num": 6,
+    "active_expert_range": [0, 6],
+    "expert_tokens_num_type": 1,
+    "expert_tokens_num_flag": True,
+}
+GROUPS = {"group_list": torch.tensor([1, 2]), "split_item": 2, "group_type": 0, "group_list_type": 1}
+CALLS = {
+    "npu_moe_gating_top_k_softmax": ((half(3, 4), None, 2), {}),
+    "npu_moe_gating_top_k_softmax_v2": ((half(3, 4),), {"k": 2, "output_softmax": True}),
+    "npu_moe_init_routing": ((half(3, 8), ints(3, 2), ints(3, 2), 3), {}),
+    "npu_moe_compute_expert_tokens": ((ints(4), 4), {}),
+    "npu_moe_init_routing_v2": ((half(3, 8), ints(3, 2)), ROUTING),
+    "npu_grouped_matmul": (([half(3, 8)], [half(2, 8, 16)]), GROUPS),
+    "npu_swiglu": ((half(3, 8),), {}),
+    "npu_moe_token_unpermute": ((half(6, 8), ints(6), half(3, 2)), {}),
+    "npu_moe_finalize_routing": ((half(6, 8), None, None, None, half(3, 2), ints(6), None, 2), {}),
+    "npu_rms_norm": ((half(3, 2, 8), half(8)), {}),
+    "npu_add_rms_norm": ((half(3, 8), half(3, 8), half(8)), {}),
+    "npu_rotary_mul": ((half(3, 2, 8), half(3, 1, 8), half(3, 1, 8)), {}),
+    "npu_apply_rotary_pos_emb": ((*(half(3, heads, 64) for heads in (2, 1, 1, 1)), "TND"), {}),
+    "npu_scatter_pa_kv_cache": ((*half(2, 3, 2, 16), half(1, 2, 8, 16), half(1, 2, 8, 16), ints(3)), {}),
+    "npu_scatter_nd_update": ((half(4, 8), ints(2, 1), half(2, 8)), {}),
+    "npu_scatter_nd_update_": ((half(4, 8), ints(2, 1), half(2, 8)), {}),
+    "npu_fused_infer_attention_score": (
+        (half(2, 3, 2, 128), PAGES, PAGES),
+        ATTENTION | {"num_heads": 2, "actual_seq_lengths_kv": [3, 4], "softmax_lse_flag": True},
+    ),
+    "npu_fused_infer_attention_score_v2": (
+        (half(2, 3, 2, 128), PAGES, PAGES),
+        ATTENTION | {"num_query_heads": 2, "actual_seq_kvlen": [3, 4]},
+    ),
+}
+
+
+def on_npu(value):
+    if isinstance(value, list):
+        return [on_npu(item) for item in value]
+    return value.npu() if isinstance(value, torch.Tensor) else value
+
+
+def call(name, **more):
+    args, kwargs = CALLS[name]
+    return getattr(torch_npu, name)(*map(on_npu, args), **{k: on_npu(v) for k, v in kwargs.items()}, **more)
+
+
+@pytest.mark.parametrize("name", kernels.KERNELS)
+def test_a_kernel_agrees_with_the_vendors_meta_kernel(name):
+    op = getattr(torch.ops.npu, name).default
+
+    def cpu_kernel(*args, **kwargs):
+        if name == "npu_apply_rotary_pos_emb":  # its schema does not admit that it works in place
+            args = (args[0].clone(), args[1].clone(), *args[2:])
+        return kernels.prepare(op._schema, args, kwargs)()
+
+    with torch.library._scoped_library("npu", "IMPL") as library:
+        library.impl(name, cpu_kernel, "CPU")
+        torch.library.opcheck(op, *CALLS[name], test_utils=("test_schema", "test_faketensor"))
+
+
+def test_the_oldest_release_lacks_one_operator_and_differs_in_one_default():
+    with record() as seen:
+        for name in CALLS:
+            call(name)
+    assert len(seen.calls) == len(CALLS)
+    assert oldest_schema_problems(seen.calls) == [
+        "npu_moe_init_routing_v2 defaults to quant_mode=0 in torch-npu 2.7.1: pass it",
+        "torch-npu 2.7.1 has no npu_moe_gating_top_k_softmax_v2",
+    ]
+
+
+def test_newer_arguments_are_found_even_at_their_defaults():
+    with record() as seen:
+        call("npu_scatter_pa_kv_cache", cache_mode="PA_NZ")
+        torch_npu.npu_rotary_mul(*map(on_npu, CALLS["npu_rotary_mul"][0]), "half", None)
+    positional, keyword = oldest_schema_problems(seen.calls)
+    assert "5 positional" in positional and "no argument cache_mode" in keyword
+
+
+def test_the_oldest_schemas_can_be_enforced():
+    key, cache, slots = half(1, 2, 16).npu(), torch.zeros(1, 8, 2, 16).half().npu(), ints(1).npu()
+    with planted("oldest_schemas"):
+        with pytest.raises(RuntimeError, match="no argument cache_mode"):
+            torch_npu.npu_scatter_pa_kv_cache(key, key, cache, cache.clone(), slots, cache_mode="Norm")
+        torch_npu.npu_scatter_pa_kv_cache(key, key, cache, cache.clone(), slots)
+    assert torch.equal(cache[0, :1], key)
