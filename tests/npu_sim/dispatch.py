@@ -15,6 +15,7 @@ from functools import cached_property, partial
 from typing import Any
 
 import torch
+import torch_npu
 from npu_sim import faults, graphs, host, kernels, recording, runtime
 from torch import Tensor
 
@@ -35,6 +36,12 @@ _SIZED_BY_DATA = frozenset(
     unique_consecutive repeat_interleave.Tensor where
     """.split()  # noqa: SIM905
 )
+# Cheaper than the operator's own CPU kernel. A copy is made anyway when the result is delivered.
+_HOST_FORMS: dict[str, Callable[..., Tensor]] = {
+    **dict.fromkeys(_COPIES - {"copy_"}, lambda source, *args, **kwargs: source),
+    **dict.fromkeys(("matmul", "mm", "bmm"), host.matmul),
+    "addmm": host.addmm,
+}
 _COMPOSITE_KEYS = (
     "CompositeImplicitAutograd",
     "CompositeExplicitAutograd",
@@ -142,10 +149,7 @@ class _Operator:
         if self.is_random:
             host_kwargs["generator"] = _host_generator(kwargs.get("generator"))
 
-        copies_first_argument = self.name in _COPIES and not self.is_mutable
-
-        def compute() -> Any:
-            return host_args[0] if copies_first_argument else self.op(*host_args, **host_kwargs)
+        compute = partial(_HOST_FORMS.get(self.full_name, self.op), *host_args, **host_kwargs)
 
         if self.is_mutable:
             graphs.submit(compute)
@@ -168,7 +172,7 @@ class _Operator:
         if "out" in kwargs:
             raise NotImplementedError(f"The simulated NPU does not model {self.full_name}.")
         device = next(tensor.device for tensor in host.tensors_in(args) if not tensor.is_cpu)
-        torch.npu.current_stream(device).synchronize()
+        torch_npu.npu.current_stream(device).synchronize()
         runtime.state.read_backs += 1
         values = self.op(*host.argument(args), **kwargs)
         return values.to(device) if isinstance(values, Tensor) else type(values)(v.to(device) for v in values)
@@ -213,7 +217,7 @@ def _with_wrong_source(compute: Callable[[], Any], schema: Any, args: list[Any])
 def _host_generator(generator: torch.Generator | None) -> torch.Generator:
     """Follows the device generator, whose offset the adapter has just advanced, so seeding works."""
     if generator is None:
-        generator = torch.npu.default_generators[torch.npu.current_device()]
+        generator = torch_npu.npu.default_generators[torch_npu.npu.current_device()]
     return torch.Generator().manual_seed(hash((generator.initial_seed(), generator.get_offset())) % 2**63)
 
 

@@ -38,6 +38,22 @@ def argument(value: Any) -> Any:
     return CPU if isinstance(value, torch.device) else value
 
 
+def _is_slow(left: Tensor, right: Tensor) -> bool:
+    """PyTorch's 16-bit CPU product is up to 200 times slower than float32, except for a decoding `linear`."""
+    is_half = left.dtype == right.dtype and left.dtype in (torch.float16, torch.bfloat16)
+    return is_half and not (right.dim() == 2 and right.stride(0) == 1 and left.numel() <= 16 * len(right))
+
+
+def matmul(left: Tensor, right: Tensor) -> Tensor:
+    return (left.float() @ right.float()).to(left.dtype) if _is_slow(left, right) else left @ right
+
+
+def addmm(bias: Tensor, left: Tensor, right: Tensor, **factors: Any) -> Tensor:
+    if _is_slow(left, right):
+        return torch.addmm(bias.float(), left.float(), right.float(), **factors).to(left.dtype)
+    return torch.addmm(bias, left, right, **factors)
+
+
 def tensors_in(value: Any) -> list[Tensor]:
     if isinstance(value, Tensor):
         return [value]

@@ -89,6 +89,8 @@ int aclrtGetDeviceInfo(uint32_t id, int what, int64_t *value) {
 }
 int aclrtGetDeviceResLimit(int id, int what, uint32_t *value) { *value = 20; return 0; }
 int aclrtDeviceGetUuid(int id, char *uuid) { memset(uuid, id + 1, 16); return 0; }
+int aclrtDeviceCanAccessPeer(int *can) { *can = 1; return 0; }
+int aclrtDeviceEnablePeerAccess(void) { return 0; }
 int aclsysGetCANNVersion(int package, char *version) {
     strcpy(version, package == 7 ? "25.5.0" : sim.cann); /* 7 is the driver */
     return 0;

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import torch
-from npu_sim import runtime
+from npu_sim import host, runtime
 from npu_sim.kernels.base import (
     FLOATS,
     Compute,
@@ -63,7 +63,7 @@ def npu_grouped_matmul(
             end = start + entry if group_list_type == 1 else entry
             require(start <= end <= len(rows), f"group {group} covers rows [{start}, {end}) of {len(rows)}")
             if end > start:
-                product = rows[start:end].float() @ stacked[group].float()
+                product = host.matmul(rows[start:end], stacked[group])
                 out[start:end] = product if biases is None else product + biases[group]
             start = end
         return [out]
