@@ -69,7 +69,7 @@ class StepViews:
         return groups
 
     def visible(self, group: Group) -> Tensor:
-        """Bool [sequences, queries, page_table's width in slots], from tensors alone so that it can be replayed."""
+        """Bool [sequences, queries, the page table's slots]. From tensors alone, so it can be replayed."""
         if group.tokens.start not in self._visible:
             self._visible[group.tokens.start] = self._find_visible(group)
         return self._visible[group.tokens.start]

@@ -1,0 +1,3 @@
+from ascend_llm.cli import main
+
+main()

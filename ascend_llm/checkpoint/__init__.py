@@ -1,0 +1,1 @@
+"""Reads a model's files. Nothing here runs code or unpickles from a checkpoint."""

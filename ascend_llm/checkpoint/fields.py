@@ -1,0 +1,106 @@
+"""JSON files of a checkpoint, with errors that name the file and the key."""
+
+import json
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, TypeVar
+
+from ascend_llm.errors import CheckpointError, InvalidInputError, check_integer, check_number
+
+T = TypeVar("T")
+
+
+def refuse_lfs_pointer(path: Path) -> None:
+    with path.open("rb") as file:
+        if file.read(24).startswith(b"version https://git-lfs"):
+            raise CheckpointError(
+                f"{path} is a Git LFS pointer, not the file. Run `git lfs pull` in {path.parent}."
+            )
+
+
+def read_text(path: Path) -> str:
+    try:
+        refuse_lfs_pointer(path)
+        data = path.read_bytes()
+        return data.decode(json.detect_encoding(data))  # UTF-8 or, from PowerShell, UTF-16; without the BOM
+    except FileNotFoundError:
+        raise CheckpointError(f"{path} is missing. Download the whole model again.") from None
+    except OSError as error:
+        raise CheckpointError(f"Cannot read {path}: {error.strerror}.") from None
+    except UnicodeDecodeError as error:
+        raise CheckpointError(f"{path} is not UTF-8 text (byte {error.start}). Save it as UTF-8.") from None
+
+
+class Fields:
+    """A JSON object. A null counts as a missing key. Getters take a key's spellings, newest first."""
+
+    def __init__(self, values: dict[str, Any], origin: str) -> None:
+        self.values = values
+        self.origin = origin
+
+    @classmethod
+    def read(cls, path: Path, *, optional: bool = False) -> "Fields":
+        if optional and not path.is_symlink() and not path.exists():
+            return cls({}, str(path))
+        try:
+            values = json.loads(read_text(path))
+        except json.JSONDecodeError as error:
+            raise CheckpointError(
+                f"{path} is not valid JSON: {error}. Fix it or download it again."
+            ) from None
+        if not isinstance(values, dict):
+            raise CheckpointError(f"{path} must hold a JSON object, not a {type(values).__name__}.")
+        return cls(values, str(path))
+
+    def error(self, message: str) -> CheckpointError:
+        return CheckpointError(f"{self.origin}: {message}")
+
+    def has(self, key: str) -> bool:
+        return self.values.get(key) is not None
+
+    def integer(self, *keys: str, default: int | None = None, low: int = 1) -> int:
+        def check(key: str, value: Any) -> int:
+            whole = isinstance(value, float) and value.is_integer()  # some tools write 4096.0
+            return check_integer(key, int(value) if whole else value, low)
+
+        return self._get(keys, default, check)
+
+    def number(self, *keys: str, default: float | None = None, allow_zero: bool = False) -> float:
+        return self._get(
+            keys, default, lambda key, value: check_number(key, value, 0, above_low=not allow_zero)
+        )
+
+    def flag(self, *keys: str, default: bool = False) -> bool:
+        return self._typed(keys, default, bool, "true or false")
+
+    def text(self, *keys: str, default: str | None = None) -> str:
+        return self._typed(keys, default, str, "a string")
+
+    def section(self, *keys: str) -> "Fields":
+        return Fields(self._typed(keys, {}, dict, "an object"), self.origin)
+
+    def integers(self, key: str) -> list[int]:
+        """From one integer, a list of them, or nothing."""
+
+        def check(key: str, value: Any) -> list[int]:
+            return [check_integer(key, item, 0) for item in (value if isinstance(value, list) else [value])]
+
+        return self._get((key,), [], check)
+
+    def _typed(self, keys: tuple[str, ...], default: T | None, kind: type[T], wanted: str) -> T:
+        def check(key: str, value: Any) -> T:
+            if not isinstance(value, kind):
+                raise InvalidInputError(f"{key} must be {wanted}, got {value!r}.")
+            return value
+
+        return self._get(keys, default, check)
+
+    def _get(self, keys: tuple[str, ...], default: T | None, check: Callable[[str, Any], T]) -> T:
+        for key in filter(self.has, keys):
+            try:
+                return check(key, self.values[key])
+            except InvalidInputError as error:
+                raise self.error(str(error)) from None
+        if default is None:
+            raise self.error(f"the key {keys[0]!r} is missing. Restore the model's original file.")
+        return default

@@ -1,0 +1,129 @@
+"""Tensors in one safetensors file or in several."""
+
+from dataclasses import dataclass
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from ascend_llm.checkpoint.fields import Fields, refuse_lfs_pointer
+from ascend_llm.checkpoint.source import ModelSource
+from ascend_llm.errors import CheckpointError
+
+SINGLE_FILE = "model.safetensors"
+INDEX_FILE = "model.safetensors.index.json"
+FLOAT_TYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
+
+
+@dataclass(frozen=True)
+class Piece:
+    """A part of a stored tensor."""
+
+    name: str
+    shape: tuple[int, ...]  # of the whole tensor, as the config implies it
+    index: tuple[int | slice, ...] = ()
+
+
+class Shards:
+    """A file is fetched and opened only when one of its tensors is wanted."""
+
+    def __init__(self, source: ModelSource) -> None:
+        self._source = source
+        self._headers: dict[str, dict[str, tuple[str, tuple[int, ...]]]] = {}
+        folder = source.folder
+        # Saving over an older, sharded save leaves its index behind. transformers also prefers the one file.
+        if (folder / INDEX_FILE).exists() and not (folder / SINGLE_FILE).exists():
+            self.files = _read_index(Fields.read(folder / INDEX_FILE))
+            return
+        source.fetch([SINGLE_FILE])
+        if not (folder / SINGLE_FILE).exists():
+            hint = "Download the weights in safetensors form."
+            if any(folder.glob("*.safetensors")):
+                hint = "Shards need their index: download it too."
+            elif any(any(folder.glob(pattern)) for pattern in ("*.bin", "*.pt", "*.pth")):
+                hint = "Pickled weights can run code and are never loaded: convert them to safetensors."
+            raise CheckpointError(f"{source.hub_name or folder} has no {SINGLE_FILE} or {INDEX_FILE}. {hint}")
+        self.files = dict.fromkeys(self._header(SINGLE_FILE), SINGLE_FILE)  # tensor name: file name
+
+    def check(self, pieces: list[Piece]) -> None:
+        """Fetches what the pieces need, and checks their headers without reading any weights."""
+        for piece in pieces:
+            if piece.name not in self.files:
+                raise CheckpointError(
+                    f"The weights in {self._source.folder} lack the tensor {piece.name}. "
+                    "Check that config.json belongs to them, or download the model again."
+                )
+        self._source.fetch(sorted({self.files[piece.name] for piece in pieces}))
+        for piece in pieces:
+            self.dtype(piece.name)
+            shape = self._entry(piece.name)[1]
+            if shape != piece.shape:
+                raise CheckpointError(
+                    f"{piece.name} in {self.path(piece.name)} has shape {list(shape)}, but config.json "
+                    f"implies {list(piece.shape)}. Use the config that belongs to these weights."
+                )
+
+    def path(self, name: str) -> Path:
+        return self._source.folder / self.files[name]
+
+    def dtype(self, name: str) -> torch.dtype:
+        stored = self._entry(name)[0]
+        if stored not in FLOAT_TYPES:
+            raise CheckpointError(
+                f"{name} in {self.path(name)} is stored as {stored}. "
+                "Quantised weights are not supported: use a bfloat16, float16 or float32 checkpoint."
+            )
+        return FLOAT_TYPES[stored]
+
+    def read(self, piece: Piece) -> Tensor:
+        """A view of a mapping of its own, so that the pages it touches are given back with the tensor."""
+        with self._open(self.files[piece.name]) as file:
+            tensor: Tensor = file.get_tensor(piece.name)
+        return tensor[piece.index]
+
+    def _entry(self, name: str) -> tuple[str, tuple[int, ...]]:
+        file_name = self.files[name]
+        if name not in self._header(file_name):
+            raise CheckpointError(
+                f"{self.path(name)} lacks {name}, which the index places there. "
+                "Download the index and the shards of one revision."
+            )
+        return self._header(file_name)[name]
+
+    def _header(self, file_name: str) -> dict[str, tuple[str, tuple[int, ...]]]:
+        if file_name not in self._headers:
+            with self._open(file_name) as file:
+                slices = {name: file.get_slice(name) for name in file.keys()}  # noqa: SIM118
+                self._headers[file_name] = {
+                    n: (s.get_dtype(), tuple(s.get_shape())) for n, s in slices.items()
+                }
+        return self._headers[file_name]
+
+    def _open(self, file_name: str) -> Any:
+        path = self._source.folder / file_name
+        try:
+            refuse_lfs_pointer(path)
+            return safe_open(str(path), framework="pt")
+        except FileNotFoundError:
+            raise CheckpointError(f"The shard {path} is missing. Download it again.") from None
+        except OSError as error:
+            raise CheckpointError(f"Cannot read {path}: {error.strerror or error}.") from None
+        except SafetensorError as error:
+            raise CheckpointError(f"{path} is truncated or damaged ({error}). Download it again.") from None
+
+
+def _read_index(index: Fields) -> dict[str, str]:
+    weight_map = index.section("weight_map")
+    files = {name: weight_map.text(name) for name in weight_map.values}
+    if not files:
+        raise index.error("weight_map lists no tensors. Download the index again.")
+    for file_name in set(files.values()):
+        # Judged by name alone: in a hub cache every file is a link to somewhere else.
+        path = PurePosixPath(file_name)
+        if path.is_absolute() or ".." in path.parts or "\0" in file_name:
+            raise index.error(
+                f"it names {file_name!r}, outside the model's folder. Shards must lie inside it."
+            )
+    return files

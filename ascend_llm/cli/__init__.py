@@ -1,0 +1,44 @@
+"""The `ascend-llm` command. Exit 0 is success, 1 a failed check or request, 2 bad input.
+
+Command modules import torch only when they run, so that help is quick and `doctor` works without it.
+"""
+
+import logging
+import sys
+from typing import Annotated
+
+import typer
+
+import ascend_llm
+from ascend_llm.cli import generate
+from ascend_llm.cli.terminal import NoteHandler, note
+from ascend_llm.errors import GenerationError, InvalidInputError
+
+app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+app.command()(generate.generate)
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        print(ascend_llm.__version__)
+        raise typer.Exit
+
+
+@app.callback()
+def _describe(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Print the version.")
+    ] = False,
+) -> None:
+    """Run language models on Huawei Ascend NPUs and on CPUs."""
+
+
+def main() -> None:
+    logger = logging.getLogger("ascend_llm")
+    logger.addHandler(NoteHandler())
+    logger.setLevel(logging.INFO)
+    try:
+        app(prog_name="ascend-llm")
+    except (InvalidInputError, GenerationError) as error:
+        note(f"error: {error}")
+        sys.exit(2 if isinstance(error, InvalidInputError) else 1)

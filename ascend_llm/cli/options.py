@@ -1,0 +1,73 @@
+"""Groups of options that several commands share."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Annotated, Any
+
+import typer
+
+Options = dict[str, Any]  # those of a group that the user gave, by their Python names
+Group = dict[str, tuple[Any, str]]  # name: (type, help)
+
+Model = Annotated[str, typer.Argument(help="A model's folder, or its name on the Hugging Face Hub.")]
+
+BACKEND_OPTIONS: Group = {
+    "backend": (str, "auto, cpu or reference."),
+    "device": (str, "Such as cpu or cuda:0."),
+    "dtype": (str, "auto, bfloat16, float16 or float32."),
+    "revision": (str, "A hub model's branch, tag or commit."),
+    "threads": (int, "By default, what the CPU quota allows."),
+}
+ENGINE_OPTIONS: Group = {
+    **BACKEND_OPTIONS,
+    "max_model_len": (int, "Tokens of prompt and output together."),
+    "max_num_seqs": (int, "Requests that run at once."),
+    "max_num_batched_tokens": (int, "Tokens in one step."),
+    "gpu_memory_utilization": (float, "The share of the device's memory to use."),
+    "kv_cache_memory_bytes": (int, "The size of the KV cache."),
+    "enforce_eager": (bool, "Do not record and replay steps."),
+}
+SAMPLING_OPTIONS: Group = {
+    "max_tokens": (int, "Tokens to generate at most."),
+    "temperature": (float, "0 is greedy. Defaults come from the model's generation_config.json."),
+    "top_k": (int, "Draw from this many likeliest tokens."),
+    "top_p": (float, "Draw from the likeliest tokens that make up this share."),
+    "min_p": (float, "Drop tokens below this share of the likeliest one."),
+    "seed": (int, "Makes sampling repeatable."),
+    "stop": (list[str], "End before this text. May be repeated."),
+    "ignore_eos": (bool, "Do not stop at the model's end token."),
+    "repetition_penalty": (float, "Above 1 discourages tokens already in the text."),
+    "repetition_window": (int, "How many recent tokens that penalty covers."),
+    "presence_penalty": (float, "Subtracted for a token already in the output."),
+    "frequency_penalty": (float, "Subtracted for each time that it is."),
+}
+
+
+def with_options(**groups: Group) -> Callable[[Callable[..., None]], Callable[..., None]]:
+    """Gives a command each group's options, and passes those that were set as the argument of that name."""
+
+    def decorate(command: Callable[..., None]) -> Callable[..., None]:
+        @functools.wraps(command)
+        def run(**arguments: Any) -> None:
+            for group_name, group in groups.items():
+                values = {name: arguments.pop(name) for name in group}
+                arguments[group_name] = {name: value for name, value in values.items() if value is not None}
+            command(**arguments)
+
+        parameters = [p for p in inspect.signature(command).parameters.values() if p.name not in groups]
+        for group_name, group in groups.items():
+            for name, (kind, description) in group.items():
+                flag = "--" + name.replace("_", "-")
+                option = typer.Option(flag, help=description, rich_help_panel=group_name.capitalize())
+                annotation = Annotated[kind | None, option]  # type: ignore[valid-type]
+                parameters.append(
+                    inspect.Parameter(
+                        name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation
+                    )
+                )
+        run.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+        run.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+        return run
+
+    return decorate

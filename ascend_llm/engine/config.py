@@ -1,0 +1,83 @@
+"""The engine's limits, and the size of its KV cache."""
+
+import logging
+import math
+from dataclasses import dataclass
+
+from ascend_llm.errors import InvalidInputError, check_integer, check_number
+from ascend_llm.models.config import ModelConfig
+from ascend_llm.models.decoder import Decoder
+
+logger = logging.getLogger(__name__)
+
+GIB = 1 << 30
+
+
+@dataclass(frozen=True)
+class EngineConfig:
+    max_model_len: int | None
+    max_num_seqs: int
+    max_num_batched_tokens: int
+    gpu_memory_utilization: float
+    kv_cache_memory_bytes: int | None
+    enforce_eager: bool
+    seed: int | None
+
+    def __post_init__(self) -> None:
+        check_integer("max_num_seqs", self.max_num_seqs, 1)
+        check_integer("max_num_batched_tokens", self.max_num_batched_tokens, 1)
+        check_number("gpu_memory_utilization", self.gpu_memory_utilization, 0, 1, above_low=True)
+        for name, low in (("max_model_len", 2), ("kv_cache_memory_bytes", 1), ("seed", -math.inf)):
+            if getattr(self, name) is not None:
+                check_integer(name, getattr(self, name), low)
+
+    def context_length(self, model: ModelConfig) -> int:
+        if (self.max_model_len or 0) > model.max_positions:
+            raise InvalidInputError(
+                f"max_model_len is {self.max_model_len}, but the model has {model.max_positions} positions. "
+                "Lower it, or add the model's RoPE scaling to its config.json."
+            )
+        return self.max_model_len or model.max_positions
+
+    def size_cache(self, decoder: Decoder) -> tuple[int, int]:
+        """With the weights loaded: the number of pages, and a context length that fits in them."""
+        backend, context = decoder.backend, self.context_length(decoder.config)
+        free, total = backend.memory()
+        budget = self.kv_cache_memory_bytes
+        if budget is None and backend.device.type == "cpu":
+            budget = int(
+                free * self.gpu_memory_utilization
+            )  # the host's memory is shared with other programs
+        elif budget is None:
+            budget = free - int(total * (1 - self.gpu_memory_utilization)) - self._workspace_bytes(decoder)
+        pages = max(0, budget) // (decoder.kv_bytes_per_token * backend.page_size)
+        # Slots are int32, and vendor attention takes caches of under 2^31 elements.
+        most_slots = (2**31 - 1) // (decoder.config.num_kv_heads * decoder.config.head_size) - 4096
+        pages = min(
+            pages,
+            self.max_num_seqs * (math.ceil(context / backend.page_size) + 1),
+            most_slots // backend.page_size,
+        )
+
+        capacity = pages * backend.page_size
+        if capacity < context:
+            message = (
+                f"The KV cache holds {capacity} tokens ({max(0, budget) / GIB:.2f} GiB), "
+                f"fewer than the context of {context}"
+            )
+            if self.max_model_len or not pages:
+                knob = "kv_cache_memory_bytes" if self.kv_cache_memory_bytes else "gpu_memory_utilization"
+                raise InvalidInputError(f"{message}. Lower max_model_len, raise {knob} or free some memory.")
+            logger.info("%s, so max_model_len is %d.", message, capacity)
+        return pages, min(context, capacity)
+
+    def _workspace_bytes(self, decoder: Decoder) -> int:
+        """An estimate for the largest step: its logits with the sampler's copies, and one layer's rows."""
+        model = decoder.config
+        rows = (
+            model.moe.top_k * (model.hidden_size + 2 * model.moe.expert_size)
+            if model.moe
+            else 2 * model.mlp_size
+        )
+        logits = 8 * min(self.max_num_seqs, self.max_num_batched_tokens) * model.vocab_size
+        return 4 * (logits + 3 * self.max_num_batched_tokens * rows)

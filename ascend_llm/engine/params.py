@@ -1,0 +1,93 @@
+"""How one request is sampled and ended."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import TypeVar
+
+from ascend_llm.errors import InvalidInputError, check_integer, check_number
+
+T = TypeVar("T")
+
+MAX_SAMPLES = 1024
+MAX_LOGPROBS = 1024
+
+
+@dataclass(kw_only=True, slots=True)
+class SamplingParams:
+    """Names, meanings and defaults follow vLLM. A request takes a copy, so later changes do not reach it.
+
+    Logits pass through the penalties, `temperature`, `min_p`, `top_k` and `top_p`, in that order.
+
+    Attributes:
+        n: Completions for each prompt.
+        temperature: 0 is greedy.
+        top_k: 0 or -1 keeps all tokens.
+        seed: With one, a request gives the same tokens whatever runs beside it.
+        max_tokens: None runs to the end of the context.
+        stop: Strings that end the request. The text stops before them.
+        stop_token_ids: Tokens that end it, also with `ignore_eos`.
+        repetition_penalty: Divides positive logits and multiplies negative ones, for tokens of the prompt
+            and the output; only the last `repetition_window` of them, if that is given.
+        presence_penalty: Subtracted once for a token that is in the output.
+        frequency_penalty: Subtracted for each time that it is.
+        logprobs: Report each output token's log-probability, and those of this many likeliest tokens.
+            They come from the raw logits, before penalties and temperature.
+        prompt_logprobs: The same for the prompt's tokens.
+        output_logits: Keep each output token's raw logits.
+    """
+
+    n: int = 1
+    temperature: float = 1.0
+    top_k: int = 0
+    top_p: float = 1.0
+    min_p: float = 0.0
+    seed: int | None = None
+    max_tokens: int | None = 16
+    stop: str | Sequence[str] | None = None
+    stop_token_ids: Sequence[int] | None = None
+    ignore_eos: bool = False
+    repetition_penalty: float = 1.0
+    repetition_window: int | None = None
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    logprobs: int | None = None
+    prompt_logprobs: int | None = None
+    output_logits: bool = False
+    skip_special_tokens: bool = True
+
+    def __post_init__(self) -> None:
+        self.n = check_integer("n", self.n, 1, MAX_SAMPLES)
+        self.temperature = check_number("temperature", self.temperature, 0, 1e6)
+        self.top_k = check_integer("top_k", self.top_k, -1)
+        self.top_p = check_number("top_p", self.top_p, 0, 1, above_low=True)
+        self.min_p = check_number("min_p", self.min_p, 0, 1)
+        self.repetition_penalty = check_number("repetition_penalty", self.repetition_penalty, 1e-6, 1e6)
+        self.presence_penalty = check_number("presence_penalty", self.presence_penalty, -2, 2)
+        self.frequency_penalty = check_number("frequency_penalty", self.frequency_penalty, -2, 2)
+        optional: dict[str, tuple[int, ...]] = {
+            "seed": (),
+            "max_tokens": (1,),
+            "repetition_window": (1,),
+            "logprobs": (0, MAX_LOGPROBS),
+            "prompt_logprobs": (0, MAX_LOGPROBS),
+        }
+        for name, limits in optional.items():
+            if getattr(self, name) is not None:
+                setattr(self, name, check_integer(name, getattr(self, name), *limits))
+        for name in ("ignore_eos", "output_logits", "skip_special_tokens"):
+            if getattr(self, name) not in (True, False):
+                raise InvalidInputError(f"{name} must be True or False, got {getattr(self, name)!r}.")
+
+        self.stop = [self.stop] if isinstance(self.stop, str) else _as_list("stop", self.stop)
+        if not all(isinstance(text, str) and text for text in self.stop):
+            raise InvalidInputError(
+                f"stop must be a string or a list of strings, none empty; got {self.stop!r}."
+            )
+        tokens = _as_list("stop_token_ids", self.stop_token_ids)
+        self.stop_token_ids = [check_integer("Each of stop_token_ids", token, 0) for token in tokens]
+
+
+def _as_list(name: str, values: Iterable[T] | None) -> list[T]:
+    if values is not None and not isinstance(values, Iterable):
+        raise InvalidInputError(f"{name} must be a list, got {values!r}.")
+    return [] if values is None else list(values)

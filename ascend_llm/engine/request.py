@@ -1,0 +1,124 @@
+"""A request, and the state of each of its completions."""
+
+import time
+from collections import deque
+from dataclasses import dataclass, field
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from ascend_llm.engine.outputs import (
+    CompletionOutput,
+    FinishReason,
+    RequestMetrics,
+    RequestOutput,
+    StreamDelta,
+    TokenLogprobs,
+)
+from ascend_llm.engine.params import SamplingParams
+from ascend_llm.engine.text import OutputText
+from ascend_llm.models.rope import Rope
+
+
+@dataclass(eq=False)
+class Request:
+    prompt: str | None
+    prompt_token_ids: list[int]
+    params: SamplingParams
+    seed: int
+    rope: Rope
+    end_tokens: frozenset[int]
+    max_length: int  # of prompt and output together
+    deltas: deque[StreamDelta] | None = None  # filled only for a stream
+    arrival: float = field(default_factory=time.perf_counter)
+
+
+class Completion:
+    """One text being generated: the unit that the scheduler runs."""
+
+    def __init__(self, request: Request, index: int, text: OutputText | None) -> None:
+        self.request, self.index, self.text = request, index, text
+        self.params = request.params
+        self.tokens = list(request.prompt_token_ids)
+        self.prompt_length = len(self.tokens)
+        self.cached = 0  # tokens whose keys and values are in `pages`
+        self.pages: list[int] = []
+        self.finish_reason: FinishReason | None = None
+        self.stop_reason: int | str | None = None
+        self.error: str | None = None
+        self.logprobs: list[TokenLogprobs] = []
+        self.logits: list[NDArray[np.float32]] = []
+        wants_prompt_logprobs = index == 0 and self.params.prompt_logprobs is not None
+        self.prompt_logprobs: list[TokenLogprobs | None] | None = [None] if wants_prompt_logprobs else None
+        self.metrics = RequestMetrics()
+        self._reported = 0
+
+    @property
+    def generated(self) -> int:
+        return len(self.tokens) - self.prompt_length
+
+    @property
+    def uncached(self) -> int:
+        return len(self.tokens) - self.cached
+
+    @property
+    def first_logits_position(self) -> int:
+        """Logits are wanted from this position on: for the next token, or for prompt log-probabilities."""
+        if self.prompt_logprobs is not None and len(self.prompt_logprobs) < self.prompt_length:
+            return len(self.prompt_logprobs) - 1
+        return len(self.tokens) - 1
+
+    def append(self, token: int) -> FinishReason | None:
+        """Returns why the completion must end here, if it must."""
+        self.tokens.append(token)
+        if token in self.request.end_tokens:
+            self.stop_reason = token if token in (self.params.stop_token_ids or ()) else None
+            return "stop"
+        if self.text and (stop := self.text.add(token)):
+            self.stop_reason = stop
+            return "stop"
+        return "length" if len(self.tokens) >= self.request.max_length else None
+
+    def report(self, finish_reason: FinishReason | None) -> None:
+        """Publishes the tokens of a step. Other threads take a finish reason to mean that all is written."""
+        start, self._reported = self._reported, self.generated
+        elapsed = time.perf_counter() - self.request.arrival
+        if start == 0:
+            self.metrics.first_token_seconds = elapsed
+        elif self.generated > start:
+            self.metrics.steps += 1
+            self.metrics.decode_seconds = elapsed - self.metrics.first_token_seconds
+        if self.request.deltas is not None:
+            text = self.text.release(final=finish_reason is not None) if self.text else ""
+            logprobs = None if self.params.logprobs is None else self.logprobs[start:]
+            tokens = self.tokens[self.prompt_length + start :]
+            self.request.deltas.append(StreamDelta(self.index, text, tokens, logprobs, finish_reason))
+        if finish_reason:
+            self.finish_reason = finish_reason
+
+    def fail(self, error: str) -> None:
+        self.error = error
+        self.report("error")
+
+    def output(self) -> CompletionOutput:
+        assert self.finish_reason is not None
+        tokens = self.tokens[self.prompt_length :]
+        text = self.text.text if self.text else ""
+        output = CompletionOutput(self.index, text, tokens, self.finish_reason, self.stop_reason, self.error)
+        if self.params.logprobs is not None:
+            output.logprobs = self.logprobs
+            output.cumulative_logprob = sum(
+                entry[token].logprob for token, entry in zip(tokens, self.logprobs, strict=False)
+            )
+        if self.logits:
+            output.logits = torch.from_numpy(np.stack(self.logits))
+        return output
+
+
+def request_output(completions: list[Completion]) -> RequestOutput:
+    first = completions[0]
+    outputs = [completion.output() for completion in completions]
+    return RequestOutput(
+        first.request.prompt, first.request.prompt_token_ids, first.prompt_logprobs, outputs, first.metrics
+    )

@@ -1,0 +1,93 @@
+"""Describes each row of logits to the backend's sampler."""
+
+import hashlib
+from collections import Counter
+from collections.abc import Sequence
+
+import numpy as np
+
+from ascend_llm.backends.sampling import NO_PENALTIES, Penalties, SamplingBatch
+from ascend_llm.engine.request import Completion
+
+COLDEST = 1e-5  # lower temperatures are greedy, as in vLLM
+GREEDY = (0.0, 0.0, 1.0, 0.0, 0.0)
+
+
+def uniform(seed: int, index: int, position: int) -> float:
+    """A number in [0, 1) that float32 holds exactly. It depends on nothing else, so neither batching, nor
+    preemption, nor drafts change a draw."""
+    digest = hashlib.blake2b(f"{seed} {index} {position}".encode(), digest_size=3).digest()
+    return int.from_bytes(digest, "little") / (1 << 24)
+
+
+class SamplingRows:
+    """Collects a step's rows in order."""
+
+    def __init__(self, vocab_size: int) -> None:
+        self._vocab_size = vocab_size
+        self._settings: list[tuple[float, ...]] = []
+        self._given_tokens: list[int] = []
+        self._penalties: list[Penalties] = []
+        self._top_logprobs: list[int] = []
+        self._return_logits = False
+
+    def add_prompt_token(self, completion: Completion, token: int) -> None:
+        self._settings.append(GREEDY)
+        self._given_tokens.append(token)
+        self._top_logprobs.append(completion.params.prompt_logprobs or 0)
+
+    def add_draw(self, completion: Completion, draft: Sequence[int] = ()) -> None:
+        """For the token that follows the completion's own and then `draft`."""
+        params = completion.params
+        if params.repetition_penalty != 1 or params.presence_penalty or params.frequency_penalty:
+            self._penalties.append(_penalties(completion, draft, len(self._settings)))
+        if params.temperature < COLDEST or params.top_k == 1:
+            self._settings.append(GREEDY)
+        else:
+            number = uniform(completion.request.seed, completion.index, completion.generated + len(draft))
+            top_k = params.top_k if 0 < params.top_k < self._vocab_size else 0
+            self._settings.append((params.temperature, top_k, params.top_p, params.min_p, number))
+        self._given_tokens.append(-1)
+        if params.logprobs is not None:
+            self._top_logprobs.append(params.logprobs)
+        self._return_logits |= params.output_logits
+
+    def batch(self) -> SamplingBatch:
+        penalties = NO_PENALTIES
+        if self._penalties:
+            penalties = Penalties(
+                np.concatenate([part.rows for part in self._penalties]),
+                np.concatenate([part.tokens for part in self._penalties]),
+                np.concatenate([part.amounts for part in self._penalties]),
+            )
+        return SamplingBatch(
+            np.array(self._settings, np.float32),
+            penalties,
+            min(max(self._top_logprobs), self._vocab_size) if self._top_logprobs else None,
+            np.array(self._given_tokens, np.int32) if max(self._given_tokens) >= 0 else None,
+            self._return_logits,
+        )
+
+
+def _penalties(completion: Completion, draft: Sequence[int], row: int) -> Penalties:
+    params = completion.params
+    repeated: set[int] = set()
+    if params.repetition_penalty != 1:
+        start = -(params.repetition_window or 0)
+        repeated = set([*completion.tokens[start:], *draft][start:])
+    counts: Counter[int] = Counter()
+    if params.presence_penalty or params.frequency_penalty:
+        counts.update([*completion.tokens[completion.prompt_length :], *draft])
+    tokens = list(repeated | counts.keys())
+    amounts = [
+        (
+            params.repetition_penalty if token in repeated else 1.0,
+            params.presence_penalty + params.frequency_penalty * counts[token] if token in counts else 0.0,
+        )
+        for token in tokens
+    ]
+    return Penalties(
+        np.full(len(tokens), row, np.int32),
+        np.array(tokens, np.int32),
+        np.array(amounts, np.float32).reshape(-1, 2),
+    )

@@ -1,0 +1,152 @@
+"""Packs the sequences' new tokens into a Step."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from ascend_llm.backends.extension import shared_kernels
+from ascend_llm.backends.step import Step
+from ascend_llm.models.rope import Rope
+
+
+@dataclass(slots=True)
+class Segment:
+    """One sequence's share of a step. Token i goes to place `cached + i` of its pages."""
+
+    tokens: list[int]
+    cached: int
+    pages: list[int]
+    rope: Rope
+    logit_count: int  # how many of the last tokens need logits
+    # For a tree: each token's depth, and which of the tokens it sees, as bool [tokens, tokens].
+    offsets: list[int] | None = None
+    mask: NDArray[np.bool_] | None = None
+    slots: list[int] | None = None  # in place of those that follow from the pages
+
+    def positions(self) -> list[int]:
+        return [self.cached + offset for offset in self.offsets or range(len(self.tokens))]
+
+
+def slots_of(pages: list[int], places: Sequence[int], page_size: int) -> list[int]:
+    return [pages[place // page_size] * page_size + place % page_size for place in places]
+
+
+class StepShape(NamedTuple):
+    tokens: int
+    sequences: int
+    logit_rows: int
+    pages: int  # the page table's width
+    tree_tokens: int
+    mask_words: int
+    rotary_width: int
+    scales_query: bool
+
+    @classmethod
+    def of(cls, segments: Sequence[Segment], page_size: int) -> "StepShape":
+        trees = [len(segment.tokens) for segment in segments if segment.mask is not None]
+        rope = segments[0].rope
+        return cls(
+            tokens=sum(len(segment.tokens) for segment in segments),
+            sequences=len(segments),
+            logit_rows=sum(segment.logit_count for segment in segments),
+            pages=math.ceil(max(segment.cached + len(segment.tokens) for segment in segments) / page_size),
+            tree_tokens=sum(trees),
+            mask_words=math.ceil(max(trees, default=0) / 32),
+            rotary_width=len(rope.frequencies),
+            scales_query=rope.query_scale([0]) is not None,
+        )
+
+
+class StepBuffers:
+    """Tensors at fixed addresses for steps of one shape. A fill makes two copies to the device."""
+
+    def __init__(self, shape: StepShape, page_size: int, device: torch.device) -> None:
+        self.shape, self.page_size = shape, page_size
+        self._host: dict[str, NDArray[np.generic]] = {}
+        self._tensors: dict[str, torch.Tensor] = {}
+        self._copies: list[tuple[torch.Tensor, torch.Tensor]] = []
+        tokens, sequences = (shape.tokens,), (shape.sequences,)
+        integers: dict[str, tuple[int, ...]] = {
+            **dict.fromkeys(("token_ids", "positions", "slots"), tokens),
+            **dict.fromkeys(("query_lengths", "kv_lengths"), sequences),
+            "logit_rows": (shape.logit_rows,),
+            "page_table": (shape.sequences, shape.pages),
+            "tree_mask": (shape.tree_tokens, shape.mask_words),
+        }
+        self._allocate(integers, torch.int32, device)
+        self._allocate(
+            {"rotation": (2, shape.tokens, shape.rotary_width), "query_scale": tokens}, torch.float32, device
+        )
+        self._cos, self._sin = self._tensors.pop("rotation")
+
+    def _allocate(self, shapes: dict[str, tuple[int, ...]], dtype: torch.dtype, device: torch.device) -> None:
+        spans, end = {}, 0
+        for name, shape in shapes.items():
+            spans[name] = slice(end, end + math.prod(shape))
+            end = math.ceil(spans[name].stop / 128) * 128  # device operators like aligned inputs
+        host = on_device = torch.zeros(end, dtype=dtype, device="cpu")
+        if device.type != "cpu":
+            on_device = torch.empty_like(host, device=device)
+            self._copies.append((on_device, host))
+        for name, shape in shapes.items():
+            self._host[name] = host.numpy()[spans[name]].reshape(shape)
+            self._tensors[name] = on_device[spans[name]].view(shape)
+
+    def fill(self, segments: Sequence[Segment]) -> Step:
+        """Segments with a tree must come last."""
+        host, tensors = self._host, self._tensors
+        token_ids: list[int] = []
+        positions: list[int] = []
+        slots: list[int] = []
+        logit_rows: list[int] = []
+        first_tree_token = self.shape.tokens - self.shape.tree_tokens
+        host["page_table"][:] = 0
+        for row, segment in enumerate(segments):
+            own = slice(len(token_ids), len(token_ids) + len(segment.tokens))
+            token_ids += segment.tokens
+            positions += segment.positions()
+            places = range(segment.cached, segment.cached + len(segment.tokens))
+            slots += segment.slots or slots_of(segment.pages, places, self.page_size)
+            logit_rows += range(own.stop - segment.logit_count, own.stop)
+            pages = segment.pages[: self.shape.pages]
+            host["page_table"][row, : len(pages)] = pages
+            host["rotation"][:, own] = segment.rope.cos_sin(positions[own])
+            if (scale := segment.rope.query_scale(positions[own])) is not None:
+                host["query_scale"][own] = scale
+            assert (segment.mask is not None) == (own.start >= first_tree_token)
+            if segment.mask is not None:
+                words = host["tree_mask"][own.start - first_tree_token : own.stop - first_tree_token]
+                shared_kernels().pack_mask(segment.mask, words)
+
+        query_lengths = tuple(len(segment.tokens) for segment in segments)
+        kv_lengths = tuple(segment.cached + len(segment.tokens) for segment in segments)
+        host["token_ids"][:], host["positions"][:], host["slots"][:] = token_ids, positions, slots
+        host["query_lengths"][:], host["kv_lengths"][:] = query_lengths, kv_lengths
+        host["logit_rows"][:] = logit_rows
+        for on_device, source in self._copies:
+            on_device.copy_(source)
+        return Step(
+            token_ids=tensors["token_ids"],
+            positions=tensors["positions"],
+            slots=tensors["slots"],
+            cos=self._cos,
+            sin=self._sin,
+            query_scale=tensors["query_scale"] if self.shape.scales_query else None,
+            page_table=tensors["page_table"],
+            query_lengths=tensors["query_lengths"],
+            kv_lengths=tensors["kv_lengths"],
+            tree_mask=tensors["tree_mask"] if self.shape.tree_tokens else None,
+            logit_rows=tensors["logit_rows"],
+            host_query_lengths=query_lengths,
+            host_kv_lengths=kv_lengths,
+            causal_sequences=sum(segment.mask is None for segment in segments),
+        )
+
+
+def build_step(segments: Sequence[Segment], page_size: int, device: torch.device) -> Step:
+    return StepBuffers(StepShape.of(segments, page_size), page_size, device).fill(segments)

@@ -1,0 +1,295 @@
+"""LLM: text in, text out."""
+
+import os
+from collections import deque
+from collections.abc import Generator, Mapping, Sequence
+from numbers import Integral
+from typing import Any, TypeGuard
+
+import torch
+from rich.console import Console
+from rich.progress import Progress
+
+from ascend_llm.backends import select
+from ascend_llm.backends.interface import Backend
+from ascend_llm.checkpoint.chat import ChatFormat, Message
+from ascend_llm.checkpoint.generation import GenerationDefaults
+from ascend_llm.checkpoint.source import ModelSource
+from ascend_llm.checkpoint.tokenizer import Tokenizer
+from ascend_llm.engine.config import GIB, EngineConfig
+from ascend_llm.engine.engine import Engine
+from ascend_llm.engine.outputs import RequestOutput, StreamDelta
+from ascend_llm.engine.params import SamplingParams
+from ascend_llm.engine.request import Completion, request_output
+from ascend_llm.errors import GenerationError, InvalidInputError, check_integer
+from ascend_llm.models.decoder import Decoder
+from ascend_llm.models.stored import StoredModel
+
+Prompt = str | Mapping[str, Any]
+Params = SamplingParams | Sequence[SamplingParams] | None
+
+
+class LLM:
+    """A loaded model with its engine. Calls from several threads, and open streams, share its batches.
+
+    Args:
+        model: A folder, or a name on the Hugging Face Hub (at `revision`, if given).
+        backend: "cpu" is our kernels, "reference" plain PyTorch on any `device`.
+        dtype: Of the weights and the KV cache: "bfloat16", "float16", "float32", or "auto" for as stored.
+        max_model_len: Prompt and output together. By default the model's limit, or what the KV cache holds.
+        max_num_seqs: Completions that run at once. Others wait.
+        max_num_batched_tokens: Tokens in one step. Longer prompts are read in chunks.
+        gpu_memory_utilization: The share of a device's memory to use; on the CPU, the share of the free
+            memory that the KV cache may grow to. `kv_cache_memory_bytes` sets the cache's size instead.
+        threads: By default, as many as the CPU quota allows.
+        skip_tokenizer_init: Work with token ids only.
+        enforce_eager: Do not record and replay steps.
+        seed: Seeds the requests that have no seed of their own.
+    """
+
+    def __init__(
+        self,
+        model: str | os.PathLike[str],
+        *,
+        backend: str = "auto",
+        device: str | torch.device | None = None,
+        dtype: str | torch.dtype = "auto",
+        revision: str | None = None,
+        max_model_len: int | None = None,
+        max_num_seqs: int = 64,
+        max_num_batched_tokens: int = 512,
+        gpu_memory_utilization: float = 0.9,
+        kv_cache_memory_bytes: int | None = None,
+        threads: int | None = None,
+        skip_tokenizer_init: bool = False,
+        enforce_eager: bool = False,
+        seed: int | None = None,
+        tensor_parallel_size: int = 1,
+        enable_expert_parallel: bool = False,
+        device_map: Mapping[str, int] | None = None,
+    ) -> None:
+        if tensor_parallel_size != 1 or enable_expert_parallel or device_map is not None:
+            raise InvalidInputError(
+                "This release runs on one device. Leave tensor_parallel_size, enable_expert_parallel and "
+                "device_map at their defaults."
+            )
+        config = EngineConfig(
+            max_model_len=max_model_len,
+            max_num_seqs=max_num_seqs,
+            max_num_batched_tokens=max_num_batched_tokens,
+            gpu_memory_utilization=gpu_memory_utilization,
+            kv_cache_memory_bytes=kv_cache_memory_bytes,
+            enforce_eager=enforce_eager,
+            seed=seed,
+        )
+        threads = None if threads is None else check_integer("threads", threads, 1, 1024)
+        chosen_dtype = select.parse_dtype(dtype)
+        backend, device = select.resolve(backend, device)
+
+        # All that can be refused is refused before any weights are read.
+        stored = StoredModel(ModelSource.find(model, revision))
+        config.context_length(stored.config)
+        folder = stored.source.folder
+        self._defaults = GenerationDefaults.read(folder, stored.fields)
+        self._tokenizer = None if skip_tokenizer_init else Tokenizer(folder)
+        self._chat_format = ChatFormat(folder, self._tokenizer.special_tokens) if self._tokenizer else None
+        end_tokens = self._defaults.end_token_ids
+        if self._tokenizer and self._tokenizer.end_token_id is not None:
+            end_tokens |= {self._tokenizer.end_token_id}
+        hardware = select.create_backend(backend, device, chosen_dtype or stored.dtype(), threads)
+        _check_memory(stored, hardware)
+        stored.check()
+
+        with _progress(shown=True) as progress:
+            task = progress.add_task("Loading weights", total=stored.config.num_layers)
+            decoder = Decoder(stored, hardware, lambda: progress.advance(task))
+        self._engine: Engine | None = Engine(decoder, config, self._tokenizer, end_tokens)
+
+    @property
+    def backend(self) -> str:
+        """The backend in use."""
+        return self._open_engine().backend.name
+
+    @property
+    def max_model_len(self) -> int:
+        return self._open_engine().max_model_len
+
+    @property
+    def has_chat_template(self) -> bool:
+        return bool(self._chat_format and self._chat_format.templates)
+
+    def get_tokenizer(self) -> Tokenizer:
+        """It has `encode(text)` and `decode(token_ids)`."""
+        if self._tokenizer is None:
+            raise InvalidInputError(
+                'Text needs the tokenizer. Pass {"prompt_token_ids": [...]}, or drop skip_tokenizer_init.'
+            )
+        return self._tokenizer
+
+    def get_default_sampling_params(self) -> SamplingParams:
+        """From generation_config.json: greedy unless it sets do_sample, and 1024 tokens unless it says."""
+        return SamplingParams(**self._defaults.sampling)
+
+    def generate(
+        self, prompts: Prompt | Sequence[Prompt], sampling_params: Params = None, *, use_tqdm: bool = False
+    ) -> list[RequestOutput]:
+        """Completes each prompt, a string or {"prompt_token_ids": [...]}, and returns the results in order.
+
+        `sampling_params` is one for all or one for each. A bad prompt raises before any work starts. A
+        completion that fails later has the finish reason "error", and the others go on.
+        """
+        engine = self._open_engine()
+        prompt_list = list(prompts) if _is_list(prompts) else [prompts]
+        params_list = sampling_params if _is_list(sampling_params) else [sampling_params] * len(prompt_list)
+        if len(params_list) != len(prompt_list):
+            raise InvalidInputError(
+                f"There are {len(prompt_list)} prompts and {len(params_list)} SamplingParams. "
+                "Give one for all, or one for each."
+            )
+        requests = []
+        for index, (prompt, params) in enumerate(zip(prompt_list, params_list, strict=True)):
+            try:
+                requests.append(self._prepare(prompt, params))
+            except InvalidInputError as error:
+                raise InvalidInputError(
+                    f"Prompt {index}: {error}" if len(prompt_list) > 1 else error
+                ) from None
+
+        completions = [completion for request in requests for completion in request]
+        try:
+            engine.submit(completions)
+            with _progress(shown=use_tqdm) as progress:
+                task = progress.add_task("Generating", total=len(completions))
+                for completion in completions:
+                    while not completion.finish_reason:
+                        self._open_engine().advance()
+                    progress.advance(task)
+        finally:
+            engine.abort(completions)
+        return [request_output(request) for request in requests]
+
+    def chat(
+        self,
+        messages: Sequence[Message] | Sequence[Sequence[Message]],
+        sampling_params: Params = None,
+        *,
+        use_tqdm: bool = False,
+        **template_options: Any,
+    ) -> list[RequestOutput]:
+        """Answers one conversation or a list of them. `template_options` are those of `chat_prompt`."""
+        several = _is_list(messages) and bool(messages) and _is_list(messages[0])
+        conversations: Sequence[Any] = messages if several else [messages]
+        prompts = [self.chat_prompt(conversation, **template_options) for conversation in conversations]
+        return self.generate(prompts, sampling_params, use_tqdm=use_tqdm)
+
+    def chat_prompt(
+        self,
+        messages: Sequence[Message],
+        *,
+        chat_template: str | None = None,
+        add_generation_prompt: bool = True,
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+    ) -> dict[str, Any]:
+        """Formats a conversation as a prompt for `generate` or `stream`."""
+        tokenizer = self.get_tokenizer()
+        assert self._chat_format is not None
+        text = self._chat_format.render(
+            messages,
+            template=chat_template,
+            add_generation_prompt=add_generation_prompt,
+            tools=tools,
+            variables=chat_template_kwargs,
+        )
+        return {"prompt": text, "prompt_token_ids": tokenizer.encode(text, add_special_tokens=False)}
+
+    def stream(
+        self, prompt: Prompt | Sequence[Message], sampling_params: SamplingParams | None = None
+    ) -> Generator[StreamDelta, None, None]:
+        """Yields one prompt's or one conversation's output as it is made.
+
+        Bad input raises at the call, and a failure later raises GenerationError. Closing or dropping the
+        stream ends its request.
+        """
+        return self._stream(
+            self._prepare(self.chat_prompt(prompt) if _is_list(prompt) else prompt, sampling_params)
+        )
+
+    def close(self) -> None:
+        """Gives back the weights, the cache and the threads."""
+        self._engine = None
+
+    def __enter__(self) -> "LLM":
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def _stream(self, completions: list[Completion]) -> Generator[StreamDelta, None, None]:
+        deltas: deque[StreamDelta] = deque()
+        completions[0].request.deltas = deltas
+        unfinished = len(completions)
+        try:
+            self._open_engine().submit(completions)
+            while unfinished:
+                while not deltas:
+                    self._open_engine().advance()
+                delta = deltas.popleft()
+                if delta.finish_reason == "error":
+                    raise GenerationError(completions[delta.index].error)
+                if delta.finish_reason:
+                    completions[delta.index].finish_reason = delta.finish_reason  # its thread may lag behind
+                    unfinished -= 1
+                if not unfinished:
+                    delta.result = request_output(completions)
+                yield delta
+        finally:
+            if self._engine:
+                self._engine.abort(completions)
+
+    def _prepare(self, prompt: object, params: object) -> list[Completion]:
+        engine = self._open_engine()
+        params = self.get_default_sampling_params() if params is None else params
+        if not isinstance(params, SamplingParams):
+            raise InvalidInputError(f"sampling_params must be a SamplingParams, got {type(params).__name__}.")
+        fields: Mapping[str, Any] = prompt if isinstance(prompt, Mapping) else {"prompt": prompt}
+        text, token_ids = fields.get("prompt"), fields.get("prompt_token_ids")
+        if token_ids is None and isinstance(text, str):
+            token_ids = self.get_tokenizer().encode(text) if text else []
+        elif token_ids is None:
+            raise InvalidInputError(
+                f'A prompt must be a string or {{"prompt_token_ids": [...]}}, got {prompt!r:.60}. '
+                "For messages, use chat()."
+            )
+        token_ids = token_ids.tolist() if hasattr(token_ids, "tolist") else token_ids
+        kinds: set[type] = set(map(type, token_ids)) if _is_list(token_ids) else {object}
+        if bool in kinds or not all(issubclass(kind, Integral) for kind in kinds):
+            raise InvalidInputError(
+                f"prompt_token_ids must be a flat list of integers, got {token_ids!r:.60}."
+            )
+        return engine.prepare(text, list(map(int, token_ids)), params)
+
+    def _open_engine(self) -> Engine:
+        if self._engine is None:
+            raise InvalidInputError("This LLM is closed. Create a new one.")
+        return self._engine
+
+
+def _is_list(value: object) -> TypeGuard[Sequence[Any]]:
+    return isinstance(value, Sequence) and not isinstance(value, str | bytes)
+
+
+def _progress(*, shown: bool) -> Progress:
+    console = Console(stderr=True)
+    return Progress(
+        console=console, transient=True, redirect_stdout=False, disable=not (shown and console.is_terminal)
+    )
+
+
+def _check_memory(stored: StoredModel, backend: Backend) -> None:
+    needed, (free, _) = stored.parameter_count() * backend.dtype.itemsize, backend.memory()
+    if needed > free:
+        raise InvalidInputError(
+            f"The weights need {needed / GIB:.1f} GiB in {str(backend.dtype).removeprefix('torch.')}, but "
+            f"{backend.device} has {free / GIB:.1f} GiB free. Free some, or use a smaller model or dtype."
+        )

@@ -1,0 +1,159 @@
+"""Which pieces of which stored tensors make up each of the decoder's weights, on one rank."""
+
+from collections.abc import Container, Iterator
+from dataclasses import dataclass, field
+
+from ascend_llm.checkpoint.shards import Piece
+from ascend_llm.errors import InvalidInputError
+from ascend_llm.models.config import ModelConfig, MoeConfig
+from ascend_llm.models.families.family import TensorNames
+
+ALL = slice(None)
+
+
+@dataclass(frozen=True)
+class Rank:
+    """A share of a tensor-parallel split: some heads, and part of the width of every MLP and expert."""
+
+    index: int = 0
+    world_size: int = 1
+
+    def share(self, size: int) -> slice:
+        return slice(self.index * size // self.world_size, (self.index + 1) * size // self.world_size)
+
+    def heads(self, count: int) -> range:
+        """With fewer heads than ranks, neighbouring ranks hold the same one."""
+        first = self.index * count // self.world_size
+        return range(first, first + max(1, count // self.world_size))
+
+    def check(self, config: ModelConfig) -> None:
+        heads, kv_heads = config.num_heads, config.num_kv_heads
+        sizes = [
+            n for n in range(1, heads + 1) if heads % n == 0 and (kv_heads % n == 0 or n % kv_heads == 0)
+        ]
+        if self.world_size not in sizes:
+            raise InvalidInputError(
+                f"Cannot split {heads} query heads and {kv_heads} KV heads over {self.world_size} ranks. "
+                f"Use one of {sizes}."
+            )
+
+
+@dataclass(frozen=True)
+class MatrixPieces:
+    parts: list[Piece]  # [out, in] each, to be joined along `out`
+    biases: list[Piece] = field(default_factory=list)
+
+
+@dataclass
+class Pieces:
+    """Weights by role, in the three forms that a backend loads."""
+
+    vectors: dict[str, Piece] = field(default_factory=dict)
+    matrices: dict[str, MatrixPieces] = field(default_factory=dict)
+    experts: dict[str, list[list[Piece]]] = field(default_factory=dict)
+
+    def __iter__(self) -> Iterator[Piece]:
+        yield from self.vectors.values()
+        for matrix in self.matrices.values():
+            yield from (*matrix.parts, *matrix.biases)
+        for stack in self.experts.values():
+            yield from (piece for parts in stack for piece in parts)
+
+
+class Layout:
+    def __init__(self, config: ModelConfig, names: TensorNames, stored: Container[str], rank: Rank) -> None:
+        rank.check(config)
+        self.config, self.names, self.rank = config, names, rank
+        self._stored = stored
+
+    def ends(self) -> Pieces:
+        """The embedding, the final norm and, unless it is tied, the head."""
+        config, names = self.config, self.names
+        pieces = Pieces(vectors={"final_norm": Piece(f"{names.final_norm}.weight", (config.hidden_size,))})
+        tables = {"embedding": names.embedding, "head": names.head}
+        if config.tied_embeddings:  # a tied pair may be saved under either name
+            saved = names.head if f"{names.embedding}.weight" not in self._stored else names.embedding
+            tables = {"embedding": saved if f"{saved}.weight" in self._stored else names.embedding}
+        for role, name in tables.items():
+            pieces.matrices[role] = self._by_rows([(name, config.vocab_size, ALL)])
+        return pieces
+
+    def layer(self, index: int) -> Pieces:
+        config, names = self.config, self.names
+        prefix = names.layer.format(index)
+        norms = {"attention_norm": config.hidden_size, "ffn_norm": config.hidden_size}
+        if config.qk_norm:
+            norms |= {"query_norm": config.head_size, "key_norm": config.head_size}
+        pieces = Pieces(
+            {role: Piece(f"{prefix}{getattr(names, role)}.weight", (size,)) for role, size in norms.items()}
+        )
+
+        query, key_value = self._head_rows(config.num_heads), self._head_rows(config.num_kv_heads)
+        projections = [
+            (prefix + names.query, *query),
+            (prefix + names.key, *key_value),
+            (prefix + names.value, *key_value),
+        ]
+        pieces.matrices["qkv"] = self._by_rows(projections, config.qkv_bias)
+        pieces.matrices["output"] = self._by_columns(prefix + names.output, *query, config.output_bias)
+
+        if moe := config.moe_in(index):
+            self._add_experts(pieces, prefix, moe)
+        else:
+            mlp = self._mlp(
+                prefix + names.gate, prefix + names.up, prefix + names.down, config.mlp_size, config.mlp_bias
+            )
+            pieces.matrices["gate_up"], pieces.matrices["down"] = mlp
+        return pieces
+
+    def _add_experts(self, pieces: Pieces, prefix: str, moe: MoeConfig) -> None:
+        names, hidden, count, size = self.names, self.config.hidden_size, moe.num_experts, moe.expert_size
+        fused = next((form for form in names.fused_experts if prefix + form.gate_up in self._stored), None)
+        router = fused.router if fused else f"{names.router}.weight"
+        pieces.matrices["router"] = MatrixPieces([Piece(prefix + router, (count, hidden))])
+        gate_up, down = pieces.experts.setdefault("gate_up", []), pieces.experts.setdefault("down", [])
+        share = self.rank.share(size)
+        for expert in range(count):
+            if fused:
+                halves = (share, slice(size + share.start, size + share.stop))
+                gate_up.append(
+                    [
+                        Piece(prefix + fused.gate_up, (count, 2 * size, hidden), (expert, rows))
+                        for rows in halves
+                    ]
+                )
+                down.append([Piece(prefix + fused.down, (count, hidden, size), (expert, ALL, share))])
+            else:
+                gate, up, out = (
+                    prefix + name.format(expert)
+                    for name in (names.expert_gate, names.expert_up, names.expert_down)
+                )
+                first, second = self._mlp(gate, up, out, size, bias=False)
+                gate_up.append(first.parts)
+                down.append(second.parts)
+
+    def _mlp(self, gate: str, up: str, down: str, size: int, bias: bool) -> tuple[MatrixPieces, MatrixPieces]:
+        share = self.rank.share(size)
+        return self._by_rows([(gate, size, share), (up, size, share)], bias), self._by_columns(
+            down, size, share, bias
+        )
+
+    def _head_rows(self, heads: int) -> tuple[int, slice]:
+        own, size = self.rank.heads(heads), self.config.head_size
+        return heads * size, slice(own.start * size, own.stop * size)
+
+    def _by_rows(self, modules: list[tuple[str, int, slice]], bias: bool = False) -> MatrixPieces:
+        """Projections from the hidden state, each given as its name, its outputs and this rank's share."""
+        return MatrixPieces(
+            [
+                Piece(f"{name}.weight", (size, self.config.hidden_size), (rows,))
+                for name, size, rows in modules
+            ],
+            [Piece(f"{name}.bias", (size,), (rows,)) for name, size, rows in modules if bias],
+        )
+
+    def _by_columns(self, name: str, size: int, columns: slice, bias: bool) -> MatrixPieces:
+        """A projection back to the hidden state. The ranks' results are summed, so only one adds the bias."""
+        hidden = self.config.hidden_size
+        biases = [Piece(f"{name}.bias", (hidden,))] if bias and self.rank.index == 0 else []
+        return MatrixPieces([Piece(f"{name}.weight", (hidden, size), (ALL, columns))], biases)

@@ -1,0 +1,90 @@
+"""Rotary position embeddings: frequencies from a config, and their angles on the host."""
+
+import math
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ascend_llm.checkpoint.fields import Fields
+
+TABLE_BLOCK = 256
+
+
+class Rope:
+    def __init__(self, frequencies: NDArray[np.floating], magnitude: float = 1.0) -> None:
+        self.frequencies = frequencies.astype(np.float32)  # [head_size / 2]
+        self.magnitude = magnitude
+        self._table = np.empty((2, 0, len(frequencies)), np.float32)
+
+    def cos_sin(self, positions: list[int]) -> NDArray[np.float32]:
+        """Returns [2, positions, head_size / 2]. From a table, so a position always has the same bits."""
+        known, needed = self._table.shape[1], max(positions) + 1
+        if needed > known:
+            size = math.ceil(max(needed, 1.5 * known) / TABLE_BLOCK) * TABLE_BLOCK
+            # Models were trained with the angle rounded to float32.
+            angles = (np.arange(known, size, dtype=np.float32)[:, None] * self.frequencies).astype(np.float64)
+            rows = np.stack([np.cos(angles), np.sin(angles)]) * self.magnitude
+            self._table = np.concatenate([self._table, rows.astype(np.float32)], 1)
+        return self._table.take(positions, 1)
+
+    def query_scale(self, positions: list[int]) -> NDArray[np.float32] | None:
+        """A factor on each rotated query, for families that have one."""
+        return None
+
+
+def base_frequencies(base: float, head_size: int) -> NDArray[np.float64]:
+    return base ** -(np.arange(0, head_size, 2, dtype=np.float64) / head_size)
+
+
+def read_rope(config: Fields, head_size: int, max_positions: int) -> tuple[Rope, int]:
+    """Also returns the number of positions, which YaRN extends."""
+    # People add `rope_scaling` by hand, also to files that already have `rope_parameters`.
+    fields = Fields(
+        config.section("rope_parameters").values | config.section("rope_scaling").values, config.origin
+    )
+    if "type" in config.section("rope_scaling").values:
+        fields.values["rope_type"] = config.section("rope_scaling").text("rope_type", "type")
+    kind = fields.text("rope_type", "type", default="default")
+    base = fields.number("rope_theta", default=config.number("rope_theta", default=10000.0))
+    if any(source.number("partial_rotary_factor", default=1.0) != 1 for source in (config, fields)):
+        raise config.error("partial_rotary_factor is not supported: RoPE must span the whole head.")
+    frequencies = base_frequencies(base, head_size)
+    if kind == "default":
+        return Rope(frequencies), max_positions
+    if kind not in ("linear", "llama3", "yarn"):
+        raise config.error(f"the RoPE type {kind!r} is not supported, only default, linear, llama3 and yarn.")
+
+    trained = fields.integer("original_max_position_embeddings", default=max_positions)
+    factor = fields.number("factor", default=max_positions / trained if kind == "yarn" else None)
+    magnitude = 1.0
+    slowed: NDArray[np.float64]  # for each frequency, the share that is divided by the factor
+    if kind == "linear":
+        slowed = np.ones_like(frequencies)
+    elif kind == "llama3":
+        low, high = fields.number("low_freq_factor"), fields.number("high_freq_factor")
+        turns = trained * frequencies / (2 * math.pi)
+        slowed = 1 - np.clip((turns - low) / max(high - low, 1e-9), 0, 1)
+    else:
+        slowed, magnitude = _yarn(fields, base, head_size, trained, factor)
+        max_positions = max(max_positions, int(trained * factor))
+    return Rope(frequencies * (1 - slowed + slowed / factor), magnitude), max_positions
+
+
+def _yarn(
+    fields: Fields, base: float, head_size: int, trained: int, factor: float
+) -> tuple[NDArray[np.float64], float]:
+    def index_that_turns(times: float) -> float:
+        return head_size * math.log(trained / (2 * math.pi * times)) / (2 * math.log(base))
+
+    def magnitude(weight: float) -> float:
+        return 1 + 0.1 * weight * math.log(max(factor, 1))
+
+    low = index_that_turns(fields.number("beta_fast", default=32.0))
+    high = index_that_turns(fields.number("beta_slow", default=1.0))
+    if fields.flag("truncate", default=True):
+        low, high = math.floor(low), math.ceil(high)
+    low, high = max(low, 0), min(high, head_size - 1)
+    slowed = np.clip((np.arange(head_size // 2) - low) / (high - low or 0.001), 0, 1)
+    own, shared = (fields.number(key, default=0.0, allow_zero=True) for key in ("mscale", "mscale_all_dim"))
+    usual = magnitude(own) / magnitude(shared) if own and shared else magnitude(1)
+    return slowed, fields.number("attention_factor", default=usual)

@@ -1,0 +1,88 @@
+"""A model on disk: checked first, then loaded one tensor at a time."""
+
+import math
+from collections.abc import Iterable
+from functools import cached_property
+from typing import Any
+
+import torch
+
+from ascend_llm.backends.interface import Backend
+from ascend_llm.checkpoint.fields import Fields
+from ascend_llm.checkpoint.shards import Piece, Shards
+from ascend_llm.checkpoint.source import ModelSource
+from ascend_llm.errors import CheckpointError
+from ascend_llm.models.families import family_of
+from ascend_llm.models.layout import Layout, Pieces, Rank
+
+
+class StoredModel:
+    """Making one reads only config.json."""
+
+    def __init__(self, source: ModelSource, rank: Rank = Rank()) -> None:  # noqa: B008
+        self.source, self.rank = source, rank
+        self.fields = Fields.read(source.folder / "config.json")
+        self.family = family_of(self.fields)
+        self.config = self.family.read_config(self.fields)
+
+    @cached_property
+    def shards(self) -> Shards:
+        return Shards(self.source)
+
+    @cached_property
+    def layout(self) -> Layout:
+        return Layout(self.config, self.family.names, self.shards.files, self.rank)
+
+    def check(self, layers: Iterable[int] | None = None) -> None:
+        """Without `layers`, checks the whole model, and that it has nothing that we would ignore."""
+        if layers is not None:
+            self.shards.check([piece for index in layers for piece in self.layout.layer(index)])
+            return
+        self.shards.check(self._pieces(self.layout))
+        names = self.family.names
+        whole = Layout(self.config, names, self.shards.files, Rank())
+        expected = {piece.name for piece in self._pieces(whole)} | {f"{names.head}.weight"}
+        unused = sorted(
+            name for name in self.shards.files.keys() - expected if not name.endswith(names.harmless)
+        )
+        if unused:
+            others = f" (and {len(unused) - 1} more)" if len(unused) > 1 else ""
+            raise CheckpointError(
+                f"{self.shards.path(unused[0])} holds {unused[0]}{others}, which a "
+                f"{self.config.model_type} model with this config.json does not use, so the result would be "
+                "wrong. Use the config that belongs to these weights, and merge any adapter first."
+            )
+
+    def dtype(self, layer: int = 0) -> torch.dtype:
+        """As stored. The tensors' headers are trusted over config.json."""
+        piece = self.layout.layer(layer).matrices["qkv"].parts[0]
+        self.shards.check([piece])
+        return self.shards.dtype(piece.name)
+
+    def parameter_count(self) -> int:
+        """Of the whole model, from config.json alone."""
+        forms = self.family.names.fused_experts[:1]  # a stacked form is the quickest to count
+        fused = {
+            self.family.names.layer.format(i) + f.gate_up
+            for f in forms
+            for i in range(self.config.num_layers)
+        }
+        pieces = self._pieces(Layout(self.config, self.family.names, fused, Rank()))
+        return sum(math.prod(shape) for shape in {piece.name: piece.shape for piece in pieces}.values())
+
+    def load(self, pieces: Pieces, backend: Backend) -> dict[str, Any]:
+        read = self.shards.read
+        weights: dict[str, Any] = {
+            role: backend.load_vector(read(piece)) for role, piece in pieces.vectors.items()
+        }
+        for role, matrix in pieces.matrices.items():
+            bias = torch.cat([read(piece) for piece in matrix.biases]) if matrix.biases else None
+            weights[role] = backend.load_matrix([read(piece) for piece in matrix.parts], bias)
+        for role, stack in pieces.experts.items():
+            weights[role] = backend.load_experts(
+                len(stack), ([read(piece) for piece in parts] for parts in stack)
+            )
+        return weights
+
+    def _pieces(self, layout: Layout) -> list[Piece]:
+        return [*layout.ends(), *(piece for i in range(self.config.num_layers) for piece in layout.layer(i))]
