@@ -19,8 +19,12 @@ void pack_weight(Context& context, Tensor weight, int64_t first_output, Output p
                        for (int64_t output = std::max(base, first_output);
                             output < std::min(base + kPanelWidth, end_output); ++output) {
                          const T* row = weight.at<T>(output - first_output);
-                         for (int64_t d = 0; d < depth; ++d)
-                           panel[panel_offset<T>(output - base, d)] = row[d * step];
+                         int64_t d = 0;
+                         if constexpr (std::is_same_v<T, BFloat16>) {
+                           for (; step == 1 && d + 2 <= depth; d += 2)
+                             std::memcpy(panel + panel_offset<T>(output - base, d), row + d, 4);
+                         }
+                         for (; d < depth; ++d) panel[panel_offset<T>(output - base, d)] = row[d * step];
                        }
                      });
   });

@@ -62,31 +62,74 @@ inline Vec load_weights(const T* pair, int vector) {
   }
 }
 
-// Spreads the fetching of the upcoming panels evenly over all the tiles that use the present ones.
-struct Prefetcher {
-  uintptr_t address;
+// sums[r][v] += scalar(r) * vector(v). Only the smaller side is held in registers.
+template <int Rows, int Vectors, class Scalar, class Vector>
+__attribute__((always_inline)) inline void add_outer_product(Vec (&sums)[Rows][Vectors], Scalar scalar,
+                                                             Vector vector) {
+  if constexpr (Rows < Vectors) {
+    Vec held[Rows];
+    UNROLLED for (int r = 0; r < Rows; ++r) held[r] = broadcast(scalar(r));
+    UNROLLED for (int v = 0; v < Vectors; ++v) {
+      const Vec passing = vector(v);
+      UNROLLED for (int r = 0; r < Rows; ++r) sums[r][v] = settled(fma(held[r], passing, sums[r][v]));
+    }
+  } else {
+    Vec held[Vectors];
+    UNROLLED for (int v = 0; v < Vectors; ++v) held[v] = vector(v);
+    UNROLLED for (int r = 0; r < Rows; ++r) {
+      const Vec passing = broadcast(scalar(r));
+      UNROLLED for (int v = 0; v < Vectors; ++v) sums[r][v] = settled(fma(passing, held[v], sums[r][v]));
+    }
+  }
+}
+
+inline void prefetch(uintptr_t address) { __builtin_prefetch(reinterpret_cast<const void*>(address)); }
+
+// A tile of few rows waits for memory: it fetches a little ahead in each of its panels, and on into the
+// upcoming ones. Taller tiles wait for arithmetic, and share the fetching of all the upcoming panels.
+constexpr int kMemoryBoundRows = 3;
+constexpr int64_t kLeadBytes = 512;
+
+// Two streams, because one does not fill a core's share of the memory bus.
+struct SharedPrefetch {
+  uintptr_t address, other_address;
   int64_t step;
 
   void advance() {
-    __builtin_prefetch(reinterpret_cast<const void*>(address));
-    address += step;
+    prefetch(address);
+    const uintptr_t advanced = address + step;
+    address = other_address;
+    other_address = advanced;
   }
 };
 
 template <int Rows, int Panels, class T>
 __attribute__((noinline)) void multiply_tile(const PanelProduct<T>& product, int64_t row, int64_t panel,
-                                             Prefetcher& shared_prefetcher) {
+                                             SharedPrefetch& shared_prefetch) {
   constexpr int kVectors = Panels * kPanelVectors;
-  constexpr int kLinesPerPair = Panels * 2 * kPanelWidth * sizeof(T) / kCacheLine;
   const int64_t x_stride = product.x_stride, pairs = product.depth / 2;
   const float* x = product.x + row * x_stride;
-  const T* const* panels = product.panels + panel;
-  Prefetcher prefetcher = shared_prefetcher;
+  const T* panels[Panels];
+  UNROLLED for (int p = 0; p < Panels; ++p) panels[p] = product.panels[panel + p];
+  constexpr int64_t kPairBytes = 2 * kPanelWidth * sizeof(T);
+  const uintptr_t to_upcoming = reinterpret_cast<uintptr_t>(product.upcoming) -
+                                reinterpret_cast<uintptr_t>(product.panels[0]) - pairs * kPairBytes;
+  SharedPrefetch upcoming = shared_prefetch;
   Vec sums[Rows][kVectors];
   UNROLLED for (int i = 0; i < Rows * kVectors; ++i) sums[i / kVectors][i % kVectors] = Vec{};
 
   for (int64_t pair = 0; pair < pairs; ++pair) {
-    UNROLLED for (int line = 0; line < kLinesPerPair; ++line) prefetcher.advance();
+    const uintptr_t lead =
+        pair * kPairBytes + kLeadBytes + (pair + kLeadBytes / kPairBytes < pairs ? 0 : to_upcoming);
+    UNROLLED for (int p = 0; p < Panels; ++p) {
+      UNROLLED for (int line = 0; line < kPairBytes; line += kCacheLine) {
+        if constexpr (Rows <= kMemoryBoundRows) {
+          prefetch(reinterpret_cast<uintptr_t>(panels[p]) + lead + line);
+        } else {
+          upcoming.advance();
+        }
+      }
+    }
     const auto pair_in = [&](int vector) { return panels[vector / kPanelVectors] + pair * 2 * kPanelWidth; };
     if constexpr (kUsesPairDot<T>) {
       Bits weights[kVectors];
@@ -97,23 +140,17 @@ __attribute__((noinline)) void multiply_tile(const PanelProduct<T>& product, int
             pair_dot(activations, weights[v], sums[r][v]);
       }
     } else {
-      const auto add_products = [&](auto second) __attribute__((always_inline)) {
-        Vec weights[kVectors];
-        UNROLLED for (int v = 0; v < kVectors; ++v) {
-          weights[v] = load_weights<second.value>(pair_in(v), v % kPanelVectors);
-        }
-        UNROLLED for (int r = 0; r < Rows; ++r) {
-          const Vec activation = broadcast(x[r * x_stride + 2 * pair + second.value]);
-          UNROLLED for (int v = 0; v < kVectors; ++v) sums[r][v] = fma(activation, weights[v], sums[r][v]);
-        }
-      };
-      add_products(Constant<0>{});
+      add_outer_product(
+          sums, [&](int r) { return x[r * x_stride + 2 * pair]; },
+          [&](int v) { return load_weights<0>(pair_in(v), v % kPanelVectors); });
       asm volatile("" ::: "memory");  // reload the weights: keeping them would push sums out of registers
-      add_products(Constant<1>{});
+      add_outer_product(
+          sums, [&](int r) { return x[r * x_stride + 2 * pair + 1]; },
+          [&](int v) { return load_weights<1>(pair_in(v), v % kPanelVectors); });
     }
   }
 
-  shared_prefetcher = prefetcher;
+  shared_prefetch = upcoming;
   float* out = product.out + row * product.out_stride + panel * kPanelWidth;
   const int64_t out_stride = product.out_stride;
   UNROLLED for (int r = 0; r < Rows; ++r) {
@@ -124,15 +161,16 @@ __attribute__((noinline)) void multiply_tile(const PanelProduct<T>& product, int
 template <class T>
 void multiply(const PanelProduct<T>& product) {
   const int64_t row_tiles = ceil_div(product.rows, kMaxRows);
-  Prefetcher prefetcher{reinterpret_cast<uintptr_t>(product.upcoming),
-                        kCacheLine / (row_tiles ? row_tiles : 1)};
+  const uintptr_t upcoming = reinterpret_cast<uintptr_t>(product.upcoming);
+  const uintptr_t half = product.panel_count * product.depth * kPanelWidth * sizeof(T) / 2;
+  SharedPrefetch shared{upcoming, upcoming + half, kCacheLine / (row_tiles ? row_tiles : 1)};
   for_row_tiles(product.rows, [&](auto rows, int64_t row) {
     constexpr int kRows = decltype(rows)::value, kPanels = panels_per_tile(kRows);
     int64_t panel = 0;
     for (; panel + kPanels <= product.panel_count; panel += kPanels) {
-      multiply_tile<kRows, kPanels>(product, row, panel, prefetcher);
+      multiply_tile<kRows, kPanels>(product, row, panel, shared);
     }
-    for (; panel < product.panel_count; ++panel) multiply_tile<kRows, 1>(product, row, panel, prefetcher);
+    for (; panel < product.panel_count; ++panel) multiply_tile<kRows, 1>(product, row, panel, shared);
   });
 }
 
@@ -147,12 +185,9 @@ __attribute__((noinline)) void add_weighted_tile(const WeightedSum<T>& sum, int6
   }
   for (int64_t i = 0; i < sum.count; ++i) {
     const T* source = sum.values + sum.slots[i] * width + column;
-    Vec values[Vectors];
-    UNROLLED for (int v = 0; v < Vectors; ++v) values[v] = load(source + v * kLanes);
-    UNROLLED for (int r = 0; r < Rows; ++r) {
-      const Vec weight = broadcast(weights[r * weights_stride + i]);
-      UNROLLED for (int v = 0; v < Vectors; ++v) sums[r][v] = fma(weight, values[v], sums[r][v]);
-    }
+    add_outer_product(
+        sums, [&](int r) { return weights[r * weights_stride + i]; },
+        [&](int v) { return load(source + v * kLanes); });
   }
   UNROLLED for (int r = 0; r < Rows; ++r) {
     UNROLLED for (int v = 0; v < Vectors; ++v) store(sums[r][v], out + r * width + v * kLanes);

@@ -72,6 +72,18 @@ inline Vec load(const T* from) {
 
 #endif
 
+// Makes the compiler finish a sum here. Left alone, gcc reorders a tile's products and spills its sums.
+inline Vec settled(Vec sum) {
+#if defined(__AVX512F__)
+  asm volatile("" : "+v"(sum));
+#elif defined(SIMD_avx2)
+  asm volatile("" : "+x"(sum));
+#elif defined(SIMD_neon)
+  asm volatile("" : "+w"(sum));
+#endif
+  return sum;
+}
+
 #if defined(SIMD_avx512_bf16)
 constexpr bool kHasPairDot = true;
 // Each lane holds two bfloat16; adds both products to that lane's sum.
