@@ -14,6 +14,7 @@ from ascend_llm.errors import CheckpointError
 
 SINGLE_FILE = "model.safetensors"
 INDEX_FILE = "model.safetensors.index.json"
+MAX_MAPPED_BYTES = 32 << 20
 FLOAT_TYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
 
 
@@ -32,6 +33,8 @@ class Shards:
     def __init__(self, source: ModelSource) -> None:
         self._source = source
         self._headers: dict[str, dict[str, tuple[str, tuple[int, ...]]]] = {}
+        self._mapped: tuple[str, Any] | None = None
+        self._mapped_bytes = 0
         folder = source.folder
         # Saving over an older, sharded save leaves its index behind. transformers also prefers the one file.
         if (folder / INDEX_FILE).exists() and not (folder / SINGLE_FILE).exists():
@@ -78,10 +81,17 @@ class Shards:
         return FLOAT_TYPES[stored]
 
     def read(self, piece: Piece) -> Tensor:
-        """A view of a mapping of its own, so that the pages it touches are given back with the tensor."""
-        with self._open(self.files[piece.name]) as file:
-            tensor: Tensor = file.get_tensor(piece.name)
-        return tensor[piece.index]
+        """A view of the mapped file. Touched pages count as our memory until the mapping and its views are
+        gone, so a mapping is dropped once a little has been read through it."""
+        file_name = self.files[piece.name]
+        if self._mapped is None or self._mapped[0] != file_name or self._mapped_bytes > MAX_MAPPED_BYTES:
+            self._mapped, self._mapped_bytes = (file_name, self._open(file_name)), 0
+        tensor: Tensor = self._mapped[1].get_tensor(piece.name)[piece.index]
+        self._mapped_bytes += len(tensor) * tensor.stride(0) * tensor.element_size()
+        return tensor
+
+    def unmap(self) -> None:
+        self._mapped = None
 
     def _entry(self, name: str) -> tuple[str, tuple[int, ...]]:
         file_name = self.files[name]

@@ -82,6 +82,7 @@ class StoredModel:
             weights[role] = backend.load_experts(
                 len(stack), ([read(piece) for piece in parts] for parts in stack)
             )
+        self.shards.unmap()
         return weights
 
     def _pieces(self, layout: Layout) -> list[Piece]:
