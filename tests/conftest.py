@@ -1,0 +1,96 @@
+"""Tests that take `target` run on each backend of the device chosen with --device."""
+
+from dataclasses import dataclass
+
+import pytest
+import torch
+
+from ascend_llm import LLM
+from ascend_llm.backends import select
+
+GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
+SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+@dataclass(frozen=True)
+class Target:
+    name: str
+    device: str
+    dtype: str  # the most exact one that it has
+    tolerance: float  # for a tiny model's logits, which are about 1 in size
+
+    def llm(self, model, **options):
+        defaults = {"backend": self.name, "device": self.device, "dtype": self.dtype, "max_num_seqs": 8}
+        return LLM(model, **(defaults | options))
+
+    def backend(self, dtype=None):
+        name, device = select.resolve(self.name, self.device)
+        return select.create_backend(name, device, dtype or select.DTYPES[self.dtype])
+
+
+TARGETS = {
+    "cpu": [Target("cpu", "cpu", "float32", 1e-4), Target("reference", "cpu", "float32", 1e-4)],
+    "cuda": [Target("reference", "cuda", "float32", 1e-4)],
+    # float16 rounds at 5e-4, and a tiny model's logits pass through some dozens of roundings.
+    "npu": [Target("ascend", "npu", "float16", 3e-2)],
+}
+
+
+def pytest_addoption(parser):
+    parser.addoption("--device", choices=list(TARGETS), default="cpu", help="where the backend tests run")
+
+
+def pytest_sessionstart(session):
+    device = session.config.getoption("device")
+    try:
+        select.resolve(TARGETS[device][0].name, device)
+    except ValueError as error:
+        pytest.exit(f"--device {device}: {error}", returncode=1)
+
+
+def pytest_generate_tests(metafunc):
+    if "target" in metafunc.fixturenames:
+        targets = TARGETS[metafunc.config.getoption("device")]
+        metafunc.parametrize("target", targets, ids=lambda target: target.name, scope="session")
+
+
+def pytest_collection_modifyitems(config, items):
+    """A device run is the tests of its backend. Those marked `npu` need that device, or the simulator."""
+    device = config.getoption("device")
+
+    def wanted(item):
+        if item.get_closest_marker("simulator"):
+            return device == "npu" and simulator_is_active()
+        if item.get_closest_marker("npu"):
+            return device == "npu"
+        return device == "cpu" or "target" in item.fixturenames
+
+    config.hook.pytest_deselected(items=[item for item in items if not wanted(item)])
+    items[:] = filter(wanted, items)
+
+
+def simulator_is_active():
+    from tests.npu_sim import is_active
+
+    return is_active()
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _own_cache_folder(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("ASCEND_LLM_CACHE", str(tmp_path_factory.mktemp("cache")))
+        yield
+
+
+@pytest.fixture(autouse=True)
+def _seeded():
+    torch.default_generator.manual_seed(0)
+
+
+@pytest.fixture(scope="session")
+def tiny_moe(tmp_path_factory):
+    """A tiny Qwen3-MoE: its folder, which tests must not change, and the transformers model."""
+    from tests.tiny import write_tiny
+
+    folder = tmp_path_factory.mktemp("tiny_moe")
+    return folder, write_tiny(folder)

@@ -1,0 +1,84 @@
+"""Tiny seeded checkpoints, written by transformers, which is also their reference."""
+
+import json
+
+import torch
+import transformers
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+
+END = 256  # ids below it are bytes
+VOCAB_SIZE = 275  # past the tokenizer's last id, and no multiple of a vector's width
+TEMPLATE = "{% for m in messages %}<|start|>{{ m.role }}\n{{ m.content }}<|end|>{% endfor %}" + (
+    "{% if add_generation_prompt %}<|start|>assistant\n{% endif %}"
+)
+SIZES = {
+    "vocab_size": VOCAB_SIZE,
+    "hidden_size": 96,
+    "intermediate_size": 80,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 64,
+    "max_position_embeddings": 1024,
+    "eos_token_id": END,
+    "bos_token_id": None,
+    "pad_token_id": None,
+}
+FAMILY_SIZES = {
+    # With 16 experts and 2 for each token, short steps leave most experts empty.
+    "qwen3_moe": {"num_experts": 16, "num_experts_per_tok": 2, "moe_intermediate_size": 48, "norm_topk_prob": True},
+    "granitemoe": {
+        "num_local_experts": 8,
+        "num_experts_per_tok": 3,
+        "attention_multiplier": 0.05,
+        "embedding_multiplier": 3.0,
+        "residual_multiplier": 0.4,
+        "logits_scaling": 2.0,
+        "tie_word_embeddings": True,
+    },
+}
+
+
+def write_tiny(folder, model_type="qwen3_moe", *, seed=0, save=None, **overrides):
+    """Saves a float32 model with a byte tokenizer, and returns it. `save` goes to save_pretrained."""
+    config = transformers.AutoConfig.for_model(model_type, **(SIZES | FAMILY_SIZES.get(model_type, {}) | overrides))
+    model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32).eval()
+    generator = torch.Generator().manual_seed(seed)
+    # The usual start (norms of 1, biases of 0, tiny weights) would hide a swapped or skipped tensor.
+    for name, parameter in model.named_parameters():
+        noise = torch.randn(parameter.shape, generator=generator)
+        if parameter.ndim == 1:
+            parameter.data = 0.2 * noise + ("norm" in name)
+        else:
+            parameter.data = noise * parameter.shape[-1] ** -0.5
+    model.save_pretrained(folder, **(save or {}))
+    write_tokenizer(folder)
+    return model
+
+
+def write_tokenizer(folder):
+    printable = [*range(33, 127), *range(161, 173), *range(174, 256)]
+    others = [byte for byte in range(256) if byte not in printable]
+    vocab = {chr(byte): byte for byte in printable} | {chr(256 + i): byte for i, byte in enumerate(others)}
+    tokenizer = Tokenizer(models.BPE(vocab, []))
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    tokenizer.add_special_tokens(["<|end|>", "<|start|>"])
+    tokenizer.save(str(folder / "tokenizer.json"))
+    (folder / "tokenizer_config.json").write_text(json.dumps({"eos_token": "<|end|>", "chat_template": TEMPLATE}))
+
+
+def edit_json(path, **changes):
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+
+def random_prompt(length, seed=0):
+    tokens = torch.randint(END, (length,), generator=torch.Generator().manual_seed(seed))
+    return {"prompt_token_ids": tokens.tolist()}
+
+
+@torch.no_grad()
+def reference_logits(model, result):
+    """What transformers gives for each of a result's output tokens, in one pass over the whole text."""
+    tokens = result.prompt_token_ids + result.outputs[0].token_ids[:-1]
+    return model(torch.tensor([tokens])).logits[0, len(result.prompt_token_ids) - 1 :].float()
