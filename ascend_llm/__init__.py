@@ -17,8 +17,10 @@ if TYPE_CHECKING:
         StreamDelta,
     )
     from ascend_llm.engine.params import SamplingParams
-    from ascend_llm.errors import CheckpointError, GenerationError, InvalidInputError
+    from ascend_llm.errors import CheckpointError, DeviceError, GenerationError, InvalidInputError
     from ascend_llm.llm import LLM
+    from ascend_llm.lookahead.config import LookaheadConfig
+    from ascend_llm.lookahead.layer import LookaheadLayer
 
 __version__ = "0.1.0"
 
@@ -26,9 +28,12 @@ __all__ = [
     "LLM",
     "CheckpointError",
     "CompletionOutput",
+    "DeviceError",
     "GenerationError",
     "InvalidInputError",
     "Logprob",
+    "LookaheadConfig",
+    "LookaheadLayer",
     "RequestMetrics",
     "RequestOutput",
     "SamplingParams",
@@ -39,8 +44,10 @@ __all__ = [
 _HOMES = {
     "engine.outputs": ("CompletionOutput", "Logprob", "RequestMetrics", "RequestOutput", "StreamDelta"),
     "engine.params": ("SamplingParams",),
-    "errors": ("CheckpointError", "GenerationError", "InvalidInputError"),
+    "errors": ("CheckpointError", "DeviceError", "GenerationError", "InvalidInputError"),
     "llm": ("LLM",),
+    "lookahead.config": ("LookaheadConfig",),
+    "lookahead.layer": ("LookaheadLayer",),
 }
 
 

@@ -1,6 +1,7 @@
 """The exceptions that callers can catch, and checks for the plain arguments that raise them."""
 
 import math
+import os
 from collections.abc import Collection
 from numbers import Integral, Real
 
@@ -15,6 +16,10 @@ class CheckpointError(InvalidInputError):
 
 class GenerationError(RuntimeError):
     """A request failed while it ran. Other requests go on."""
+
+
+class DeviceError(RuntimeError):
+    """An accelerator is present but cannot be used, fails its self-check or has stopped responding."""
 
 
 def check_integer(name: str, value: object, low: float = -math.inf, high: float = math.inf) -> int:
@@ -36,6 +41,14 @@ def check_number(
 def check_choice(name: str, value: object, choices: Collection[str]) -> None:
     if not isinstance(value, str) or value not in choices:
         raise InvalidInputError(f"{name} must be one of {', '.join(choices)}; got {value!r}.")
+
+
+def seconds_from_environment(name: str, default: float) -> float:
+    text = os.environ.get(name)
+    try:
+        return check_number(name, float(text or default), 0, above_low=True)
+    except ValueError:
+        raise InvalidInputError(f"{name} must be a number of seconds above 0, got {text!r}.") from None
 
 
 def _describe_range(low: float, high: float, above_low: bool = False) -> str:

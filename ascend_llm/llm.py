@@ -11,7 +11,7 @@ from rich.console import Console
 from rich.progress import Progress
 
 from ascend_llm.backends import select
-from ascend_llm.backends.interface import Backend
+from ascend_llm.backends.interface import SELF_CHECKS, Backend, SelfCheck
 from ascend_llm.checkpoint.chat import ChatFormat, Message
 from ascend_llm.checkpoint.generation import GenerationDefaults
 from ascend_llm.checkpoint.source import ModelSource
@@ -21,7 +21,8 @@ from ascend_llm.engine.engine import Engine
 from ascend_llm.engine.outputs import RequestOutput, StreamDelta
 from ascend_llm.engine.params import SamplingParams
 from ascend_llm.engine.request import Completion, request_output
-from ascend_llm.errors import GenerationError, InvalidInputError, check_integer
+from ascend_llm.errors import GenerationError, InvalidInputError, check_choice, check_integer
+from ascend_llm.lookahead.config import LookaheadSetting
 from ascend_llm.models.decoder import Decoder
 from ascend_llm.models.stored import StoredModel
 
@@ -34,7 +35,8 @@ class LLM:
 
     Args:
         model: A folder, or a name on the Hugging Face Hub (at `revision`, if given).
-        backend: "cpu" is our kernels, "reference" plain PyTorch on any `device`.
+        backend: "ascend" is the vendor's fused operators, "cpu" our kernels, "reference" plain PyTorch on any
+            `device`. "auto" is "ascend" on a host with an NPU, and else "cpu".
         dtype: Of the weights and the KV cache: "bfloat16", "float16", "float32", or "auto" for as stored.
         max_model_len: Prompt and output together. By default the model's limit, or what the KV cache holds.
         max_num_seqs: Completions that run at once. Others wait.
@@ -43,7 +45,13 @@ class LLM:
             memory that the KV cache may grow to. `kv_cache_memory_bytes` sets the cache's size instead.
         threads: By default, as many as the CPU quota allows.
         skip_tokenizer_init: Work with token ids only.
+        lookahead: "auto" drafts tokens only where that pays, and None never. A `LookaheadConfig` runs as
+            given, and is the most that a request may ask for.
+        enable_prefix_caching: Reuse the KV cache of text that an earlier request began with.
         enforce_eager: Do not record and replay steps.
+        self_check: What to do with an Ascend operator that fails its trial: "replace" it, raise ("strict"),
+            or run no trials ("off").
+        manual_finalize: On Ascend, combine experts' outputs without the vendor's operator or its index.
         seed: Seeds the requests that have no seed of their own.
     """
 
@@ -62,7 +70,11 @@ class LLM:
         kv_cache_memory_bytes: int | None = None,
         threads: int | None = None,
         skip_tokenizer_init: bool = False,
+        lookahead: LookaheadSetting = "auto",
+        enable_prefix_caching: bool = True,
         enforce_eager: bool = False,
+        self_check: SelfCheck = "replace",
+        manual_finalize: bool = False,
         seed: int | None = None,
         tensor_parallel_size: int = 1,
         enable_expert_parallel: bool = False,
@@ -79,10 +91,13 @@ class LLM:
             max_num_batched_tokens=max_num_batched_tokens,
             gpu_memory_utilization=gpu_memory_utilization,
             kv_cache_memory_bytes=kv_cache_memory_bytes,
+            lookahead=lookahead,
+            enable_prefix_caching=enable_prefix_caching,
             enforce_eager=enforce_eager,
             seed=seed,
         )
         threads = None if threads is None else check_integer("threads", threads, 1, 1024)
+        check_choice("self_check", self_check, SELF_CHECKS)
         chosen_dtype = select.parse_dtype(dtype)
         backend, device = select.resolve(backend, device)
 
@@ -96,9 +111,14 @@ class LLM:
         end_tokens = self._defaults.end_token_ids
         if self._tokenizer and self._tokenizer.end_token_id is not None:
             end_tokens |= {self._tokenizer.end_token_id}
-        hardware = select.create_backend(backend, device, chosen_dtype or stored.dtype(), threads)
+        select.open_device(device, graphs=not enforce_eager)
+        chosen_dtype = chosen_dtype or select.auto_dtype(device, stored.dtype())
+        hardware = select.create_backend(
+            backend, device, chosen_dtype, threads, manual_finalize=manual_finalize
+        )
         _check_memory(stored, hardware)
         stored.check()
+        hardware.fit(stored.config.operator_shapes(), self_check)
 
         with _progress(shown=True) as progress:
             task = progress.add_task("Loading weights", total=stored.config.num_layers)

@@ -33,7 +33,7 @@ install_package() {
     [ -z "$version" ] || pins+=("$name==$version")
   done
   [ -n "$(installed_version "$PYTHON" torch)" ] || pins+=("torch==2.13.0")
-  "$PYTHON" -m pip install --quiet --editable "$ROOT${extras:+[$extras]}" "${pins[@]}"
+  "$PYTHON" -m pip install --quiet --disable-pip-version-check --editable "$ROOT${extras:+[$extras]}" "${pins[@]}"
 }
 
 ensure_env() {

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import pytest
 import torch
 
-from ascend_llm import LLM
+from ascend_llm import LLM, DeviceError
 from ascend_llm.backends import select
 
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
@@ -44,7 +44,7 @@ def pytest_sessionstart(session):
     device = session.config.getoption("device")
     try:
         select.resolve(TARGETS[device][0].name, device)
-    except ValueError as error:
+    except (ValueError, DeviceError) as error:
         pytest.exit(f"--device {device}: {error}", returncode=1)
 
 

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import psutil
 
+INSTRUCTION_SET_VARIABLE = "ASCEND_LLM_CPU_ISA"
 MAX_DEFAULT_THREADS = 64  # beyond this, handing out a decode step's small tasks costs more than it gains
 
 

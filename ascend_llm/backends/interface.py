@@ -2,12 +2,13 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, Protocol
+from typing import Any, Literal, Protocol, get_args
 
 import torch
 from torch import Tensor
 
 from ascend_llm.backends.sampling import Sampled, SamplingBatch
+from ascend_llm.backends.shapes import OperatorShapes
 from ascend_llm.backends.step import Step
 
 # Each backend chooses its own layouts. Others only hand these back to it.
@@ -15,6 +16,9 @@ Matrix = Any
 Experts = Any
 LayerCache = Any
 PreparedStep = Any
+
+SelfCheck = Literal["replace", "strict", "off"]
+SELF_CHECKS = get_args(SelfCheck)
 
 
 class Graph(Protocol):
@@ -32,6 +36,17 @@ class Backend(ABC):
     page_size: int
     # Whether a token's logits have the same bits whatever else is in the step.
     batch_invariant = False
+
+    def fit(self, shapes: OperatorShapes, check: SelfCheck = "replace") -> None:  # noqa: B027
+        """Chooses each operator's form for a model's sizes, before its weights take up the device."""
+
+    def activate(self) -> None:  # noqa: B027
+        """Makes the device current for the calling thread."""
+
+    def describe(self) -> dict[str, object]:
+        """What speed and rounding depend on, as JSON values."""
+        dtype = str(self.dtype).removeprefix("torch.")
+        return {"backend": self.name, "device": str(self.device), "dtype": dtype, "torch": torch.__version__}
 
     # ---- memory
 

@@ -10,12 +10,14 @@ from typing import Annotated
 import typer
 
 import ascend_llm
-from ascend_llm.cli import generate
+from ascend_llm.backends.ascend.environment import describe_error, likely_cause
+from ascend_llm.cli import doctor, generate
 from ascend_llm.cli.terminal import NoteHandler, note
-from ascend_llm.errors import GenerationError, InvalidInputError
+from ascend_llm.errors import DeviceError, GenerationError, InvalidInputError
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 app.command()(generate.generate)
+app.command()(doctor.doctor)
 
 
 def _print_version(wanted: bool) -> None:
@@ -39,6 +41,14 @@ def main() -> None:
     logger.setLevel(logging.INFO)
     try:
         app(prog_name="ascend-llm")
-    except (InvalidInputError, GenerationError) as error:
+    except (InvalidInputError, GenerationError, DeviceError) as error:
         note(f"error: {error}")
         sys.exit(2 if isinstance(error, InvalidInputError) else 1)
+    except RuntimeError as error:
+        if "backend extension: torch_npu" not in str(error):
+            raise
+        cause = describe_error(error.__cause__ or error)
+        note(
+            f"error: torch_npu breaks `import torch`: {cause}. {likely_cause(cause)} Run `ascend-llm doctor`."
+        )
+        sys.exit(1)

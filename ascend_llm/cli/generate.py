@@ -52,6 +52,11 @@ def summary(result: "RequestOutput", backend: str) -> str:
     ]
     if metrics.steps:
         parts[-1] += f" at {(len(output.token_ids) - 1) / metrics.decode_seconds:.1f} a second"
+    if metrics.draft_tokens:
+        histogram = " ".join(
+            f"{count}:{steps}" for count, steps in enumerate(metrics.acceptance_histogram) if steps
+        )
+        parts.append(f"{metrics.tokens_per_step:.2f} tokens a step (accepted:steps {histogram})")
     if output.finish_reason == "length":
         parts.append("cut at the token limit")
     return f"[{backend}: {'; '.join(parts)}]"

@@ -7,14 +7,17 @@ from typing import Annotated, Any
 
 import typer
 
+from ascend_llm.errors import InvalidInputError
+from ascend_llm.lookahead.config import LookaheadConfig, LookaheadSetting
+
 Options = dict[str, Any]  # those of a group that the user gave, by their Python names
 Group = dict[str, tuple[Any, str]]  # name: (type, help)
 
 Model = Annotated[str, typer.Argument(help="A model's folder, or its name on the Hugging Face Hub.")]
 
 BACKEND_OPTIONS: Group = {
-    "backend": (str, "auto, cpu or reference."),
-    "device": (str, "Such as cpu or cuda:0."),
+    "backend": (str, "auto, ascend, cpu or reference."),
+    "device": (str, "Such as npu:0, cpu or cuda:0."),
     "dtype": (str, "auto, bfloat16, float16 or float32."),
     "revision": (str, "A hub model's branch, tag or commit."),
     "threads": (int, "By default, what the CPU quota allows."),
@@ -26,7 +29,14 @@ ENGINE_OPTIONS: Group = {
     "max_num_batched_tokens": (int, "Tokens in one step."),
     "gpu_memory_utilization": (float, "The share of the device's memory to use."),
     "kv_cache_memory_bytes": (int, "The size of the KV cache."),
+    "lookahead": (str, "auto, off, or WINDOW,NGRAM,GUESSES such as 5,4,5."),
+    "enable_prefix_caching": (bool, "Reuse the KV cache of text that an earlier request began with."),
     "enforce_eager": (bool, "Do not record and replay steps."),
+    "self_check": (
+        str,
+        "For an Ascend operator that fails its trial: replace, strict (fail) or off (no trials).",
+    ),
+    "manual_finalize": (bool, "On Ascend, combine experts' outputs without the vendor's operator."),
 }
 SAMPLING_OPTIONS: Group = {
     "max_tokens": (int, "Tokens to generate at most."),
@@ -44,6 +54,23 @@ SAMPLING_OPTIONS: Group = {
 }
 
 
+def parse_lookahead(text: str) -> LookaheadSetting:
+    if text == "auto":
+        return "auto"
+    if text in ("off", "none"):
+        return None
+    numbers = [part.strip() for part in text.split(",")]
+    if len(numbers) != 3 or not all(number.isdecimal() for number in numbers):
+        raise InvalidInputError(
+            f"--lookahead must be auto, off or three numbers such as 5,4,5; got {text!r}."
+        )
+    return LookaheadConfig(*map(int, numbers))
+
+
+PARSERS: dict[str, Callable[[Any], Any]] = {"lookahead": parse_lookahead}
+ON_BY_DEFAULT = ("enable_prefix_caching",)  # these also get a --no- form
+
+
 def with_options(**groups: Group) -> Callable[[Callable[..., None]], Callable[..., None]]:
     """Gives a command each group's options, and passes those that were set as the argument of that name."""
 
@@ -52,13 +79,18 @@ def with_options(**groups: Group) -> Callable[[Callable[..., None]], Callable[..
         def run(**arguments: Any) -> None:
             for group_name, group in groups.items():
                 values = {name: arguments.pop(name) for name in group}
-                arguments[group_name] = {name: value for name, value in values.items() if value is not None}
+                arguments[group_name] = {
+                    name: PARSERS[name](value) if name in PARSERS else value
+                    for name, value in values.items()
+                    if value is not None
+                }
             command(**arguments)
 
         parameters = [p for p in inspect.signature(command).parameters.values() if p.name not in groups]
         for group_name, group in groups.items():
             for name, (kind, description) in group.items():
                 flag = "--" + name.replace("_", "-")
+                flag += f"/--no-{flag[2:]}" if name in ON_BY_DEFAULT else ""
                 option = typer.Option(flag, help=description, rich_help_panel=group_name.capitalize())
                 annotation = Annotated[kind | None, option]  # type: ignore[valid-type]
                 parameters.append(

@@ -5,6 +5,7 @@ import math
 from dataclasses import dataclass
 
 from ascend_llm.errors import InvalidInputError, check_integer, check_number
+from ascend_llm.lookahead.config import LookaheadSetting, check_setting
 from ascend_llm.models.config import ModelConfig
 from ascend_llm.models.decoder import Decoder
 
@@ -20,10 +21,13 @@ class EngineConfig:
     max_num_batched_tokens: int
     gpu_memory_utilization: float
     kv_cache_memory_bytes: int | None
+    lookahead: LookaheadSetting
+    enable_prefix_caching: bool
     enforce_eager: bool
     seed: int | None
 
     def __post_init__(self) -> None:
+        check_setting(self.lookahead)
         check_integer("max_num_seqs", self.max_num_seqs, 1)
         check_integer("max_num_batched_tokens", self.max_num_batched_tokens, 1)
         check_number("gpu_memory_utilization", self.gpu_memory_utilization, 0, 1, above_low=True)

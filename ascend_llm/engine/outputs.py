@@ -39,6 +39,14 @@ class RequestMetrics:
     first_token_seconds: float = 0.0  # from the call, waiting included
     decode_seconds: float = 0.0  # from the first token to the last
     preemptions: int = 0
+    draft_tokens: int = 0  # guesses that were verified, right or wrong
+    acceptance_histogram: list[int] = field(default_factory=list)  # entry a: steps that emitted a + 1 tokens
+
+    @property
+    def tokens_per_step(self) -> float:
+        """After prefill. Plain decoding has 1."""
+        accepted = sum(count * steps for count, steps in enumerate(self.acceptance_histogram))
+        return 1 + accepted / max(self.steps, 1)
 
 
 @dataclass
@@ -48,6 +56,7 @@ class RequestOutput:
     prompt_logprobs: list[TokenLogprobs | None] | None  # None for the first token
     outputs: list[CompletionOutput]
     metrics: RequestMetrics
+    num_cached_tokens: int = 0  # of the prompt, found in the prefix cache
 
 
 @dataclass

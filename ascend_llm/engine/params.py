@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import TypeVar
 
 from ascend_llm.errors import InvalidInputError, check_integer, check_number
+from ascend_llm.lookahead.config import LookaheadSetting, check_setting
 
 T = TypeVar("T")
 
@@ -34,6 +35,8 @@ class SamplingParams:
             They come from the raw logits, before penalties and temperature.
         prompt_logprobs: The same for the prompt's tokens.
         output_logits: Keep each output token's raw logits.
+        lookahead: "auto" follows the LLM's setting, None turns drafts off, and a `LookaheadConfig` within the
+            LLM's runs as given.
     """
 
     n: int = 1
@@ -54,8 +57,10 @@ class SamplingParams:
     prompt_logprobs: int | None = None
     output_logits: bool = False
     skip_special_tokens: bool = True
+    lookahead: LookaheadSetting = "auto"
 
     def __post_init__(self) -> None:
+        check_setting(self.lookahead)
         self.n = check_integer("n", self.n, 1, MAX_SAMPLES)
         self.temperature = check_number("temperature", self.temperature, 0, 1e6)
         self.top_k = check_integer("top_k", self.top_k, -1)

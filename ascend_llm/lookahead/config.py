@@ -1,6 +1,7 @@
 """The three lookahead settings, which of them are legal, and the room they need."""
 
 from dataclasses import dataclass, fields
+from typing import Literal
 
 from ascend_llm.errors import InvalidInputError, check_integer
 
@@ -82,3 +83,17 @@ class LookaheadConfig:
                 f"The request's lookahead exceeds the engine's {maximum}: {' and '.join(excess)}. "
                 "Lower the request's values, or create the engine with a larger LookaheadConfig."
             )
+
+
+LookaheadSetting = LookaheadConfig | Literal["auto"] | None
+
+
+def check_setting(setting: object) -> None:
+    if not (
+        setting is None
+        or isinstance(setting, LookaheadConfig)
+        or (isinstance(setting, str) and setting == "auto")
+    ):
+        raise InvalidInputError(
+            f'lookahead must be "auto", None or LookaheadConfig(window, ngram, guesses), got {setting!r}.'
+        )

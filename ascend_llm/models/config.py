@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from ascend_llm.backends.shapes import OperatorShapes
 from ascend_llm.models.rope import Rope
 
 
@@ -40,6 +41,18 @@ class ModelConfig:
 
     def moe_in(self, layer: int) -> MoeConfig | None:
         return self.moe if self.moe and layer in self.moe.layers else None
+
+    def operator_shapes(self) -> OperatorShapes:
+        moe = self.moe if self.moe and self.moe.layers else None
+        all_moe = moe is not None and len(moe.layers) == self.num_layers
+        sizes = (
+            self.hidden_size,
+            self.num_heads,
+            self.num_kv_heads,
+            self.head_size,
+            0 if all_moe else self.mlp_size,
+        )
+        return OperatorShapes(*sizes, *((moe.num_experts, moe.top_k, moe.expert_size) if moe else ()))
 
     def rope_for(self, prompt_length: int) -> Rope:
         """A request keeps this for life, also when it is computed again after losing its pages."""

@@ -14,14 +14,13 @@ from torch import Tensor
 from ascend_llm import _C
 from ascend_llm.backends.cpu.memory import RecordingPool, WeightArena, as_array, map_zeros
 from ascend_llm.backends.extension import buffer
-from ascend_llm.backends.host import default_threads, host_memory
+from ascend_llm.backends.host import INSTRUCTION_SET_VARIABLE, cpu_name, default_threads, host_memory
 from ascend_llm.backends.interface import Backend, Graph
 from ascend_llm.backends.sampling import Sampled, SamplingBatch, Scores
 from ascend_llm.backends.step import Step
 from ascend_llm.errors import check_choice
 
 PANEL = _C.PANEL_WIDTH
-INSTRUCTION_SET_VARIABLE = "ASCEND_LLM_CPU_ISA"
 
 
 @dataclass(frozen=True)
@@ -67,6 +66,14 @@ class CpuBackend(Backend):
         self._arena = WeightArena()
         self._pool = RecordingPool()
         self._recording = False
+
+    def describe(self) -> dict[str, object]:
+        return {
+            **super().describe(),
+            "chip": cpu_name(),
+            "instruction_set": self.instruction_set,
+            "threads": self.threads,
+        }
 
     def load_vector(self, weight: Tensor) -> Tensor:
         return weight.to(torch.float32, copy=True)

@@ -1,0 +1,231 @@
+"""The Ascend backend: each operator in its chosen vendor form, or else as the reference backend has it."""
+
+import functools
+import logging
+import threading
+from collections.abc import Callable
+
+import torch
+import torch_npu
+from torch import Tensor
+
+from ascend_llm.backends.ascend import attention, device, environment, forms, graphs, self_check
+from ascend_llm.backends.ascend.forms import PLAIN
+from ascend_llm.backends.interface import Graph, SelfCheck
+from ascend_llm.backends.reference import ReferenceBackend
+from ascend_llm.backends.reference.attention import PagedCache, StepViews, join
+from ascend_llm.backends.reference.backend import forward_permutation
+from ascend_llm.backends.shapes import OperatorShapes
+
+logger = logging.getLogger(__name__)
+
+
+class AscendBackend(ReferenceBackend):
+    name = "ascend"
+    page_size = 128  # the one size that every attention layout takes
+
+    def __init__(self, dtype: torch.dtype, place: torch.device, *, manual_finalize: bool = False) -> None:
+        super().__init__(dtype, place)
+        self.manual_finalize = manual_finalize
+        self.forms: dict[str, str] = {}  # filled by `fit`; without it, each call takes its best form
+        self._thread = threading.local()
+        self._capture_stream = None
+
+    def fit(self, shapes: OperatorShapes, check: SelfCheck = "replace") -> None:
+        dtype = str(self.dtype).removeprefix("torch.")
+        candidates = forms.forms_for(shapes, dtype)
+        if self.manual_finalize and shapes.experts:
+            candidates["finalize"] = [PLAIN]
+        if candidates["causal_attention"] == [PLAIN]:
+            logger.warning(
+                "Attention runs in plain PyTorch, which is slow: the vendor's takes only float16 or "
+                "bfloat16, and head sizes that are multiples of 16."
+            )
+        if check == "off":
+            self.forms = {operator: choices[0] for operator, choices in candidates.items()}
+            return
+        chip = torch_npu.npu.get_device_name(self.device.index)
+        subject = self_check.Subject(self.device.index, chip, device.versions(), dtype, shapes, candidates)
+        self.forms = self_check.choose_forms(subject, strict=check == "strict")
+
+    def activate(self) -> None:
+        # A new thread has no device context.
+        if not hasattr(self._thread, "ready") or torch_npu.npu.current_device() != self.device.index:
+            torch_npu.npu.set_device(self.device.index)
+            self._thread.ready = True
+
+    def describe(self) -> dict[str, object]:
+        return {**super().describe(), **device.versions(), "forms": self.forms}
+
+    def _form(self, operator: str, head_size: int = 128) -> str:
+        return self.forms.get(operator) or _best_forms(head_size, self.dtype)[operator]
+
+    def rms_norm(self, x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
+        if self._form("rms_norm") == PLAIN:
+            return super().rms_norm(x, weight, epsilon)
+        normed: Tensor = torch_npu.npu_rms_norm(x, weight, epsilon)[0]
+        return normed
+
+    def add_rms_norm(
+        self, residual: Tensor, branch: Tensor, scale: float, weight: Tensor, epsilon: float
+    ) -> tuple[Tensor, Tensor]:
+        if self._form("add_rms_norm") == PLAIN:
+            return super().add_rms_norm(residual, branch, scale, weight, epsilon)
+        normed, _, total = torch_npu.npu_add_rms_norm(
+            residual, branch if scale == 1 else branch * scale, weight, epsilon
+        )
+        return normed, total
+
+    def swiglu(self, gate_up: Tensor) -> Tensor:
+        if self._form("swiglu") == PLAIN:
+            return super().swiglu(gate_up)
+        activated: Tensor = torch_npu.npu_swiglu(gate_up.contiguous())
+        return activated
+
+    def _rotate(self, query: Tensor, key: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
+        form = self._form("rope", query.shape[-1])
+        if form == PLAIN:
+            return super()._rotate(query, key, cos, sin)
+        # As a batch of one, [1, tokens, heads, head_size], which every chip takes.
+        query, key, cos, sin = query.contiguous()[None], key.contiguous()[None], cos[None], sin[None]
+        if form == "npu_rotary_mul":
+            query, key = (torch_npu.npu_rotary_mul(x, cos, sin) for x in (query, key))
+        else:
+            query, key = torch_npu.npu_apply_rotary_pos_emb(query, key, cos, sin)
+        return query[0], key[0]
+
+    def write_kv(self, key: Tensor, value: Tensor, cache: PagedCache, step: StepViews) -> None:
+        form = self._form("kv_write")
+        if form == PLAIN:
+            super().write_kv(key, value, cache, step)
+        elif form == "npu_scatter_nd_update_":
+            for stored, new in ((cache.keys, key), (cache.values, value)):
+                torch_npu.npu_scatter_nd_update_(
+                    stored.flatten(0, 1), step.step.slots[:, None], new.contiguous()
+                )
+        else:
+            torch_npu.npu_scatter_pa_kv_cache(
+                key.contiguous(),
+                value.contiguous(),
+                cache.keys,
+                cache.values,
+                step.step.slots,
+                **_plain_cache_layout(),
+            )
+
+    def attention(self, query: Tensor, cache: PagedCache, step: StepViews, scale: float) -> Tensor:
+        causal, tree = (self._form(f"{kind}_attention", query.shape[-1]) for kind in ("causal", "tree"))
+        parts = []
+        if causal == forms.PACKED_CAUSAL and step.causal_tokens:
+            parts.append(attention.attend_packed(query, cache, step, scale))
+        for group in step.groups:
+            form = tree if group.has_tree else causal
+            if form == PLAIN:
+                parts.append(self._attend(query, cache, step, group, scale))
+            elif form != forms.PACKED_CAUSAL:
+                parts.append(attention.attend_batched(query, cache, step, group, scale, form))
+        return join(parts)
+
+    def gating(self, logits: Tensor, top_k: int, renormalize: bool) -> tuple[Tensor, Tensor]:
+        form = self._form("gating")
+        if form == PLAIN:
+            return super().gating(logits, top_k, renormalize)
+        if form == "npu_moe_gating_top_k_softmax_v2":
+            weights, expert_ids, _ = torch_npu.npu_moe_gating_top_k_softmax_v2(
+                logits, k=top_k, renorm=int(renormalize)
+            )
+            return weights, expert_ids
+        weights, expert_ids, _ = torch_npu.npu_moe_gating_top_k_softmax(logits, None, top_k)
+        return weights / weights.sum(-1, keepdim=True) if renormalize else weights, expert_ids
+
+    def init_routing(self, x: Tensor, expert_ids: Tensor, experts: int) -> tuple[Tensor, Tensor, Tensor]:
+        form, (tokens, top_k) = self._form("routing"), expert_ids.shape
+        if form == "npu_moe_init_routing_v2":
+            rows, row_index, counts, _ = torch_npu.npu_moe_init_routing_v2(
+                x,
+                expert_ids,
+                active_num=tokens * top_k,
+                expert_num=experts,
+                active_expert_range=[0, experts],  # the default is frozen at the process's first call
+                expert_tokens_num_flag=True,
+                expert_tokens_num_type=1,
+                row_idx_type=0,
+                quant_mode=-1,  # torch-npu 2.7.1 would quantise by default
+            )
+            # A 310P runs an older kernel, which returns int32 running sums whatever is asked for.
+            return rows, row_index, _counts(counts) if counts.dtype == torch.int32 else counts
+        if form == PLAIN or x.numel() >= 1 << 24:  # the older operator's limit
+            return super().init_routing(x, expert_ids, experts)
+        # This one numbers (token, slot) slot-major, both in what it takes and in what it returns.
+        numbering = (
+            torch.arange(tokens * top_k, dtype=torch.int32, device=x.device)
+            .view(top_k, tokens)
+            .T.contiguous()
+        )
+        rows, row_index, sorted_ids = torch_npu.npu_moe_init_routing(x, numbering, expert_ids, tokens)
+        ends = torch_npu.npu_moe_compute_expert_tokens(sorted_ids, experts)
+        return rows, row_index.view(top_k, tokens).T.flatten(), _counts(ends)
+
+    def grouped_matmul(self, x: Tensor, experts: Tensor, counts: Tensor) -> Tensor:
+        form = self._form("grouped_matmul")
+        if form == PLAIN:
+            return super().grouped_matmul(x, experts, counts)
+        by_counts = form == forms.BY_COUNTS and len(counts) > 1  # a list of one count is not allowed
+        out: Tensor = torch_npu.npu_grouped_matmul(
+            [x],
+            [experts],
+            group_list=counts if by_counts else counts.cumsum(0),
+            group_list_type=int(by_counts),
+            split_item=2,
+            group_type=0,
+        )[0]
+        return out
+
+    def finalize(
+        self, rows: Tensor, row_index: Tensor, weights: Tensor, expert_ids: Tensor | None = None
+    ) -> Tensor:
+        form = PLAIN if self.manual_finalize else self._form("finalize")
+        out: Tensor
+        if form == "npu_moe_token_unpermute":
+            out = torch_npu.npu_moe_token_unpermute(rows, row_index, weights)
+        elif form == "npu_moe_finalize_routing":
+            # Mode 2 reads the index token-major. The default, 0, would read it slot-major.
+            out = torch_npu.npu_moe_finalize_routing(rows, None, None, None, weights, row_index, None, 2)
+        else:
+            own_index = row_index if expert_ids is None else forward_permutation(expert_ids)[1]
+            out = super().finalize(rows, own_index, weights)
+        return out
+
+    def can_capture(self) -> bool:
+        if setting := environment.setting_against_graphs():
+            logger.warning("Steps run eagerly, which is slower, because %s rules out graph replay.", setting)
+        return (
+            not setting and self._form("grouped_matmul") != PLAIN
+        )  # the plain form reads counts on the host
+
+    def capture(self, forward: Callable[[], Tensor]) -> tuple[Graph, Tensor]:
+        self._graph_pool = self._graph_pool or torch_npu.npu.graph_pool_handle()
+        self._capture_stream = self._capture_stream or torch_npu.npu.Stream()
+        return graphs.capture(forward, self._graph_pool, self._capture_stream)
+
+
+@functools.cache
+def _best_forms(head_size: int, dtype: torch.dtype) -> dict[str, str]:
+    shapes = OperatorShapes(hidden_size=1, heads=1, kv_heads=1, head_size=head_size, experts=1)
+    candidates = forms.forms_for(shapes, str(dtype).removeprefix("torch."))
+    return {operator: choices[0] for operator, choices in candidates.items()}
+
+
+@functools.cache
+def _plain_cache_layout() -> dict[str, str]:
+    """Newer releases default to a tiled layout. Older ones have no such argument, and go by the shapes."""
+    return (
+        {"cache_mode": "Norm"}
+        if "cache_mode" in str(torch.ops.npu.npu_scatter_pa_kv_cache.default._schema)
+        else {}
+    )
+
+
+def _counts(running_sums: Tensor) -> Tensor:
+    ends = running_sums.long()
+    return ends - torch.cat([ends.new_zeros(1), ends[:-1]])

@@ -1,0 +1,46 @@
+"""The ways in which each operator can be computed, best first. Plain PyTorch is always the last."""
+
+from ascend_llm.backends.shapes import OperatorShapes
+
+PLAIN = "plain PyTorch"
+
+FUSED_ATTENTION = "npu_fused_infer_attention_score"
+PACKED_CAUSAL = f"{FUSED_ATTENTION} (TND, causal)"
+BATCHED_CAUSAL = f"{FUSED_ATTENTION} (BSND, causal)"
+FULL_MASK = f"{FUSED_ATTENTION} (BSND, full mask)"
+SCORE_BIAS = f"{FUSED_ATTENTION} (BSND, mask as pse_shift)"
+BY_COUNTS = "npu_grouped_matmul (counts)"
+BY_RUNNING_SUMS = "npu_grouped_matmul (running sums)"
+
+VENDOR_FORMS = {
+    "linear": [],  # torch's own operators, checked because nothing works without them
+    "sampling": [],
+    "rms_norm": ["npu_rms_norm"],
+    "add_rms_norm": ["npu_add_rms_norm"],
+    "rope": ["npu_apply_rotary_pos_emb", "npu_rotary_mul"],
+    "kv_write": ["npu_scatter_pa_kv_cache", "npu_scatter_nd_update_"],
+    "causal_attention": [PACKED_CAUSAL, BATCHED_CAUSAL, FULL_MASK],
+    "tree_attention": [FULL_MASK, SCORE_BIAS],
+    "swiglu": ["npu_swiglu"],
+    "gating": ["npu_moe_gating_top_k_softmax", "npu_moe_gating_top_k_softmax_v2"],
+    "routing": ["npu_moe_init_routing_v2", "npu_moe_init_routing"],
+    "grouped_matmul": [BY_COUNTS, BY_RUNNING_SUMS],
+    "finalize": ["npu_moe_token_unpermute", "npu_moe_finalize_routing"],
+}
+MOE_OPERATORS = ("gating", "routing", "grouped_matmul", "finalize")
+
+
+def forms_for(shapes: OperatorShapes, dtype: str) -> dict[str, list[str]]:
+    """Only the operators that the model uses, and only the forms documented for its sizes."""
+    ruled_out = set()
+    if shapes.head_size not in (64, 128):
+        ruled_out.add("npu_apply_rotary_pos_emb")
+    if shapes.head_size not in (128, 192):
+        ruled_out.add(PACKED_CAUSAL)
+    if dtype == "float32" or shapes.head_size % 16:
+        ruled_out |= {PACKED_CAUSAL, BATCHED_CAUSAL, FULL_MASK, SCORE_BIAS}
+    return {
+        operator: [*(form for form in forms if form not in ruled_out), PLAIN]
+        for operator, forms in VENDOR_FORMS.items()
+        if shapes.experts or operator not in MOE_OPERATORS
+    }

@@ -1,0 +1,53 @@
+"""What CUDA graphs and Ascend graphs have in common."""
+
+import os
+import time
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ascend_llm.backends.step import Step
+from ascend_llm.errors import DeviceError, seconds_from_environment
+
+TIMEOUT_VARIABLE = "ASCEND_LLM_REPLAY_TIMEOUT"
+
+
+class DeviceGraph:
+    def __init__(self, graph: Any, result: Tensor, forward: Callable[[], Tensor]) -> None:
+        self.graph, self.result = graph, result
+        self._forward = forward  # keeps alive the tensors whose addresses the graph holds
+        self._timeout = seconds_from_environment(TIMEOUT_VARIABLE, 60)
+        self._finished = torch.get_device_module(result.device).Event()
+
+    def replay(self, step: Step) -> Tensor:
+        self.graph.replay()
+        self._finished.record()
+        # A blocking wait on a stuck device cannot be interrupted, so the step's one long wait is a poll.
+        start = time.monotonic()
+        while not self._finished.query():
+            waited = time.monotonic() - start
+            if waited > self._timeout:
+                raise DeviceError(
+                    f"A replayed step did not finish on {self.result.device} within {self._timeout:g} s "
+                    f"({TIMEOUT_VARIABLE}). Restart the process with enforce_eager=True (--enforce-eager)."
+                )
+            if waited > 0.2:
+                time.sleep(0.001)
+            else:
+                os.sched_yield()
+        return self.result
+
+
+def capture_cuda(forward: Callable[[], Tensor], pool: Any) -> tuple[DeviceGraph, Tensor]:
+    # Libraries set themselves up on first use, which must not happen during capture.
+    side_stream = torch.cuda.Stream()
+    side_stream.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(side_stream):
+        eager_result = forward()
+    torch.cuda.current_stream().wait_stream(side_stream)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph, pool=pool):
+        result = forward()
+    return DeviceGraph(graph, result, forward), eager_result

@@ -1,0 +1,15 @@
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class OperatorShapes:
+    """The sizes at which a model calls a backend. Device operators can be right at one and wrong at another."""
+
+    hidden_size: int
+    heads: int
+    kv_heads: int
+    head_size: int
+    mlp_size: int = 0  # 0 if every layer has experts
+    experts: int = 0
+    top_k: int = 0
+    expert_size: int = 0

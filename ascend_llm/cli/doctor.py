@@ -1,0 +1,81 @@
+"""ascend-llm doctor"""
+
+import dataclasses
+import json
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from rich.console import Console
+from rich.table import Table
+
+from ascend_llm.backends.ascend import diagnosis
+from ascend_llm.backends.ascend.self_check import passing_form
+from ascend_llm.backends.shapes import OperatorShapes
+from ascend_llm.cli.terminal import printable
+from ascend_llm.errors import check_choice
+from ascend_llm.files import check_writable, write_whole
+
+
+def doctor(
+    model: Annotated[
+        str | None, typer.Option(help="Check the operators at this model's shapes, not at Qwen3-30B-A3B's.")
+    ] = None,
+    dtype: Annotated[str | None, typer.Option(help="bfloat16 or float16.")] = None,
+    npu: Annotated[
+        int | None, typer.Option(help="The NPU to check. By default the first usable one.")
+    ] = None,
+    json_file: Annotated[Path | None, typer.Option("--json", help="Also write the report here.")] = None,
+) -> None:
+    """Check this host: versions, devices, settings and each Ascend operator."""
+    if dtype is not None:
+        check_choice("--dtype", dtype, ("bfloat16", "float16"))
+    if json_file:
+        check_writable(json_file)
+    report = diagnosis.diagnose(_shapes_of(model) if model else diagnosis.QWEN3_30B, dtype, npu)
+    _print(report)
+    if json_file:
+        write_whole(json_file, json.dumps(dataclasses.asdict(report), indent=2) + "\n")
+    raise typer.Exit(0 if report.passed else 1)
+
+
+def _shapes_of(model: str) -> OperatorShapes:
+    from ascend_llm.checkpoint.source import ModelSource
+    from ascend_llm.models.stored import StoredModel
+
+    return StoredModel(ModelSource.find(model)).config.operator_shapes()
+
+
+def _print(report: diagnosis.Diagnosis) -> None:
+    cpu = report.cpu
+    rows = [
+        ("host", report.platform),
+        ("cpu", f"{cpu['name']}: {cpu['instruction_set']}, {cpu['threads']} threads"),
+    ]
+    rows += [(name, version or "not found") for name, version in report.versions.items()]
+    rows += [("pairing", report.pairing)] if report.pairing else []
+    for device in report.devices:
+        state = "unusable"
+        if not device["error"]:
+            state = f"{device['chip']}, {device['free_bytes'] / 2**30:.1f} of {device['total_bytes'] / 2**30:.1f} GiB free"
+        rows.append((f"npu:{device['index']}", state))
+    if not report.devices:
+        rows.append(("npu", 'none, so backend="auto" uses the CPU' if report.passed else "none usable"))
+    rows += report.settings.items()
+    for operator, trials in (report.self_check or {}).get("operators", {}).items():
+        form = passing_form(trials)
+        rows.append(
+            (operator, "FAILED" if not form else f"{'ok' if len(trials) == 1 else 'REPLACED'}: {form}")
+        )
+
+    console = Console(markup=False, emoji=False, highlight=False)
+    table = Table.grid(padding=(0, 2))
+    for row in rows:
+        table.add_row(*map(printable, row))
+    console.print(table, "")
+    for problem in report.problems:
+        colour = "red" if problem.severity == "error" else "yellow"
+        console.print(printable(f"{problem.severity}: {problem.what}"), style=colour, soft_wrap=True)
+        console.print(printable(f"  fix: {problem.fix}"), soft_wrap=True)
+    if not report.problems:
+        console.print("No problems found.", style="green")
