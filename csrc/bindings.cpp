@@ -1,4 +1,5 @@
 // The Python module. It works on buffers and does not link torch, so one build serves any torch.
+#include <pthread.h>
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 
@@ -24,6 +25,20 @@ DType dtype_of(const py::buffer_info& buffer) {
   fail("buffers of format '", format, "' are not supported");
 }
 
+// Each axis must step over all that the finer axes span, as in any slice or transpose of a dense array.
+bool overlaps_itself(const Tensor& tensor) {
+  for (int axis = 0; axis < tensor.axes; ++axis) {
+    const int64_t step = std::abs(tensor.strides[axis]);
+    int64_t span = 0;
+    for (int other = 0; other < tensor.axes; ++other) {
+      const int64_t other_step = std::abs(tensor.strides[other]);
+      if (other != axis && other_step <= step) span += other_step * (tensor.shape[other] - 1);
+    }
+    if (tensor.shape[axis] > 1 && step <= span) return true;
+  }
+  return false;
+}
+
 // The caller's reference keeps the memory alive for the length of the call.
 void view_buffer(py::handle source, bool writable, Tensor& tensor) {
   const py::buffer_info buffer = py::reinterpret_borrow<py::buffer>(source).request();
@@ -35,11 +50,11 @@ void view_buffer(py::handle source, bool writable, Tensor& tensor) {
   require(reinterpret_cast<uintptr_t>(buffer.ptr) % buffer.itemsize == 0, "a buffer is misaligned");
   for (int axis = 0; axis < tensor.axes; ++axis) {
     require(buffer.strides[axis] % buffer.itemsize == 0, "a buffer's stride is no multiple of its item size");
+    require(buffer.shape[axis] <= INT32_MAX, "a buffer has an axis longer than an int32 can index");
     tensor.shape[axis] = buffer.shape[axis];
     tensor.strides[axis] = buffer.strides[axis] / buffer.itemsize;
-    require(!writable || buffer.size == 0 || tensor.shape[axis] == 1 || tensor.strides[axis] != 0,
-            "an output buffer overlaps itself");
   }
+  require(!writable || buffer.size == 0 || !overlaps_itself(tensor), "an output buffer overlaps itself");
 }
 
 }  // namespace
@@ -77,18 +92,21 @@ const Arithmetic& find_arithmetic(const std::string& name) {
   fail("the instruction set '", name, "' is not available here; choose one of ", names);
 }
 
+int forks = 0;  // between the process that loaded this module and the present one
+
 class Kernels {
  public:
   Kernels(const std::string& instruction_set, int threads)
-      : context_(find_arithmetic(instruction_set), threads) {}
+      : math_(find_arithmetic(instruction_set)), threads_(threads) {
+    require(threads >= 1, "threads must be at least 1, got ", threads);
+    own_runner();
+  }
+
+  ~Kernels() { abandon_inherited_runner(); }
 
   template <class Call>
   void run(const Call& call) {
-    {
-      py::gil_scoped_release release;
-      std::lock_guard<std::mutex> lock(mutex_);
-      call(context_);
-    }
+    run_unrecorded(call);
     if (recording_) recording_->calls.emplace_back(call);
   }
 
@@ -100,14 +118,44 @@ class Kernels {
   }
 
   void replay(const Recording& recording) {
-    py::gil_scoped_release release;
-    std::lock_guard<std::mutex> lock(mutex_);
-    for (const auto& call : recording.calls) call(context_);
+    require(!recording_, "a replay cannot be recorded");
+    run_unrecorded([&](Context& context) {
+      for (const auto& call : recording.calls) call(context);
+    });
   }
 
  private:
-  Context context_;
-  std::mutex mutex_;
+  struct Runner {
+    Runner(const Arithmetic& math, int threads) : context(math, threads) {}
+
+    Context context;
+    std::mutex mutex;
+    const int forks_at_birth = forks;
+  };
+
+  template <class Call>
+  void run_unrecorded(const Call& call) {
+    Runner& runner = own_runner();
+    py::gil_scoped_release release;
+    std::lock_guard<std::mutex> lock(runner.mutex);
+    call(runner.context);
+  }
+
+  Runner& own_runner() {
+    abandon_inherited_runner();
+    if (!runner_) runner_ = std::make_unique<Runner>(math_, threads_);
+    return *runner_;
+  }
+
+  // A forked child lacks the parent's threads, so it can neither join them nor take a lock that one held.
+  void abandon_inherited_runner() {
+    if (runner_ && runner_->forks_at_birth != forks) static_cast<void>(runner_.release());
+  }
+
+  // The GIL guards these members.
+  const Arithmetic& math_;
+  const int threads_;
+  std::unique_ptr<Runner> runner_;
   std::optional<Recording> recording_;
 };
 
@@ -124,6 +172,7 @@ auto method(void (*kernel)(Context&, Arguments...)) {
 PYBIND11_MODULE(_C, module) {
   using namespace ascend_llm;
 
+  pthread_atfork(nullptr, nullptr, [] { ++forks; });
   module.attr("PANEL_WIDTH") = kPanelWidth;
   module.def("instruction_sets", [] {
     std::vector<std::string> names;

@@ -1,7 +1,5 @@
 #include "thread_pool.h"
 
-#include <unistd.h>
-
 #include <chrono>
 
 namespace ascend_llm {
@@ -25,10 +23,10 @@ bool spin(unsigned& spins) {
 
 }  // namespace
 
-ThreadPool::ThreadPool(int threads) : crew_(std::make_unique<Crew>()), owner_(getpid()) {
+ThreadPool::ThreadPool(int threads) {
   try {
     for (int thread = 1; thread < threads; ++thread) {
-      crew_->workers.emplace_back([this, thread] { work(thread); });
+      workers_.emplace_back([this, thread] { work(thread); });
     }
   } catch (...) {
     stop();
@@ -36,30 +34,24 @@ ThreadPool::ThreadPool(int threads) : crew_(std::make_unique<Crew>()), owner_(ge
   }
 }
 
-ThreadPool::~ThreadPool() {
-  if (getpid() == owner_) {
-    stop();
-  } else {
-    static_cast<void>(crew_.release());
-  }
-}
+ThreadPool::~ThreadPool() { stop(); }
 
 void ThreadPool::stop() {
   {
-    std::lock_guard<std::mutex> lock(crew_->mutex);
+    std::lock_guard<std::mutex> lock(mutex_);
     stopping_ = true;
   }
-  crew_->wake.notify_all();
-  for (std::thread& worker : crew_->workers) worker.join();
+  wake_.notify_all();
+  for (std::thread& worker : workers_) worker.join();
 }
 
 void ThreadPool::run_job(Job job) {
   job_ = job;
   finished_.store(0, std::memory_order_relaxed);
   unclaimed_ = job.tasks;
-  if (sleepers_ > 0 && getpid() == owner_) {
-    std::lock_guard<std::mutex> lock(crew_->mutex);
-    crew_->wake.notify_all();
+  if (sleepers_ > 0) {
+    std::lock_guard<std::mutex> lock(mutex_);
+    wake_.notify_all();
   }
   while (run_one_task(0)) {
   }
@@ -85,9 +77,9 @@ void ThreadPool::work(int thread) {
     const Clock::time_point bedtime = Clock::now() + kSpinTime;
     for (unsigned spins = 0; unclaimed_.load(std::memory_order_relaxed) == 0 && !stopping_;) {
       if (!spin(spins) || Clock::now() < bedtime) continue;
-      std::unique_lock<std::mutex> lock(crew_->mutex);
+      std::unique_lock<std::mutex> lock(mutex_);
       ++sleepers_;
-      crew_->wake.wait(lock, [this] { return unclaimed_ > 0 || stopping_; });
+      wake_.wait(lock, [this] { return unclaimed_ > 0 || stopping_; });
       --sleepers_;
       break;
     }

@@ -1,11 +1,8 @@
 #pragma once
 
-#include <sys/types.h>
-
 #include <atomic>
 #include <condition_variable>
 #include <cstdint>
-#include <memory>
 #include <mutex>
 #include <thread>
 #include <vector>
@@ -20,7 +17,7 @@ class ThreadPool {
   explicit ThreadPool(int threads);
   ~ThreadPool();
 
-  int threads() const { return static_cast<int>(crew_->workers.size()) + 1; }
+  int threads() const { return static_cast<int>(workers_.size()) + 1; }
 
   // Calls body(task, thread) for each task in [0, tasks). The body must not throw.
   template <class Body>
@@ -41,20 +38,14 @@ class ThreadPool {
     void (*call)(const void* body, int64_t task, int thread);
   };
 
-  // What a forked child must neither join nor destroy.
-  struct Crew {
-    std::vector<std::thread> workers;
-    std::mutex mutex;
-    std::condition_variable wake;
-  };
-
   void run_job(Job job);
   bool run_one_task(int thread);
   void work(int thread);
   void stop();
 
-  std::unique_ptr<Crew> crew_;
-  pid_t owner_;
+  std::vector<std::thread> workers_;
+  std::mutex mutex_;
+  std::condition_variable wake_;
   std::atomic<int> sleepers_{0};
   std::atomic<bool> stopping_{false};
   alignas(64) std::atomic<int64_t> unclaimed_{0};

@@ -1,5 +1,6 @@
 // A query's scores are laid out by each key's place in its own sequence, and its values are added in that
 // order. So the result has the same bits whatever slots the keys are in and whichever queries share a task.
+#include <cmath>
 #include <vector>
 
 #include "kernels.h"
@@ -238,7 +239,7 @@ void attention(Context& context, Tensor query, Tensor keys, Tensor values, Tenso
   expect_head_size(query.shape[2], cache);
   require(heads > 0 && heads % cache.kv_heads == 0, heads, " query heads cannot share ", cache.kv_heads,
           " KV heads");
-  require(scale > 0, "scale must be positive, got ", scale);
+  require(scale > 0 && std::isfinite(scale), "scale must be positive and finite, got ", scale);
   out.expect("out", DType::kFloat32, {tokens, heads, query.shape[2]});
   page_table.expect("page_table", DType::kInt32, {kAny, kAny});
   const int64_t sequences = page_table.shape[0];

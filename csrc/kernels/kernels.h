@@ -1,6 +1,7 @@
 // Every kernel checks all its arguments, indices included, and throws std::invalid_argument before it
 // writes anything. Activations are float32 and indices int32. Weights and KV caches are float32, float16
-// or bfloat16, in the panels that simd/arithmetic.h describes.
+// or bfloat16, in the panels that simd/arithmetic.h describes. An output must not share memory with
+// indices, which are checked only once.
 #pragma once
 
 #include "context.h"
@@ -51,7 +52,7 @@ void gating(Context&, Tensor logits, bool renormalize, Output weights, Output ex
 // row_index[t * K + k] is the rank of (t, k) in a stable sort by expert; counts is int64 [experts].
 void forward_permutation(Context&, Tensor expert_ids, Output row_index, Output counts);
 
-// expanded[row_index[t * K + k]] = x[t]
+// expanded[row_index[t * K + k]] = x[t]; row_index is a permutation.
 void expand_rows(Context&, Tensor x, Tensor row_index, Output expanded);
 
 // out[t] = sum over k of weights[t, k] * rows[row_index[t * K + k]]

@@ -63,6 +63,12 @@ void expand_rows(Context& context, Tensor x, Tensor row_index, Output expanded) 
   const int64_t tokens = x.shape[0], size = x.shape[1], top_k = slots_per_token(row_index, tokens);
   expanded.expect("expanded", DType::kFloat32, {tokens * top_k, size});
   const int32_t* index = row_index.expect_indices("row_index", tokens * top_k, 0, tokens * top_k);
+  bool* taken = context.scratch.reserve<bool>(tokens * top_k);
+  std::fill_n(taken, tokens * top_k, false);
+  for (int64_t i = 0; i < tokens * top_k; ++i) {
+    require(!taken[index[i]], "row_index names row ", index[i], " twice");
+    taken[index[i]] = true;
+  }
   context.for_rows(tokens * top_k, size,
                    [&](int64_t i) { std::copy_n(x.at(i / top_k), size, expanded.at(index[i])); });
 }

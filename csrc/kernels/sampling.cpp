@@ -11,6 +11,8 @@ struct Settings {
   float temperature, top_k, top_p, min_p, uniform;
 };
 
+Settings read_settings(const float* row) { return {row[0], row[1], row[2], row[3], row[4]}; }
+
 int32_t first_equal(const float* values, int64_t count, float wanted) {
   constexpr int64_t kBlock = 64;  // a test without an early exit vectorises
   int64_t first = 0;
@@ -87,7 +89,8 @@ class Candidates {
 
 int32_t draw(const Arithmetic& math, const float* logits, int64_t vocab_size, float peak,
              const Settings& settings, float* weights, int32_t* tokens, float* spare) {
-  math.exp_and_sum(logits, peak, 1 / settings.temperature, vocab_size, weights);
+  // The inverse of a subnormal is infinite, which would turn the peak's 0 into NaN.
+  math.exp_and_sum(logits, peak, 1 / std::max(settings.temperature, FLT_MIN), vocab_size, weights);
   Candidates candidates(weights, tokens, spare, vocab_size, std::max(settings.min_p, FLT_MIN));
   if (settings.top_k >= 1 && settings.top_k < candidates.size()) {
     candidates.keep_heaviest(settings.top_k, [](float) { return 1.0; });
@@ -115,12 +118,18 @@ void sample(Context& context, Tensor logits, Tensor settings, Tensor penalty_row
     const float* values = settings.at(row);
     require(std::all_of(values, values + settings.shape[1], [](float v) { return v >= 0 && v <= FLT_MAX; }),
             "settings must be finite and not negative");
+    require(read_settings(values).min_p <= 1, "a min_p above 1 would leave no token");
   }
   const int32_t* row_of = penalty_rows.expect_indices("penalty_rows", kAny, 0, rows);
   const int64_t penalties = penalty_rows.shape[0];
   require(std::is_sorted(row_of, row_of + penalties), "penalty_rows must ascend");
   const int32_t* token_of = penalty_tokens.expect_indices("penalty_tokens", penalties, 0, vocab_size);
   penalty_amounts.expect("penalty_amounts", DType::kFloat32, {penalties, 2});
+  for (int64_t i = 0; i < penalties; ++i) {
+    const float* amounts = penalty_amounts.at(i);
+    require(amounts[0] > 0 && std::isfinite(amounts[0]) && std::isfinite(amounts[1]),
+            "penalty_amounts must be finite, and the factor positive");
+  }
   tokens.expect("tokens", DType::kInt32, {rows, 2});
 
   const int64_t threads = context.pool.threads();
@@ -147,8 +156,7 @@ void sample(Context& context, Tensor logits, Tensor settings, Tensor penalty_row
       peak = context.math.finite_max(values, vocab_size);
       result[0] = first_equal(values, vocab_size, peak);
     }
-    Settings own;
-    std::memcpy(&own, settings.at(row), sizeof own);
+    const Settings own = read_settings(settings.at(row));
     if (own.temperature > 0)
       result[0] = draw(context.math, values, vocab_size, peak, own, weights, candidates, spare);
   });
