@@ -2,6 +2,7 @@
 #include <pthread.h>
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
+#include <unistd.h>
 
 #include <functional>
 #include <utility>
@@ -92,6 +93,22 @@ const Arithmetic& find_arithmetic(const std::string& name) {
   fail("the instruction set '", name, "' is not available here; choose one of ", names);
 }
 
+// Once Python is exiting, it ends a daemon thread that asks for the GIL by unwinding its stack, which aborts
+// the process in py::gil_scoped_release's destructor. Such a thread sleeps instead, as from Python 3.14 on.
+class GilRelease {
+ public:
+  ~GilRelease() {
+    try {
+      PyEval_RestoreThread(state_);
+    } catch (...) {
+      while (true) pause();
+    }
+  }
+
+ private:
+  PyThreadState* const state_ = PyEval_SaveThread();
+};
+
 int forks = 0;  // between the process that loaded this module and the present one
 
 class Kernels {
@@ -136,7 +153,7 @@ class Kernels {
   template <class Call>
   void run_unrecorded(const Call& call) {
     Runner& runner = own_runner();
-    py::gil_scoped_release release;
+    GilRelease release;
     std::lock_guard<std::mutex> lock(runner.mutex);
     call(runner.context);
   }

@@ -80,7 +80,7 @@ class Attention {
     stride_ = (ceil_div(length, kPageSize) | 1) * kPageSize;  // odd, to spread rows over the cache sets
     const int64_t floats = rows * (2 * size_ + stride_) + round_up(rows, 16);
     const int threads = context_.pool.threads();
-    float* memory = context_.scratch.reserve(threads * (floats + stride_));
+    float* memory = context_.scratch.reserve(threads, floats + stride_);
     int32_t* slots = reinterpret_cast<int32_t*>(memory + threads * floats);
     const int64_t block_count = blocks.size();
     context_.pool.run(block_count * keys_.shape[0], [&](int64_t task, int thread) {

@@ -15,7 +15,9 @@ namespace ascend_llm {
 class Scratch {
  public:
   template <class T = float>
-  T* reserve(int64_t count) {
+  T* reserve(int64_t rows, int64_t row_size) {
+    int64_t count;
+    if (__builtin_mul_overflow(rows, row_size, &count) || count > kMaxCount) throw std::bad_alloc();
     const int64_t bytes = round_up(std::max<int64_t>(count, 1) * sizeof(T), 64);
     if (bytes > capacity_) {
       memory_.reset();
@@ -28,6 +30,8 @@ class Scratch {
   }
 
  private:
+  static constexpr int64_t kMaxCount = int64_t{1} << 48;  // past any memory, and its bytes cannot overflow
+
   struct Free {
     void operator()(void* memory) const { std::free(memory); }
   };

@@ -26,7 +26,7 @@ class Matmul {
         x_stride_((ceil_div(depth_, 16) | 1) * 16),
         panel_count_(ceil_div(out.shape[1], kPanelWidth)),
         groups_(ceil_div(panel_count_, kPanelsPerGroup)),
-        x_(context.scratch.reserve(x.shape[0] * x_stride_)) {
+        x_(context.scratch.reserve(x.shape[0], x_stride_)) {
     context.for_rows(x.shape[0], depth_, [&](int64_t row) {
       math_.prepare_row(x.at(row), x.shape[1], depth_, x_ + row * x_stride_);
     });

@@ -24,7 +24,7 @@ void gating(Context& context, Tensor logits, bool renormalize, Output weights, O
   const int64_t top_k = weights.shape[1];
   require(top_k >= 1 && top_k <= experts, "cannot choose ", top_k, " of ", experts, " experts");
   expert_ids.expect("expert_ids", DType::kInt32, {tokens, top_k});
-  float* all_shares = context.scratch.reserve(tokens * experts);
+  float* all_shares = context.scratch.reserve(tokens, experts);
   context.for_rows(tokens, experts * top_k, [&](int64_t token) {
     const float* scores = logits.at(token);
     int32_t* ids = expert_ids.at<int32_t>(token);
@@ -63,7 +63,7 @@ void expand_rows(Context& context, Tensor x, Tensor row_index, Output expanded) 
   const int64_t tokens = x.shape[0], size = x.shape[1], top_k = slots_per_token(row_index, tokens);
   expanded.expect("expanded", DType::kFloat32, {tokens * top_k, size});
   const int32_t* index = row_index.expect_indices("row_index", tokens * top_k, 0, tokens * top_k);
-  bool* taken = context.scratch.reserve<bool>(tokens * top_k);
+  bool* taken = context.scratch.reserve<bool>(tokens, top_k);
   std::fill_n(taken, tokens * top_k, false);
   for (int64_t i = 0; i < tokens * top_k; ++i) {
     require(!taken[index[i]], "row_index names row ", index[i], " twice");

@@ -133,7 +133,7 @@ void sample(Context& context, Tensor logits, Tensor settings, Tensor penalty_row
   tokens.expect("tokens", DType::kInt32, {rows, 2});
 
   const int64_t threads = context.pool.threads();
-  float* memory = context.scratch.reserve(3 * threads * vocab_size);
+  float* memory = context.scratch.reserve(3 * threads, vocab_size);
   context.pool.run(rows, [&](int64_t row, int thread) {
     float *weights = memory + 2 * thread * vocab_size, *spare = weights + vocab_size;
     int32_t* candidates = reinterpret_cast<int32_t*>(memory + (2 * threads + thread) * vocab_size);
@@ -172,7 +172,7 @@ void score(Context& context, Tensor logits, Tensor tokens, Output logprobs, Outp
           " tokens");
   ids.expect("ids", DType::kInt32, {rows, top_count + 1});
 
-  float* memory = context.scratch.reserve(context.pool.threads() * vocab_size);
+  float* memory = context.scratch.reserve(context.pool.threads(), vocab_size);
   context.pool.run(rows, [&](int64_t row, int thread) {
     const float* values = logits.at(row);
     float* out = logprobs.at(row);

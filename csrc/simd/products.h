@@ -71,14 +71,14 @@ __attribute__((always_inline)) inline void add_outer_product(Vec (&sums)[Rows][V
     UNROLLED for (int r = 0; r < Rows; ++r) held[r] = broadcast(scalar(r));
     UNROLLED for (int v = 0; v < Vectors; ++v) {
       const Vec passing = vector(v);
-      UNROLLED for (int r = 0; r < Rows; ++r) sums[r][v] = settled(fma(held[r], passing, sums[r][v]));
+      UNROLLED for (int r = 0; r < Rows; ++r) accumulate(held[r], passing, sums[r][v]);
     }
   } else {
     Vec held[Vectors];
     UNROLLED for (int v = 0; v < Vectors; ++v) held[v] = vector(v);
     UNROLLED for (int r = 0; r < Rows; ++r) {
       const Vec passing = broadcast(scalar(r));
-      UNROLLED for (int v = 0; v < Vectors; ++v) sums[r][v] = settled(fma(passing, held[v], sums[r][v]));
+      UNROLLED for (int v = 0; v < Vectors; ++v) accumulate(passing, held[v], sums[r][v]);
     }
   }
 }

@@ -34,8 +34,10 @@ inline Vector load_as(const void* from) {
   return vector;
 }
 
-inline Vec load(const float* from) { return load_as<Vec>(from); }
-inline void store(Vec vector, float* to) { std::memcpy(to, &vector, sizeof vector); }
+// With memcpy, gcc moves a tile's sums through the stack or the integer registers.
+typedef float UnalignedVec __attribute__((vector_size(kLanes * 4), aligned(4), may_alias));
+inline Vec load(const float* from) { return *reinterpret_cast<const UnalignedVec*>(from); }
+inline void store(Vec vector, float* to) { *reinterpret_cast<UnalignedVec*>(to) = vector; }
 inline Vec broadcast(float value) { return value - Vec{}; }  // subtraction keeps the sign of zero
 
 #if defined(SIMD_avx512) || defined(SIMD_avx512_bf16)
@@ -72,16 +74,17 @@ inline Vec load(const T* from) {
 
 #endif
 
-// Makes the compiler finish a sum here. Left alone, gcc reorders a tile's products and spills its sums.
-inline Vec settled(Vec sum) {
-#if defined(__AVX512F__)
-  asm volatile("" : "+v"(sum));
-#elif defined(SIMD_avx2)
-  asm volatile("" : "+x"(sum));
-#elif defined(SIMD_neon)
+// sum += a * b, here and in the sum's own register. Left alone, gcc reorders a tile's products, or picks the
+// form of the instruction that overwrites a factor, and then spills the sums.
+inline void accumulate(Vec a, Vec b, Vec& sum) {
+#if defined(SIMD_avx2) || (defined(__AVX512F__) && !defined(SIMD_portable))
+  asm volatile("vfmadd231ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+#else
+  sum = fma(a, b, sum);
+#endif
+#if defined(SIMD_neon)
   asm volatile("" : "+w"(sum));
 #endif
-  return sum;
 }
 
 #if defined(SIMD_avx512_bf16)

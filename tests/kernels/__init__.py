@@ -1,1 +1,1 @@
-"""Tests of the extension itself. They need numpy but not torch, so that they start quickly under a sanitizer."""
+"""Tests of the extension itself. They need no torch, so that tests/toolchain can run them on other builds."""

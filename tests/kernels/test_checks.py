@@ -1,6 +1,5 @@
 """Each test spoils a valid call. A refused call must leave all its buffers as they were."""
 
-import contextlib
 import copy
 
 import numpy as np
@@ -258,16 +257,23 @@ def test_arguments_that_contradict_each_other_or_make_no_sense_are_refused(kerne
     assert_refused(kernel, match, **changes)
 
 
-def test_a_row_count_that_would_overflow_the_working_memory_is_refused():
-    x = np.broadcast_to(np.float32(1), (2**58, 1))
+def test_an_axis_that_an_int32_cannot_index_is_refused():
+    x = np.broadcast_to(np.float32(1), (2**31, 1))
     with pytest.raises(ValueError, match="longer than an int32"):
-        KERNELS[0].linear(x, ones(0, 2, 16), None, 1.0, nans(2**58, 0))
+        KERNELS[0].linear(x, ones(0, 2, 16), None, 1.0, nans(2**31, 0))
+
+
+def test_working_memory_whose_size_would_overflow_is_refused():
+    rows, depth = 2**31 - 1, 2**30  # with padding, the rows pass 2**63 bytes
+    x = as_strided(ones(1), (rows, depth), (0, 4))  # never read
+    with pytest.raises(MemoryError):
+        KERNELS[0].linear(x, ones(0, depth, 16), None, 1.0, nans(rows, 0))
 
 
 @pytest.mark.parametrize("kernel", CALLS)
 @settings(max_examples=40, derandomize=True, database=None, deadline=None)
 @given(data=st.data())
-def test_any_call_runs_or_is_refused(kernel, data):
+def test_any_call_spares_its_inputs_and_a_refused_one_its_outputs(kernel, data):
     """Most of its worth is under the sanitizer. Equal sizes change together, so that many calls run."""
     arguments = valid_arguments(kernel)
     names = [name for owner, name in BUFFERS if owner == kernel]
@@ -283,6 +289,11 @@ def test_any_call_runs_or_is_refused(kernel, data):
             array.flat[data.draw(st.integers(0, array.size - 1))] = data.draw(values)
         if data.draw(st.booleans()):
             arguments[name] = array[::-1]
+    inputs = {name: arguments[name] for name in CALLS[kernel][0]}
     for kernels in KERNELS:
-        with contextlib.suppress(ValueError):
+        before, inputs_before = contents(arguments), contents(inputs)
+        try:
             getattr(kernels, kernel)(*arguments.values())
+        except ValueError:
+            assert contents(arguments) == before
+        assert contents(inputs) == inputs_before

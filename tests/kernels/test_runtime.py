@@ -2,6 +2,7 @@
 
 import multiprocessing
 import platform
+import subprocess
 import sys
 import threading
 import time
@@ -106,6 +107,31 @@ def test_the_gil_is_released(rng, replayed):
         assert thread.is_alive()
 
 
+BUSY_AT_EXIT = """
+import threading, time, numpy as np
+from ascend_llm import _C
+
+class SlowToFinalize:  # gives the thread time to ask for the GIL
+    def __del__(self, sleep=time.sleep):
+        sleep(0.2)
+
+def repeat(kernels, x, out, started):
+    while True:
+        started.set()
+        kernels.swiglu(x, out)
+
+started, time.slow = threading.Event(), SlowToFinalize()
+arguments = _C.Kernels("portable", 2), np.ones((64, 4096), "f"), np.ones((64, 2048), "f"), started
+threading.Thread(target=repeat, args=arguments, daemon=True).start()
+started.wait()
+"""
+
+
+def test_python_exits_cleanly_while_a_daemon_thread_runs_a_kernel():
+    result = subprocess.run([sys.executable, "-c", BUSY_AT_EXIT], capture_output=True, timeout=PATIENCE)
+    assert result.returncode == 0, result.stderr
+
+
 def exit_code_of_fork(body):
     child = multiprocessing.get_context("fork").Process(target=body)
     child.start()
@@ -172,11 +198,14 @@ class TestRecording:
         kernels.replay(recording)
         assert_same_bits(out, x[rows])
 
-    def test_a_refused_call_is_not_recorded(self, kernels):
+    def test_a_refused_call_is_not_recorded(self, kernels, rng):
+        x, rows, out = normal(rng, 4, 8), ints([4]), nans(1, 8)
         kernels.start_recording()
-        with pytest.raises(ValueError, match="shape"):
-            kernels.swiglu(nans(1, 3), nans(1, 2))
+        with pytest.raises(ValueError, match="outside"):
+            kernels.take_rows(x, rows, out)
+        rows[0] = 0
         kernels.replay(kernels.stop_recording())
+        assert np.isnan(out).all()
 
     def test_calls_out_of_turn_are_refused(self, kernels):
         kernels.start_recording()

@@ -77,10 +77,10 @@ def test_float16_rounds_as_numpy_does(kernels):
     assert np.isnan(stored[~numbers]).all()
 
 
-def test_bfloat16_rounds_as_torch_does(kernels):
-    import torch
-
+def test_bfloat16_rounds_to_nearest_and_ties_to_even(kernels):
     values = around_every_tie(16)
     stored, numbers = narrowed_by(kernels, values, "bfloat16"), ~np.isnan(values)
-    assert_same_bits(stored[numbers], torch.from_numpy(values[numbers]).bfloat16().view(torch.int16).numpy())
+    kept, dropped = np.divmod(values[numbers].view(np.uint32), 2**16)
+    expected = kept + ((dropped > 2**15) | (dropped == 2**15) & (kept % 2 == 1))
+    np.testing.assert_array_equal(stored[numbers].view(np.uint16), expected)
     assert np.isnan(widen(stored[~numbers])).all()
