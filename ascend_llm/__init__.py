@@ -8,7 +8,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from ascend_llm import ops
+    from ascend_llm import compare, ops
     from ascend_llm.engine.outputs import (
         CompletionOutput,
         Logprob,
@@ -38,6 +38,7 @@ __all__ = [
     "RequestOutput",
     "SamplingParams",
     "StreamDelta",
+    "compare",
     "ops",
 ]
 

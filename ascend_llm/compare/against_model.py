@@ -1,0 +1,78 @@
+"""Runs a backend against a reference, a part at a time."""
+
+from ascend_llm.backends.interface import Backend
+from ascend_llm.compare.judge import Judge, Observed, Run
+from ascend_llm.compare.moe import diagnose
+from ascend_llm.compare.progress import with_progress
+from ascend_llm.compare.references import Reference
+from ascend_llm.compare.report import Report
+from ascend_llm.compare.rounding import Precision, coarsest, in_order_of
+from ascend_llm.compare.runner import Runner, StageError, Stream, stream_after
+from ascend_llm.compare.stages import EXPERT_IDS, EXPERT_ROWS, Part
+from ascend_llm.compare.subject import Subject
+from ascend_llm.compare.yardstick import Yardstick
+from ascend_llm.models.decoder import Hidden
+
+
+def compare_with_reference(subject: Subject, reference: Reference, tolerance: float | None) -> Report:
+    backend = subject.open_backend(reference.parts)
+    precision = Precision(coarsest(backend.dtype, reference.dtype))
+    judge = Judge(subject.sizes, reference.workload, precision, tolerance, subject.stored)
+    bench = _Bench(subject, backend, reference, precision)
+    for part in with_progress(reference.parts, "Comparing"):
+        try:
+            judge.add(bench.observe(part))
+        except StageError as error:
+            judge.add_error(part, error)
+            break
+    facts = backend.describe()
+    tested = f"{backend.name} backend on {facts['device']}, {facts['dtype']}"
+    return Report(judge.findings(subject.name, tested, reference.description, facts, reference.notes))
+
+
+class _Bench:
+    def __init__(
+        self, subject: Subject, backend: Backend, reference: Reference, precision: Precision
+    ) -> None:
+        self._reference, self._moe_layers = reference, subject.sizes.moe_layers
+        self._tested = Stream(Runner(subject.stored, backend, reference.workload))
+        self._yardstick = Yardstick(subject.stored, reference.workload, precision)
+        self._entering: Hidden | None = None  # the reference's stream
+
+    def observe(self, part: Part) -> Observed:
+        reference, yardstick, runner = self._reference, self._yardstick, self._tested.runner
+        wanted = reference.read(part)
+        given = reference.given if part == reference.parts[0] else None
+        if given:
+            self._entering = self._tested.hidden = Hidden(wanted[given])
+            yardstick.start_from(self._entering)
+        entering, is_moe, is_exact = (
+            self._entering,
+            part.layer in self._moe_layers,
+            reference.kind == "reference",
+        )
+        yardstick.load(part)
+        if is_moe and EXPERT_IDS not in wanted:
+            wanted = wanted | {EXPERT_IDS: yardstick.infer_routing(entering, wanted)}
+            reference.notes.append("The folder has no topk_idx.bin, so its experts are inferred in float32.")
+        exact = wanted if is_exact else yardstick.exact(entering, wanted)
+        if is_moe and reference.kind == "transformers":
+            # Its experts show nothing of their insides. Its moe.out vouches for ours.
+            wanted = wanted | {stage: exact[stage] for stage in EXPERT_ROWS}
+        replay = {stage: wanted[stage] for stage in (given, EXPERT_IDS) if stage and stage in wanted}
+        isolated_rounding = yardstick.isolated(entering, wanted, exact)
+        accumulated_rounding = yardstick.accumulated(replay, exact if is_exact else None)
+        self._entering = stream_after(wanted)
+
+        runner.load(part)
+        isolated, accumulated = runner.run(entering, wanted), self._tested.advance(replay)
+        isolated, accumulated = in_order_of(isolated, wanted), in_order_of(accumulated, wanted)
+        return Observed(
+            part,
+            wanted,
+            accumulated=Run(accumulated, accumulated_rounding),
+            isolated=Run(isolated, isolated_rounding),
+            exact={} if is_exact else exact,
+            given=given,
+            moe=diagnose(runner, accumulated, wanted) if is_moe else None,
+        )

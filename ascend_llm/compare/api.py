@@ -1,0 +1,141 @@
+"""The two public calls. All that can be refused is refused before any weights are read."""
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+
+import torch
+
+from ascend_llm.backends.interface import SelfCheck
+from ascend_llm.compare import hugging_face, raw_folder, recording, references
+from ascend_llm.compare.against_model import compare_with_reference
+from ascend_llm.compare.between_traces import compare_traces
+from ascend_llm.compare.folders import check_new_folder, whole_folder
+from ascend_llm.compare.prompts import Prompt
+from ascend_llm.compare.references import Reference
+from ascend_llm.compare.report import Report
+from ascend_llm.compare.subject import BackendChoice, Subject
+from ascend_llm.compare.trace_folder import MANIFEST, Trace, is_trace
+from ascend_llm.errors import InvalidInputError, check_choice, check_number
+
+Place = str | os.PathLike[str]
+NAMED_REFERENCES = ("auto", "transformers", "reference")
+
+
+def compare(
+    model: Place,
+    prompt: str | None = None,
+    *,
+    token_ids: Sequence[int] | None = None,
+    reference: Place = "auto",
+    layer: int | None = None,
+    tolerance: float | None = None,
+    backend: str = "auto",
+    device: str | torch.device | None = None,
+    dtype: str | torch.dtype = "auto",
+    revision: str | None = None,
+    threads: int | None = None,
+    self_check: SelfCheck = "off",
+    manual_finalize: bool = False,
+) -> Report:
+    """Runs a backend against a reference at every tap, in prefill, cached decode and tree verification.
+
+    Args:
+        model: A model's folder or hub name. Or a trace, to be compared with the trace in `reference`.
+        prompt: Text, taken as it is, or else `token_ids`. By default a trace's own, or a built-in sentence.
+        reference: "transformers" or our "reference" backend, both in float32, or a trace or headerless
+            folder. "auto" is transformers where it can run the whole model, and else ours.
+        layer: Only this layer, counted from 0.
+        tolerance: A fixed limit on the relative L2 error, in place of the measured ones.
+        self_check: "off" shows a faulty Ascend operator. "replace" tests what `LLM` would run in its place.
+
+    The other arguments are those of `LLM`.
+    """
+    if tolerance is not None:
+        tolerance = check_number("tolerance", tolerance, 0, above_low=True)
+    wanted, folder = Prompt.of(prompt, token_ids), _reference_folder(reference)
+    choice = BackendChoice(backend, device, dtype, threads, self_check, manual_finalize)
+    if isinstance(model, str | os.PathLike) and is_trace(Path(model).expanduser()):
+        if folder is None or not is_trace(folder):
+            raise InvalidInputError(
+                f"{model} is a trace, so the reference must be another trace. To check a trace against a "
+                "model, give the model first and the trace as the reference."
+            )
+        if choice != BackendChoice() or revision or prompt is not None:
+            raise InvalidInputError("Comparing two traces runs nothing. Drop the prompt and backend options.")
+        tested = Trace(Path(model).expanduser())
+        tested.check_prompt(wanted.token_ids)
+        return compare_traces(tested, Trace(folder), layer, tolerance)
+    subject = Subject(model, revision, layer, choice)
+    chosen = _from_folder(folder, subject, wanted) if folder else _from_weights(reference, subject, wanted)
+    return compare_with_reference(subject, chosen, tolerance)
+
+
+def trace(
+    model: Place,
+    out: Place,
+    prompt: str | None = None,
+    *,
+    token_ids: Sequence[int] | None = None,
+    layer: int | None = None,
+    format: str = "safetensors",
+    backend: str = "auto",
+    device: str | torch.device | None = None,
+    dtype: str | torch.dtype = "auto",
+    revision: str | None = None,
+    threads: int | None = None,
+    self_check: SelfCheck = "off",
+    manual_finalize: bool = False,
+) -> Path:
+    """Records every tap into the folder `out`, which must be new or empty, and returns its path.
+
+    `format="raw"` writes the headerless files of one MoE layer instead. The rest is as in `compare`.
+    """
+    check_choice("format", format, ("safetensors", "raw"))
+    wanted, folder = Prompt.of(prompt, token_ids), check_new_folder(out)
+    choice = BackendChoice(backend, device, dtype, threads, self_check, manual_finalize)
+    subject = Subject(model, revision, layer, choice)
+    record = recording.record_raw if format == "raw" else recording.record_trace
+    with whole_folder(folder) as draft:
+        record(subject, wanted.workload(subject.stored), draft)
+    return folder
+
+
+def _reference_folder(reference: Place) -> Path | None:
+    if reference in NAMED_REFERENCES:
+        return None
+    if not reference or not isinstance(reference, str | os.PathLike):
+        raise InvalidInputError(f"reference must be transformers, reference or a folder; got {reference!r}.")
+    folder = Path(os.path.expanduser(reference))
+    if not os.path.isdir(folder):
+        raise InvalidInputError(
+            f"There is no folder {folder}. Use transformers, reference or a trace's folder."
+        )
+    if not is_trace(folder) and not raw_folder.is_raw(folder):
+        raise InvalidInputError(
+            f"{folder} has neither {MANIFEST} nor x_in.bin, so there is nothing to compare with. "
+            "Make a reference with `ascend-llm trace`."
+        )
+    return folder
+
+
+def _from_folder(folder: Path, subject: Subject, prompt: Prompt) -> Reference:
+    if not is_trace(folder):
+        unused = ["The prompt is not used: x_in.bin is the input."] if prompt.given else []
+        return raw_folder.read(folder, subject.sizes, subject.moe_layer(), unused)
+    recorded = Trace(folder)
+    recorded.check_fits(subject.sizes, subject.name)
+    recorded.check_prompt(prompt.encode(subject.stored) if prompt.given else None)
+    return recorded.as_reference(subject.layer)
+
+
+def _from_weights(name: Place, subject: Subject, prompt: Prompt) -> Reference:
+    workload, notes = prompt.workload(subject.stored), []
+    if name == "transformers" or (name == "auto" and subject.layer is None):
+        obstacle = hugging_face.obstacle(subject.stored, workload)
+        if not obstacle:
+            return hugging_face.reference(subject, workload)
+        if name == "transformers":
+            raise InvalidInputError(f"{obstacle} Use `--reference reference`, which reads a layer at a time.")
+        notes.append(f"{obstacle} Our reference backend is the reference.")
+    return references.own(subject, workload, notes)

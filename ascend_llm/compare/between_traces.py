@@ -1,0 +1,69 @@
+"""Compares two traces. With no model there is no isolated error, and no routing can be replayed."""
+
+import torch
+from torch import Tensor
+
+from ascend_llm.compare import routing
+from ascend_llm.compare.judge import Judge, Observed, Run
+from ascend_llm.compare.metrics import row_errors
+from ascend_llm.compare.report import Report
+from ascend_llm.compare.rounding import Precision, coarsest, in_order_of
+from ascend_llm.compare.stages import EMBED, EXPERT_IDS, EXPERT_ROWS, EXPERT_WEIGHTS, Taps
+from ascend_llm.compare.trace_folder import Trace
+from ascend_llm.errors import InvalidInputError
+
+
+def compare_traces(tested: Trace, reference: Trace, layer: int | None, tolerance: float | None) -> Report:
+    _check_comparable(tested, reference)
+    workload, judged_parts, parts = reference.workload, reference.parts(layer), reference.parts(None)
+    parts = parts[: parts.index(judged_parts[-1]) + 1]  # the earlier ones say which tokens were rerouted
+    tested.check_files(parts)
+    read_reference = reference.as_reference(None).read
+    precision = Precision(coarsest(tested.dtype, reference.dtype))
+    judge = Judge(reference.sizes, workload, precision, tolerance)
+    rerouted = torch.zeros(len(workload), dtype=torch.bool)
+    for part in parts:
+        wanted = read_reference(part)
+        own = in_order_of(tested.read(part), wanted, (EXPERT_WEIGHTS, *EXPERT_ROWS))
+        if part in judged_parts:
+            other = reference.read_rounding(part)
+            rounding = {
+                stage: errors.maximum(other[stage]) for stage, errors in tested.read_rounding(part).items()
+            }
+            if part != EMBED and rerouted.any():
+                growth = _growth(part.entry, own, wanted, rounding, rerouted, workload.visible)
+                rounding = {stage: errors * growth for stage, errors in rounding.items()}
+            judge.add(Observed(part, wanted, Run(own, rounding)))
+        if EXPERT_IDS in own:
+            rerouted |= routing.differs(own[EXPERT_IDS], wanted[EXPERT_IDS])
+    notes = []
+    if rerouted.any():
+        notes.append(
+            f"{int(rerouted.sum())} of {len(workload)} tokens took other experts in some layer, and from there "
+            "on their tolerances follow their input's error. Comparing each trace with the model is sharper."
+        )
+    return Report(judge.findings(tested.model, tested.description, reference.description, {}, notes))
+
+
+def _check_comparable(tested: Trace, reference: Trace) -> None:
+    reference.check_fits(tested.sizes, str(tested.folder))
+    if reference.workload != tested.workload:
+        raise InvalidInputError(
+            f"{tested.folder} and {reference.folder} were recorded on other tokens, {tested.workload.tokens!s:.60} "
+            f"and {reference.workload.tokens!s:.60}. Record both on the same prompt."
+        )
+    if tested.layer != reference.layer:
+        own, other = ("all layers" if t.layer is None else f"layer {t.layer}" for t in (tested, reference))
+        raise InvalidInputError(
+            f"{tested.folder} holds {own} and {reference.folder} {other}. Record both with the same --layer."
+        )
+
+
+def _growth(entry: str, own: Taps, wanted: Taps, rounding: Taps, rerouted: Tensor, visible: Tensor) -> Tensor:
+    """[tokens, 1]: by how much more than rounding the inputs that each token attends to already differ.
+
+    Other experts change a token for good, and with it every token that sees it.
+    """
+    excess = (row_errors(entry, own[entry], wanted[entry]) / rounding[entry])[:, 0].nan_to_num(1, 1)
+    disturbed = (visible & rerouted).any(1)
+    return (excess * (visible & disturbed)).amax(1, keepdim=True).clamp(min=1)

@@ -1,0 +1,70 @@
+"""What a backend is compared with, and our own float32 reference."""
+
+import logging
+import os
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+from ascend_llm.compare.runner import Runner, Stream
+from ascend_llm.compare.stages import EMBED, Part, Taps
+from ascend_llm.compare.subject import Subject
+from ascend_llm.compare.workload import Workload
+from ascend_llm.models.decoder import Hidden
+from ascend_llm.models.stored import StoredModel
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Reference:
+    kind: str  # "transformers", "reference", "trace" or "raw"
+    description: str
+    dtype: torch.dtype
+    workload: Workload
+    parts: list[Part]
+    read: Callable[[Part], Taps]  # called once for each part, in order
+    notes: list[str] = field(default_factory=list)
+
+    @property
+    def given(self) -> str | None:
+        """The first part's stage that the tested side starts from."""
+        if self.parts[0] == EMBED:
+            return None
+        return "ffn_input" if self.kind == "raw" else "input"
+
+
+def own(subject: Subject, workload: Workload, notes: list[str]) -> Reference:
+    stream = Stream(Runner.widening(subject.stored, workload))
+
+    def read(part: Part) -> Taps:
+        if subject.layer is not None:
+            stream.hidden = Hidden(input_of(subject.layer, subject.stored, workload, notes))
+        stream.runner.load(part)
+        return stream.advance()
+
+    description = "our reference backend, float32"
+    return Reference("reference", description, torch.float32, workload, subject.parts, read, notes)
+
+
+def input_of(layer: int, stored: StoredModel, workload: Workload, notes: list[str]) -> Tensor:
+    """The stream that enters a layer, or noise where the weights before it would have to be fetched."""
+    config, shards = stored.config, stored.shards
+    (table,) = stored.layout.ends().matrices["embedding"].parts
+    pieces = [table, *(piece for index in range(layer) for piece in stored.layout.layer(index))]
+    if not all(piece.name in shards.files and os.path.isfile(shards.path(piece.name)) for piece in pieces):
+        notes.append(
+            f"Layer {layer}'s input is seeded noise, because the weights before it are not all here."
+        )
+        return torch.randn(len(workload), config.hidden_size, generator=torch.Generator().manual_seed(0))
+    shards.check(pieces)
+    x = shards.read(table)[workload.tokens].float() * config.embedding_scale
+    if layer:
+        logger.info("Computing the input of layer %d from the layers before it, in float32.", layer)
+    runner = Runner.widening(stored, workload)
+    for index in range(layer):
+        runner.load(Part.of_layer(index))
+        x = runner.run(Hidden(x))["output"]
+    return x

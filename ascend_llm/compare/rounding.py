@@ -1,0 +1,81 @@
+"""Tolerances from the rounding error that a stage really has, on these inputs and in this dtype."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from ascend_llm.compare.metrics import row_errors
+from ascend_llm.compare.routing import Scores, matching_slots
+from ascend_llm.compare.stages import EXPERT_IDS, EXPERT_WEIGHTS, INTEGER_STAGES, Taps
+from ascend_llm.compare.workload import Workload
+
+# Another honest implementation rounds in other places, so its error is another draw of about the same size.
+# A single token's draw varies much more than the root mean square over all tokens.
+TOKEN_MARGIN = 8.0
+OVERALL_MARGIN = 3.0
+# float32 is measured in bfloat16 and scaled: it has 16 more bits, less 7 for the order of long sums.
+FLOAT32_SCALE = 2.0**-9
+
+
+def coarsest(*dtypes: torch.dtype) -> torch.dtype:
+    return max(dtypes, key=lambda dtype: torch.finfo(dtype).eps)
+
+
+@dataclass(frozen=True)
+class Precision:
+    dtype: torch.dtype
+
+    @property
+    def probe_dtype(self) -> torch.dtype:
+        """What the rounding is measured in."""
+        return torch.bfloat16 if self.dtype == torch.float32 else self.dtype
+
+    @property
+    def scale(self) -> float:
+        return FLOAT32_SCALE if self.dtype == torch.float32 else 1.0
+
+    @property
+    def unit(self) -> float:
+        """The largest relative error of one rounding."""
+        return float(torch.finfo(self.probe_dtype).eps) / 2 * self.scale
+
+    def measure(self, rounded: Taps, exact: Taps, workload: Workload) -> Taps:
+        """The relative error to expect in each row of each stage, from two runs on the same inputs."""
+        rounded = in_order_of(rounded, exact)
+        measured = {}
+        for stage in exact.keys() - INTEGER_STAGES:
+            # Where float16 overflows there is no honest error to allow for.
+            errors = row_errors(stage, rounded[stage], exact[stage]).nan_to_num(0, 0) * self.scale
+            # A row may have been lucky, so none is held to less than the usual error, or half a rounding.
+            errors = errors.clamp(min=max(float(errors.square().mean().sqrt()), self.unit / 2))
+            if stage.endswith("_rope"):
+                # Frequencies differ in their last bit between libraries, and positions multiply that.
+                errors = errors + torch.tensor(workload.positions)[:, None] * 2.0**-25
+            measured[stage] = errors
+        return measured
+
+    def scores(self, logits: Tensor, rounding: Tensor) -> Scores:
+        """rounding: the logits' own, [tokens, 1]. A gating operator may round them, and their softmax."""
+        logits = logits.double()
+        noise = rounding[:, 0] * logits.square().mean(1).sqrt()
+        return Scores(logits, TOKEN_MARGIN * noise + 2 * self.unit * (1 + logits.abs().amax(1)))
+
+
+def in_order_of(taps: Taps, other: Taps, stages: tuple[str, ...] = (EXPERT_WEIGHTS,)) -> Taps:
+    """With those stages' slots in the order of the other side's experts."""
+    if EXPERT_IDS not in taps or EXPERT_IDS not in other:
+        return taps
+    slots = matching_slots(taps[EXPERT_IDS], other[EXPERT_IDS])
+    tokens = torch.arange(len(slots))[:, None]
+    return taps | {stage: taps[stage][tokens, slots] for stage in stages if stage in taps}
+
+
+def tolerance_used(errors: Tensor, rounding: Tensor, judged: Tensor) -> tuple[float, Tensor]:
+    """The share of the tolerance that the errors take, and which rows are at fault if that is above 1.
+
+    errors, rounding: [tokens, rows for each]. judged: bool [tokens].
+    """
+    ratios = (errors / rounding).nan_to_num(torch.inf, torch.inf).masked_fill(~judged[:, None], 0)
+    overall = ratios[judged].square().mean().sqrt() / OVERALL_MARGIN
+    return max(float(ratios.max()) / TOKEN_MARGIN, float(overall)), ratios > OVERALL_MARGIN

@@ -1,0 +1,73 @@
+"""The model and the backend under test."""
+
+import os
+from dataclasses import dataclass
+
+import torch
+
+from ascend_llm.backends import select
+from ascend_llm.backends.interface import SELF_CHECKS, Backend, SelfCheck
+from ascend_llm.checkpoint.source import ModelSource
+from ascend_llm.compare.stages import EMBED, Part, Sizes, parts_of
+from ascend_llm.errors import InvalidInputError, check_choice, check_integer
+from ascend_llm.models.stored import StoredModel
+
+
+@dataclass(frozen=True)
+class BackendChoice:
+    backend: str = "auto"
+    device: str | torch.device | None = None
+    dtype: str | torch.dtype = "auto"
+    threads: int | None = None
+    self_check: SelfCheck = "off"
+    manual_finalize: bool = False
+
+    def __post_init__(self) -> None:
+        check_choice("backend", self.backend, select.BACKENDS)
+        check_choice("self_check", self.self_check, SELF_CHECKS)
+        select.parse_dtype(self.dtype)
+        if self.threads is not None:
+            check_integer("threads", self.threads, 1, 1024)
+
+
+class Subject:
+    """Making one reads only config.json."""
+
+    def __init__(
+        self, model: str | os.PathLike[str], revision: str | None, layer: int | None, choice: BackendChoice
+    ) -> None:
+        self._choice = choice
+        self._backend_name, self._device = select.resolve(choice.backend, choice.device)
+        self.stored = StoredModel(ModelSource.find(model, revision))
+        self.name, self.sizes = str(model), Sizes.of(self.stored.config)
+        self.layer = None if layer is None else check_integer("layer", layer, 0, self.sizes.num_layers - 1)
+
+    @property
+    def parts(self) -> list[Part]:
+        return parts_of(self.sizes, self.layer)
+
+    def moe_layer(self) -> int:
+        """The layer that a headerless folder stands for."""
+        layers = self.sizes.moe_layers
+        if not layers:
+            raise InvalidInputError(f"A headerless folder holds an MoE layer, and {self.name} has none.")
+        if self.layer is not None and self.layer not in layers:
+            raise InvalidInputError(
+                f"Layer {self.layer} has no experts. Choose one that has, like {layers[0]}."
+            )
+        return layers[0] if self.layer is None else self.layer
+
+    def open_backend(self, parts: list[Part]) -> Backend:
+        """Also fetches and checks the shards of those parts, and no others."""
+        choice, layers = self._choice, [part.layer for part in parts if part.layer is not None]
+        select.open_device(self._device, graphs=False)
+        dtype = select.parse_dtype(choice.dtype) or select.auto_dtype(
+            self._device, self.stored.dtype(layers[0])
+        )
+        backend = select.create_backend(
+            self._backend_name, self._device, dtype, choice.threads, manual_finalize=choice.manual_finalize
+        )
+        self.stored.check(None if EMBED in parts else layers)
+        backend.activate()
+        backend.fit(self.stored.config.operator_shapes(), choice.self_check)
+        return backend

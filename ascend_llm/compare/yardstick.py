@@ -1,0 +1,66 @@
+"""Measures rounding: the same stages run in float32 and in the narrow dtype, on the same inputs."""
+
+import itertools
+
+import torch
+
+from ascend_llm.compare.metrics import row_errors
+from ascend_llm.compare.rounding import Precision
+from ascend_llm.compare.runner import Runner, Stream
+from ascend_llm.compare.stages import EXPERT_IDS, ROUTER_LOGITS, Part, Taps
+from ascend_llm.compare.workload import Workload
+from ascend_llm.models.decoder import Hidden
+from ascend_llm.models.stored import StoredModel
+
+TIED_RANKS = 2  # on each side of the top-k boundary
+
+
+class Yardstick:
+    def __init__(self, stored: StoredModel, workload: Workload, precision: Precision) -> None:
+        self._workload, self._precision = workload, precision
+        self._exact = Stream(Runner.widening(stored, workload))
+        self._rounded = Stream(Runner.widening(stored, workload, precision.probe_dtype))
+
+    def start_from(self, hidden: Hidden) -> None:
+        self._exact.hidden = self._rounded.hidden = hidden
+
+    def load(self, part: Part) -> None:
+        self._exact.runner.load(part)
+        self._rounded.runner.load(part)
+
+    def exact(self, entering: Hidden | None, feed: Taps) -> Taps:
+        return self._exact.runner.run(entering, feed)
+
+    def isolated(self, entering: Hidden | None, feed: Taps, exact: Taps) -> Taps:
+        """The rounding since the last stage that `feed` has."""
+        return self._precision.measure(self._rounded.runner.run(entering, feed), exact, self._workload)
+
+    def accumulated(self, feed: Taps, exact: Taps | None = None) -> Taps:
+        """The rounding since the start. Call it once for each part, with `exact` if that is at hand."""
+        exact = exact or self._exact.advance(feed)
+        if EXPERT_IDS in exact:
+            feed = {EXPERT_IDS: exact[EXPERT_IDS]} | feed
+        return self._precision.measure(self._rounded.advance(feed), exact, self._workload)
+
+    def infer_routing(self, entering: Hidden | None, reference: Taps) -> torch.Tensor:
+        """For a reference without expert ids: float32's, or those of a near-tie if they fit its output better."""
+        exact = self.exact(entering, reference)
+        ids, logits = exact[EXPERT_IDS], exact[ROUTER_LOGITS]
+        stage = next((name for name in ("moe.out", "output") if name in reference), None)
+        if stage is None:
+            return ids
+        slack = self._precision.scores(logits, self.isolated(entering, reference, exact)[ROUTER_LOGITS]).slack
+        ranked = logits.sort(dim=1, descending=True, stable=True)
+        top_k, best, least = ids.shape[1], ids, row_errors(stage, exact[stage], reference[stage])
+        inside, outside = range(top_k)[-TIED_RANKS:], range(top_k, logits.shape[1])[:TIED_RANKS]
+        for last, other in itertools.product(inside, outside):
+            tied = ranked.values[:, last] - ranked.values[:, other] <= slack
+            if tied.any():
+                swapped = ids.clone()
+                swapped[tied, last] = ranked.indices[tied, other].to(ids.dtype)
+                output = self.exact(entering, reference | {EXPERT_IDS: swapped})[stage]
+                errors = row_errors(stage, output, reference[stage])
+                # The true routing leaves only rounding, so it is better by far.
+                better = errors < 0.8 * least
+                best, least = torch.where(better, swapped, best), torch.where(better, errors, least)
+        return best
