@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from ascend_llm import compare, ops
+    from ascend_llm.engine.forward import KVCache
     from ascend_llm.engine.outputs import (
         CompletionOutput,
         Logprob,
@@ -31,6 +32,7 @@ __all__ = [
     "DeviceError",
     "GenerationError",
     "InvalidInputError",
+    "KVCache",
     "Logprob",
     "LookaheadConfig",
     "LookaheadLayer",
@@ -43,6 +45,7 @@ __all__ = [
 ]
 
 _HOMES = {
+    "engine.forward": ("KVCache",),
     "engine.outputs": ("CompletionOutput", "Logprob", "RequestMetrics", "RequestOutput", "StreamDelta"),
     "engine.params": ("SamplingParams",),
     "errors": ("CheckpointError", "DeviceError", "GenerationError", "InvalidInputError"),

@@ -1,23 +1,27 @@
 """LLM: text in, text out."""
 
+import dataclasses
 import os
 from collections import deque
 from collections.abc import Generator, Mapping, Sequence
 from numbers import Integral
-from typing import Any, TypeGuard
+from typing import Any, TypeGuard, cast
 
 import torch
-from rich.console import Console
-from rich.progress import Progress
+from rich.progress import MofNCompleteColumn
 
 from ascend_llm.backends import select
 from ascend_llm.backends.interface import SELF_CHECKS, Backend, SelfCheck
-from ascend_llm.checkpoint.chat import ChatFormat, Message
+from ascend_llm.checkpoint.chat import Message
 from ascend_llm.checkpoint.generation import GenerationDefaults
+from ascend_llm.checkpoint.progress import progress_bar
+from ascend_llm.checkpoint.prompts import Prompter
 from ascend_llm.checkpoint.source import ModelSource
 from ascend_llm.checkpoint.tokenizer import Tokenizer
 from ascend_llm.engine.config import GIB, EngineConfig
 from ascend_llm.engine.engine import Engine
+from ascend_llm.engine.forward import ForwardRunner, KVCache
+from ascend_llm.engine.forward_rows import read_rows, with_padding
 from ascend_llm.engine.outputs import RequestOutput, StreamDelta
 from ascend_llm.engine.params import SamplingParams
 from ascend_llm.engine.request import Completion, request_output
@@ -27,6 +31,7 @@ from ascend_llm.models.decoder import Decoder
 from ascend_llm.models.stored import StoredModel
 
 Prompt = str | Mapping[str, Any]
+Rows = torch.Tensor | Sequence[Sequence[int] | torch.Tensor]
 Params = SamplingParams | Sequence[SamplingParams] | None
 
 
@@ -34,7 +39,8 @@ class LLM:
     """A loaded model with its engine. Calls from several threads, and open streams, share its batches.
 
     Args:
-        model: A folder, or a name on the Hugging Face Hub (at `revision`, if given).
+        model: A folder, or a name on the Hugging Face Hub (at `revision`, if given); with
+            ASCEND_LLM_USE_MODELSCOPE=1, on ModelScope.
         backend: "ascend" is the vendor's fused operators, "cpu" our kernels, "reference" plain PyTorch on any
             `device`. "auto" is "ascend" on a host with an NPU, and else "cpu".
         dtype: Of the weights and the KV cache: "bfloat16", "float16", "float32", or "auto" for as stored.
@@ -106,11 +112,9 @@ class LLM:
         config.context_length(stored.config)
         folder = stored.source.folder
         self._defaults = GenerationDefaults.read(folder, stored.fields)
-        self._tokenizer = None if skip_tokenizer_init else Tokenizer(folder)
-        self._chat_format = ChatFormat(folder, self._tokenizer.special_tokens) if self._tokenizer else None
-        end_tokens = self._defaults.end_token_ids
-        if self._tokenizer and self._tokenizer.end_token_id is not None:
-            end_tokens |= {self._tokenizer.end_token_id}
+        self._prompter = Prompter(
+            folder, self._defaults, stored.family.chat_format, with_tokenizer=not skip_tokenizer_init
+        )
         select.open_device(device, graphs=not enforce_eager)
         chosen_dtype = chosen_dtype or select.auto_dtype(device, stored.dtype())
         hardware = select.create_backend(
@@ -120,10 +124,15 @@ class LLM:
         stored.check()
         hardware.fit(stored.config.operator_shapes(), self_check)
 
-        with _progress(shown=True) as progress:
+        with progress_bar(MofNCompleteColumn()) as progress:
             task = progress.add_task("Loading weights", total=stored.config.num_layers)
             decoder = Decoder(stored, hardware, lambda: progress.advance(task))
-        self._engine: Engine | None = Engine(decoder, config, self._tokenizer, end_tokens)
+        self._engine: Engine | None = Engine(
+            decoder, config, self._prompter.tokenizer, self._prompter.end_tokens
+        )
+        self._forward: ForwardRunner | None = ForwardRunner(
+            decoder, self.max_model_len, max_num_batched_tokens
+        )
 
     @property
     def backend(self) -> str:
@@ -136,15 +145,12 @@ class LLM:
 
     @property
     def has_chat_template(self) -> bool:
-        return bool(self._chat_format and self._chat_format.templates)
+        """Whether `chat` knows how to format messages for this model."""
+        return self._prompter.can_chat
 
     def get_tokenizer(self) -> Tokenizer:
         """It has `encode(text)` and `decode(token_ids)`."""
-        if self._tokenizer is None:
-            raise InvalidInputError(
-                'Text needs the tokenizer. Pass {"prompt_token_ids": [...]}, or drop skip_tokenizer_init.'
-            )
-        return self._tokenizer
+        return self._prompter.require_tokenizer()
 
     def get_default_sampling_params(self) -> SamplingParams:
         """From generation_config.json: greedy unless it sets do_sample, and 1024 tokens unless it says."""
@@ -178,7 +184,7 @@ class LLM:
         completions = [completion for request in requests for completion in request]
         try:
             engine.submit(completions)
-            with _progress(shown=use_tqdm) as progress:
+            with progress_bar(MofNCompleteColumn(), shown=use_tqdm) as progress:
                 task = progress.add_task("Generating", total=len(completions))
                 for completion in completions:
                     while not completion.finish_reason:
@@ -212,32 +218,58 @@ class LLM:
         chat_template_kwargs: Mapping[str, Any] | None = None,
     ) -> dict[str, Any]:
         """Formats a conversation as a prompt for `generate` or `stream`."""
-        tokenizer = self.get_tokenizer()
-        assert self._chat_format is not None
-        text = self._chat_format.render(
-            messages,
-            template=chat_template,
-            add_generation_prompt=add_generation_prompt,
-            tools=tools,
-            variables=chat_template_kwargs,
+        return self._prompter.chat_prompt(
+            messages, chat_template, add_generation_prompt, tools, chat_template_kwargs
         )
-        return {"prompt": text, "prompt_token_ids": tokenizer.encode(text, add_special_tokens=False)}
 
     def stream(
         self, prompt: Prompt | Sequence[Message], sampling_params: SamplingParams | None = None
     ) -> Generator[StreamDelta, None, None]:
         """Yields one prompt's or one conversation's output as it is made.
 
-        Bad input raises at the call, and a failure later raises GenerationError. Closing or dropping the
-        stream ends its request.
+        The request joins the batch at this call, and moves on whenever any stream is read. Bad input raises
+        here, and a failure later raises GenerationError. Closing or dropping the stream ends its request.
         """
-        return self._stream(
+        stream = self._stream(
             self._prepare(self.chat_prompt(prompt) if _is_list(prompt) else prompt, sampling_params)
         )
+        next(stream)  # only a generator that has started cleans up when it is dropped
+        return cast(Generator[StreamDelta, None, None], stream)
+
+    def forward(
+        self,
+        input_ids: Rows,
+        attention_mask: Rows | None = None,
+        position_ids: Rows | None = None,
+        *,
+        caches: KVCache | Sequence[KVCache] | None = None,
+        last_only: bool = False,
+    ) -> torch.Tensor | list[torch.Tensor]:
+        """Runs the model on new tokens, for your own loop. A row's result does not depend on the other rows.
+
+        Args:
+            input_ids: A [batch, tokens] tensor, or a list of rows of any lengths.
+            attention_mask: 1 for a token and 0 for padding. As in transformers, it may also cover the
+                earlier calls' columns.
+            position_ids: By default a row's real tokens count on from its cache, or from 0.
+            caches: One for each row. The row attends to it, and is added to it.
+            last_only: Compute only the logits of each row's last real token.
+
+        Returns:
+            float32 logits on the model's device, with zeros for padding: [batch, tokens, vocab_size] for a
+            tensor, a list of [tokens, vocab_size] for a list, and [batch, vocab_size] with `last_only`.
+        """
+        engine, runner = self._open_engine(), self._forward
+        assert runner is not None
+        rows = read_rows(input_ids, attention_mask, position_ids)
+        with engine.exclusive():
+            logits = runner.run(rows, caches, last_only)
+            logits = [with_padding(part, row, last_only) for part, row in zip(logits, rows, strict=True)]
+            return logits if _is_list(input_ids) and not last_only else torch.stack(logits)
 
     def close(self) -> None:
         """Gives back the weights, the cache and the threads."""
-        self._engine = None
+        self._engine = self._forward = None
 
     def __enter__(self) -> "LLM":
         return self
@@ -245,12 +277,13 @@ class LLM:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def _stream(self, completions: list[Completion]) -> Generator[StreamDelta, None, None]:
+    def _stream(self, completions: list[Completion]) -> Generator[StreamDelta | None, None, None]:
         deltas: deque[StreamDelta] = deque()
         completions[0].request.deltas = deltas
         unfinished = len(completions)
         try:
             self._open_engine().submit(completions)
+            yield None
             while unfinished:
                 while not deltas:
                     self._open_engine().advance()
@@ -287,6 +320,13 @@ class LLM:
             raise InvalidInputError(
                 f"prompt_token_ids must be a flat list of integers, got {token_ids!r:.60}."
             )
+        if fields.get("stop") and not params.ignore_eos:  # a chat format's own way to end an answer
+            stops = [
+                text
+                for stop in (params.stop, fields["stop"])
+                for text in SamplingParams(stop=stop).stop or ()
+            ]
+            params = dataclasses.replace(params, stop=stops)
         return engine.prepare(text, list(map(int, token_ids)), params)
 
     def _open_engine(self) -> Engine:
@@ -297,13 +337,6 @@ class LLM:
 
 def _is_list(value: object) -> TypeGuard[Sequence[Any]]:
     return isinstance(value, Sequence) and not isinstance(value, str | bytes)
-
-
-def _progress(*, shown: bool) -> Progress:
-    console = Console(stderr=True)
-    return Progress(
-        console=console, transient=True, redirect_stdout=False, disable=not (shown and console.is_terminal)
-    )
 
 
 def _check_memory(stored: StoredModel, backend: Backend) -> None:

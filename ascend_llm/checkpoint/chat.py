@@ -2,6 +2,7 @@
 
 import functools
 import json
+import os
 from collections.abc import Mapping, Sequence
 from datetime import datetime
 from pathlib import Path
@@ -32,10 +33,17 @@ class ChatFormat:
         tools: Sequence[Mapping[str, Any]] | None = None,
         variables: Mapping[str, Any] | None = None,
     ) -> str:
-        conversation = _check_messages(messages)
-        source = template or (tools and self.templates.get("tool_use")) or self.templates.get("default")
+        """`template` is a template's text, or the name of one of the model's."""
+        conversation = check_messages(messages)
+        name = template or ("tool_use" if tools is not None and "tool_use" in self.templates else "default")
+        source = self.templates.get(name, template)
         if not source:
             raise InvalidInputError("This model has no chat template. Use generate(), or pass chat_template.")
+        if name not in self.templates and "{" not in source:
+            raise InvalidInputError(
+                f"chat_template must be a Jinja template's text or one of {sorted(self.templates)}, "
+                f"got {source!r:.60}."
+            )
         context: dict[str, Any] = {**self._special_tokens, "documents": None, "tools": tools}
         context |= {
             "add_generation_prompt": add_generation_prompt,
@@ -46,15 +54,19 @@ class ChatFormat:
             return _compile(source).render(context)
         except jinja2.TemplateSyntaxError as error:
             raise CheckpointError(
-                f"The chat template is broken at line {error.lineno}: {error.message}"
+                f"The chat template is broken at line {error.lineno} ({error.message}). Fix "
+                "chat_template.jinja or tokenizer_config.json, or pass another chat_template."
             ) from None
         except Exception as error:  # a template is a program, and can fail as any expression can
             raise InvalidInputError(f"The chat template cannot format these messages: {error}") from None
 
 
 def _read_templates(folder: Path) -> dict[str, str]:
-    if (folder / "chat_template.jinja").exists():
-        return {"default": read_text(folder / "chat_template.jinja")}
+    files = {path.stem: path for path in folder.glob("additional_chat_templates/*.jinja")}
+    if os.path.lexists(folder / "chat_template.jinja"):
+        files["default"] = folder / "chat_template.jinja"
+    if files:
+        return {name: read_text(path) for name, path in files.items()}
     for file_name in ("tokenizer_config.json", "chat_template.json"):
         fields = Fields.read(folder / file_name, optional=True)
         stored = fields.values.get("chat_template")
@@ -66,7 +78,7 @@ def _read_templates(folder: Path) -> dict[str, str]:
     return {}
 
 
-def _check_messages(messages: Sequence[Message]) -> list[Message]:
+def check_messages(messages: Sequence[Message]) -> list[Message]:
     """Also joins content that is given as a list of text parts."""
     example = '{"role": "user", "content": "Hi"}'
     if isinstance(messages, str) or not isinstance(messages, Sequence) or not messages:

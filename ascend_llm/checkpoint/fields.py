@@ -1,6 +1,7 @@
 """JSON files of a checkpoint, with errors that name the file and the key."""
 
 import json
+import os
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar
@@ -8,6 +9,15 @@ from typing import Any, TypeVar
 from ascend_llm.errors import CheckpointError, InvalidInputError, check_integer, check_number
 
 T = TypeVar("T")
+
+
+def missing_file(path: Path) -> CheckpointError:
+    if path.is_symlink():
+        return CheckpointError(
+            f"{path} links to {os.readlink(path)}, which is missing. Download it again, or copy a model out "
+            "of a hub cache with `cp -rL`."
+        )
+    return CheckpointError(f"{path} is missing. Download it again.")
 
 
 def refuse_lfs_pointer(path: Path) -> None:
@@ -24,7 +34,7 @@ def read_text(path: Path) -> str:
         data = path.read_bytes()
         return data.decode(json.detect_encoding(data))  # UTF-8 or, from PowerShell, UTF-16; without the BOM
     except FileNotFoundError:
-        raise CheckpointError(f"{path} is missing. Download the whole model again.") from None
+        raise missing_file(path) from None
     except OSError as error:
         raise CheckpointError(f"Cannot read {path}: {error.strerror}.") from None
     except UnicodeDecodeError as error:
@@ -40,11 +50,11 @@ class Fields:
 
     @classmethod
     def read(cls, path: Path, *, optional: bool = False) -> "Fields":
-        if optional and not path.is_symlink() and not path.exists():
+        if optional and not os.path.lexists(path):
             return cls({}, str(path))
         try:
             values = json.loads(read_text(path))
-        except json.JSONDecodeError as error:
+        except (json.JSONDecodeError, RecursionError) as error:
             raise CheckpointError(
                 f"{path} is not valid JSON: {error}. Fix it or download it again."
             ) from None

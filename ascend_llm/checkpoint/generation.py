@@ -11,6 +11,7 @@ from ascend_llm.checkpoint.fields import Fields
 class GenerationDefaults:
     end_token_ids: frozenset[int]
     sampling: dict[str, Any]  # arguments for SamplingParams
+    fields: Fields  # the whole of generation_config.json
 
     @classmethod
     def read(cls, folder: Path, config: Fields) -> "GenerationDefaults":
@@ -25,4 +26,5 @@ class GenerationDefaults:
             }
         sampling["repetition_penalty"] = fields.number("repetition_penalty", default=1.0)
         sampling["max_tokens"] = fields.integer("max_new_tokens", default=1024)
-        return cls(frozenset(config.integers("eos_token_id") + fields.integers("eos_token_id")), sampling)
+        end_tokens = frozenset(config.integers("eos_token_id") + fields.integers("eos_token_id"))
+        return cls(end_tokens, sampling, fields)

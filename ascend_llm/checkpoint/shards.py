@@ -1,5 +1,6 @@
 """Tensors in one safetensors file or in several."""
 
+import os
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 from typing import Any
@@ -8,7 +9,7 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from ascend_llm.checkpoint.fields import Fields, refuse_lfs_pointer
+from ascend_llm.checkpoint.fields import Fields, missing_file, refuse_lfs_pointer
 from ascend_llm.checkpoint.source import ModelSource
 from ascend_llm.errors import CheckpointError
 
@@ -37,27 +38,28 @@ class Shards:
         self._mapped_bytes = 0
         folder = source.folder
         # Saving over an older, sharded save leaves its index behind. transformers also prefers the one file.
-        if (folder / INDEX_FILE).exists() and not (folder / SINGLE_FILE).exists():
+        if os.path.lexists(folder / INDEX_FILE) and not (folder / SINGLE_FILE).exists():
             self.files = _read_index(Fields.read(folder / INDEX_FILE))
             return
         source.fetch([SINGLE_FILE])
-        if not (folder / SINGLE_FILE).exists():
-            hint = "Download the weights in safetensors form."
-            if any(folder.glob("*.safetensors")):
-                hint = "Shards need their index: download it too."
-            elif any(any(folder.glob(pattern)) for pattern in ("*.bin", "*.pt", "*.pth")):
-                hint = "Pickled weights can run code and are never loaded: convert them to safetensors."
-            raise CheckpointError(f"{source.hub_name or folder} has no {SINGLE_FILE} or {INDEX_FILE}. {hint}")
+        if not os.path.lexists(folder / SINGLE_FILE):
+            raise CheckpointError(
+                f"{source.hub_name or folder} has no {SINGLE_FILE} or {INDEX_FILE}. {_weights_hint(folder)}"
+            )
         self.files = dict.fromkeys(self._header(SINGLE_FILE), SINGLE_FILE)  # tensor name: file name
 
-    def check(self, pieces: list[Piece]) -> None:
-        """Fetches what the pieces need, and checks their headers without reading any weights."""
+    def check_listed(self, pieces: list[Piece]) -> None:
+        """Needs only the index."""
         for piece in pieces:
             if piece.name not in self.files:
                 raise CheckpointError(
                     f"The weights in {self._source.folder} lack the tensor {piece.name}. "
                     "Check that config.json belongs to them, or download the model again."
                 )
+
+    def check(self, pieces: list[Piece]) -> None:
+        """Fetches what the pieces need, and checks their headers without reading any weights."""
+        self.check_listed(pieces)
         self._source.fetch(sorted({self.files[piece.name] for piece in pieces}))
         for piece in pieces:
             self.dtype(piece.name)
@@ -90,6 +92,21 @@ class Shards:
         self._mapped_bytes += len(tensor) * tensor.stride(0) * tensor.element_size()
         return tensor
 
+    def equal(self, first: str, second: str) -> bool:
+        """Compares two matrices a few rows at a time, so that neither is ever mapped whole."""
+        self._source.fetch([self.files[first], self.files[second]])
+        shape = self._entry(first)[1]
+        if shape != self._entry(second)[1]:
+            return False
+        step = max(1, MAX_MAPPED_BYTES // (4 * shape[1]))
+        blocks = ((slice(start, start + step),) for start in range(0, shape[0], step))
+        same = all(
+            torch.equal(self.read(Piece(first, shape, rows)), self.read(Piece(second, shape, rows)))
+            for rows in blocks
+        )
+        self.unmap()
+        return same
+
     def unmap(self) -> None:
         self._mapped = None
 
@@ -117,11 +134,23 @@ class Shards:
             refuse_lfs_pointer(path)
             return safe_open(str(path), framework="pt")
         except FileNotFoundError:
-            raise CheckpointError(f"The shard {path} is missing. Download it again.") from None
+            raise missing_file(path) from None
         except OSError as error:
             raise CheckpointError(f"Cannot read {path}: {error.strerror or error}.") from None
         except SafetensorError as error:
             raise CheckpointError(f"{path} is truncated or damaged ({error}). Download it again.") from None
+
+
+def _weights_hint(folder: Path) -> str:
+    if any(folder.glob("quant_model*")):
+        return "Quantised weights are not supported: use the model's bfloat16 or float16 release."
+    if any(folder.glob("*.safetensors")):
+        return "Shards need their index: download it too."
+    if pickled := min(
+        (path for end in ("bin", "pt", "pth") for path in folder.glob(f"*.{end}")), default=None
+    ):
+        return f"Pickled weights ({pickled.name}) can run code, so are never loaded. Convert to safetensors."
+    return "Download the weights in safetensors form: pickled ones (.bin) are never loaded."
 
 
 def _read_index(index: Fields) -> dict[str, str]:

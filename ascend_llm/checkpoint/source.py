@@ -1,22 +1,26 @@
-"""Finds a model's files, in a folder or on the Hugging Face Hub."""
+"""Finds a model's files, in a folder or on a hub."""
 
+import contextlib
 import os
 import re
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
+from ascend_llm.checkpoint.fields import read_text
+from ascend_llm.checkpoint.hubs import Repository, repository
 from ascend_llm.errors import CheckpointError
 
 SMALL_FILES = [
     "config.json",
     "generation_config.json",
     "tokenizer.json",
+    "qwen.tiktoken",
     "tokenizer_config.json",
     "special_tokens_map.json",
     "chat_template.jinja",
     "chat_template.json",
+    "additional_chat_templates/*.jinja",
     "model.safetensors.index.json",
 ]
 
@@ -26,7 +30,11 @@ class ModelSource:
     """A hub model's small files come first, so that a model which cannot run costs no large download."""
 
     folder: Path
-    hub_name: str | None = None
+    repository: Repository | None = None
+
+    @property
+    def hub_name(self) -> str | None:
+        return self.repository.name if self.repository else None
 
     @classmethod
     def find(cls, model: str | os.PathLike[str], revision: str | None = None) -> "ModelSource":
@@ -36,48 +44,45 @@ class ModelSource:
             )
         folder = Path(os.path.expanduser(model))
         if os.path.isdir(folder):
-            return cls(folder)
+            return cls(_model_folder(folder, revision))
         if os.path.exists(folder):
             raise CheckpointError(
-                f"{folder} is a file. Pass the folder that holds config.json and the weights."
+                f"{folder} is a file. Pass the folder that holds config.json and the safetensors weights."
             )
         if not isinstance(model, str) or not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", model, re.ASCII):
             raise CheckpointError(
                 f"There is no folder {folder}. Pass a model's folder, or a hub name (owner/name)."
             )
-
-        from huggingface_hub import snapshot_download
-        from huggingface_hub.utils.tqdm import tqdm
-
-        class Silent(tqdm):
-            def __init__(self, *args: object, **kwargs: object) -> None:
-                super().__init__(*args, **{**kwargs, "disable": True})
-
-        with _hub_errors(model):
-            snapshot = snapshot_download(
-                model, revision=revision, allow_patterns=SMALL_FILES, tqdm_class=Silent
-            )
-        return cls(Path(snapshot), model)
+        remote = repository(model, revision)
+        source = cls(remote.open(SMALL_FILES), remote)
+        if not any((source.folder / name).exists() for name in ("tokenizer.json", "qwen.tiktoken")):
+            with contextlib.suppress(CheckpointError):  # token ids need no tokenizer
+                source.fetch(["vocab.json", "merges.txt"])
+        return source
 
     def fetch(self, names: Iterable[str]) -> None:
         """Downloads those of a hub model's files that are not in the cache, with a progress bar."""
-        missing = [name for name in names if not (self.folder / name).exists()]
-        if self.hub_name is None or not missing:
-            return
-        from huggingface_hub import snapshot_download
-
-        with _hub_errors(self.hub_name):
-            snapshot_download(self.hub_name, revision=self.folder.name, allow_patterns=missing)
+        missing = [name for name in names if not os.path.exists(self.folder / name)]
+        if self.repository and missing:
+            self.repository.fetch(self.folder, missing)
 
 
-@contextmanager
-def _hub_errors(name: str) -> Iterator[None]:
-    try:
-        yield
-    except Exception as error:  # the client's own errors and its HTTP library's share no base class
-        reason = str(error).strip().partition("\n")[0] or type(error).__name__
-        raise CheckpointError(
-            f"{name} is not a folder here, and fetching it from the Hugging Face Hub failed: "
-            f"{reason.rstrip('.')}. Check the name, the network (HF_ENDPOINT names a mirror) and, "
-            "for a gated model, `hf auth login`."
-        ) from error
+def _model_folder(folder: Path, revision: str | None) -> Path:
+    if os.path.lexists(folder / "config.json"):
+        return folder
+    if os.path.isdir(folder / "snapshots"):  # a model's entry in a hub cache
+        revision = revision or "main"
+        reference = folder / "refs" / revision
+        snapshot = folder / "snapshots" / (read_text(reference).strip() if reference.is_file() else revision)
+        if snapshot.is_dir():
+            return snapshot
+    hint = "Pass the folder that holds it and the weights."
+    if not os.access(folder, os.R_OK | os.X_OK):
+        raise CheckpointError(f"Cannot read the folder {folder}. Check its permissions.")
+    if inner := min([*folder.glob("*/config.json"), *folder.glob("snapshots/*/config.json")], default=None):
+        hint = f"Did you mean {inner.parent}?"
+    elif (folder / "adapter_config.json").exists():
+        hint = "It holds an adapter: merge that into its base model first."
+    elif any(folder.glob("*.gguf")):
+        hint = "GGUF is not supported: download the model's safetensors release."
+    raise CheckpointError(f"{folder} has no config.json. {hint}")

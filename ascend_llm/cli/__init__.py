@@ -11,12 +11,13 @@ import typer
 
 import ascend_llm
 from ascend_llm.backends.ascend.environment import describe_error, likely_cause
-from ascend_llm.cli import compare, doctor, generate, trace
+from ascend_llm.cli import chat, compare, doctor, generate, trace
 from ascend_llm.cli.terminal import NoteHandler, note
 from ascend_llm.errors import DeviceError, GenerationError, InvalidInputError
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 app.command()(generate.generate)
+app.command()(chat.chat)
 app.command()(compare.compare)
 app.command()(trace.trace)
 app.command()(doctor.doctor)

@@ -1,62 +1,75 @@
 """ascend-llm generate"""
 
-import dataclasses
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated, Any
 
 import typer
 
 import ascend_llm
+from ascend_llm.cli.job_input import open_input
+from ascend_llm.cli.job_output import open_output
 from ascend_llm.cli.options import ENGINE_OPTIONS, SAMPLING_OPTIONS, Model, Options, with_options
+from ascend_llm.cli.requests import RequestOptions, System, TemplateVariables, summary
 from ascend_llm.cli.terminal import note, show
 from ascend_llm.errors import InvalidInputError
 
-if TYPE_CHECKING:
-    from ascend_llm import RequestOutput
+
+def _job_option(flag: str, description: str, metavar: str | None = None) -> Any:
+    return typer.Option(flag, help=description, metavar=metavar, rich_help_panel="Batch job")
 
 
 @with_options(sampling=SAMPLING_OPTIONS, engine=ENGINE_OPTIONS)
 def generate(
     model: Model,
-    prompt: Annotated[str, typer.Argument(help="Your message, or with --raw the text to continue.")],
+    prompt: Annotated[
+        str | None, typer.Argument(help="Your message, or with --raw the text to continue.")
+    ] = None,
     *,
-    system: Annotated[str | None, typer.Option(help="A system message.")] = None,
+    system: System = None,
     raw: Annotated[bool, typer.Option("--raw", help="Do not apply the model's chat template.")] = False,
+    chat_template_kwargs: TemplateVariables = None,
+    input_name: Annotated[
+        str | None,
+        _job_option("--input", "Prompts as text lines, JSON Lines or a JSON array; - is stdin.", "FILE"),
+    ] = None,
+    output_name: Annotated[
+        str | None,
+        _job_option("--output", "JSON Lines in the input's order. An unfinished file is resumed.", "FILE"),
+    ] = None,
+    overwrite: Annotated[bool, _job_option("--overwrite", "Start the output again.")] = False,
+    input_format: Annotated[str | None, _job_option("--input-format", "auto, text, jsonl or json.")] = None,
+    encoding: Annotated[
+        str | None, _job_option("--encoding", "The input's, such as gbk, if not Unicode.")
+    ] = None,
     sampling: Options,
     engine: Options,
 ) -> None:
-    """Stream a model's answer to a prompt."""
-    if not prompt:
+    """Stream a model's answer to a prompt, or answer a file of prompts."""
+    if (prompt is None) == (input_name is None):
+        raise InvalidInputError("Give either a PROMPT or --input FILE.")
+    if input_name is None and (output_name or overwrite or input_format or encoding):
+        raise InvalidInputError("--output, --overwrite, --input-format and --encoding go with --input FILE.")
+    if prompt == "":
         raise InvalidInputError("The prompt is empty. Give it some text.")
-    if raw and system:
-        raise InvalidInputError("--system needs the chat template, so it cannot go with --raw.")
-    ascend_llm.SamplingParams(**sampling)  # refuses bad values before the model loads
+    options = RequestOptions.parse(sampling, system, raw, chat_template_kwargs)
+    if input_name is None:
+        assert prompt is not None
+        _answer(model, engine, options, prompt)
+        return
+
+    from ascend_llm.cli.job import Job
+
+    with (
+        open_input(input_name, input_format or "auto", encoding) as source,
+        open_output(output_name, input_name) as output,
+    ):
+        if not Job(model, engine, options, source, output).run(overwrite=overwrite):
+            raise typer.Exit(1)
+
+
+def _answer(model: str, engine: Options, options: RequestOptions, prompt: str) -> None:
     with ascend_llm.LLM(model, **engine) as llm:
-        params = dataclasses.replace(llm.get_default_sampling_params(), **sampling)
-        if sampling.keys() & {"top_k", "top_p", "min_p"} and "temperature" not in sampling:
-            params.temperature = params.temperature or 1.0  # these would do nothing for a greedy model
-        messages = [{"role": "system", "content": system}] if system else []
-        messages.append({"role": "user", "content": prompt})
-        as_chat = system or (llm.has_chat_template and not raw)
-        for delta in llm.stream(messages if as_chat else prompt, params):
+        for delta in llm.stream(options.text_prompt(llm, prompt), options.params(llm)):
             show(delta.text)
         show("\n")
         assert delta.result is not None
         note(summary(delta.result, llm.backend))
-
-
-def summary(result: "RequestOutput", backend: str) -> str:
-    output, metrics = result.outputs[0], result.metrics
-    parts = [
-        f"{len(result.prompt_token_ids)} prompt tokens in {metrics.first_token_seconds:.2f} s",
-        f"{len(output.token_ids)} new tokens",
-    ]
-    if metrics.steps:
-        parts[-1] += f" at {(len(output.token_ids) - 1) / metrics.decode_seconds:.1f} a second"
-    if metrics.draft_tokens:
-        histogram = " ".join(
-            f"{count}:{steps}" for count, steps in enumerate(metrics.acceptance_histogram) if steps
-        )
-        parts.append(f"{metrics.tokens_per_step:.2f} tokens a step (accepted:steps {histogram})")
-    if output.finish_reason == "length":
-        parts.append("cut at the token limit")
-    return f"[{backend}: {'; '.join(parts)}]"

@@ -61,9 +61,7 @@ def parse_lookahead(text: str) -> LookaheadSetting:
         return None
     numbers = [part.strip() for part in text.split(",")]
     if len(numbers) != 3 or not all(number.isdecimal() for number in numbers):
-        raise InvalidInputError(
-            f"--lookahead must be auto, off or three numbers such as 5,4,5; got {text!r}."
-        )
+        raise InvalidInputError(f"lookahead must be auto, off or three numbers such as 5,4,5; got {text!r}.")
     return LookaheadConfig(*map(int, numbers))
 
 

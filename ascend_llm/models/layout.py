@@ -2,6 +2,7 @@
 
 from collections.abc import Container, Iterator
 from dataclasses import dataclass, field
+from itertools import accumulate
 
 from ascend_llm.checkpoint.shards import Piece
 from ascend_llm.errors import InvalidInputError
@@ -88,13 +89,8 @@ class Layout:
             {role: Piece(f"{prefix}{getattr(names, role)}.weight", (size,)) for role, size in norms.items()}
         )
 
-        query, key_value = self._head_rows(config.num_heads), self._head_rows(config.num_kv_heads)
-        projections = [
-            (prefix + names.query, *query),
-            (prefix + names.key, *key_value),
-            (prefix + names.value, *key_value),
-        ]
-        pieces.matrices["qkv"] = self._by_rows(projections, config.qkv_bias)
+        query = self._head_rows(config.num_heads)
+        pieces.matrices["qkv"] = self._by_rows(self._qkv_modules(prefix), config.qkv_bias)
         pieces.matrices["output"] = self._by_columns(prefix + names.output, *query, config.output_bias)
 
         if moe := config.moe_in(index):
@@ -106,9 +102,26 @@ class Layout:
             pieces.matrices["gate_up"], pieces.matrices["down"] = mlp
         return pieces
 
+    def _qkv_modules(self, prefix: str) -> list[tuple[str, int, slice]]:
+        config, names = self.config, self.names
+        parts = [self._head_rows(n) for n in (config.num_heads, config.num_kv_heads, config.num_kv_heads)]
+        if names.fused_qkv is None:
+            modules = (names.query, names.key, names.value)
+            return [(prefix + name, *part) for name, part in zip(modules, parts, strict=True)]
+        *starts, total = accumulate((size for size, _ in parts), initial=0)
+        return [
+            (prefix + names.fused_qkv, total, slice(start + rows.start, start + rows.stop))
+            for start, (_, rows) in zip(starts, parts, strict=True)
+        ]
+
     def _add_experts(self, pieces: Pieces, prefix: str, moe: MoeConfig) -> None:
         names, hidden, count, size = self.names, self.config.hidden_size, moe.num_experts, moe.expert_size
-        fused = next((form for form in names.fused_experts if prefix + form.gate_up in self._stored), None)
+        stored = (
+            f
+            for f in names.fused_experts
+            if prefix + f.gate_up in self._stored or prefix + f.down in self._stored
+        )
+        fused = next(stored, None)
         router = fused.router if fused else f"{names.router}.weight"
         pieces.matrices["router"] = MatrixPieces([Piece(prefix + router, (count, hidden))])
         gate_up, down = pieces.experts.setdefault("gate_up", []), pieces.experts.setdefault("down", [])

@@ -46,6 +46,14 @@ def read_rope(config: Fields, head_size: int, max_positions: int) -> tuple[Rope,
         fields.values["rope_type"] = config.section("rope_scaling").text("rope_type", "type")
     kind = fields.text("rope_type", "type", default="default")
     base = fields.number("rope_theta", default=config.number("rope_theta", default=10000.0))
+    if base <= 1:
+        raise config.error(f"rope_theta must be above 1, got {base}.")
+    if any(isinstance(value, dict) for value in fields.values.values()):
+        raise config.error(
+            "RoPE settings for each layer type are not supported. Give one set for all layers."
+        )
+    if kind == "default" and fields.number("factor", default=1.0) != 1:
+        raise config.error('the RoPE scaling has a factor but no type. Add one, such as "rope_type": "yarn".')
     if any(source.number("partial_rotary_factor", default=1.0) != 1 for source in (config, fields)):
         raise config.error("partial_rotary_factor is not supported: RoPE must span the whole head.")
     frequencies = base_frequencies(base, head_size)

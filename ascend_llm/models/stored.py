@@ -38,7 +38,13 @@ class StoredModel:
         if layers is not None:
             self.shards.check([piece for index in layers for piece in self.layout.layer(index)])
             return
-        self.shards.check(self._pieces(self.layout))
+        pieces = self._pieces(self.layout)
+        self.shards.check_listed(pieces)
+        self._refuse_unused_tensors()  # before the shards are downloaded
+        self.shards.check(pieces)
+        self._refuse_false_tie()
+
+    def _refuse_unused_tensors(self) -> None:
         names = self.family.names
         whole = Layout(self.config, names, self.shards.files, Rank())
         expected = {piece.name for piece in self._pieces(whole)} | {f"{names.head}.weight"}
@@ -51,6 +57,16 @@ class StoredModel:
                 f"{self.shards.path(unused[0])} holds {unused[0]}{others}, which a "
                 f"{self.config.model_type} model with this config.json does not use, so the result would be "
                 "wrong. Use the config that belongs to these weights, and merge any adapter first."
+            )
+
+    def _refuse_false_tie(self) -> None:
+        """Some fine-tunes train the head apart and leave the flag on. Libraries differ on which one wins."""
+        embedding, head = (f"{name}.weight" for name in (self.family.names.embedding, self.family.names.head))
+        both_stored = {embedding, head} <= self.shards.files.keys()
+        if self.config.tied_embeddings and both_stored and not self.shards.equal(embedding, head):
+            raise self.fields.error(
+                f"tie_word_embeddings is true, but {head} in {self.shards.path(head)} differs from "
+                f"{embedding}. Set it to false to use both."
             )
 
     def dtype(self, layer: int = 0) -> torch.dtype:

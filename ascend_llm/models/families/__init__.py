@@ -1,12 +1,13 @@
 """A family is data: a reader for its config.json, and the names of its tensors."""
 
 from ascend_llm.checkpoint.fields import Fields
-from ascend_llm.models.families import granite_moe, llama, qwen
+from ascend_llm.models.families import granite_moe, llama, qwen, qwen1
 from ascend_llm.models.families.family import Family
 
 FAMILIES = {
     "granitemoe": granite_moe.GRANITE_MOE,
     "llama": llama.LLAMA,
+    "qwen": qwen1.QWEN1,
     "qwen2": qwen.QWEN2,
     "qwen3": qwen.QWEN3,
     "qwen3_moe": qwen.QWEN3_MOE,
@@ -17,6 +18,13 @@ def family_of(config: Fields) -> Family:
     model_type = config.text("model_type")
     if model_type not in FAMILIES:
         raise config.error(f"the model type {model_type!r} is not supported, only {', '.join(FAMILIES)}.")
+    architectures = config.values.get("architectures")
+    if isinstance(architectures, list) and architectures:
+        architecture = str(architectures[0])
+        if not architecture.endswith(("ForCausalLM", "LMHeadModel")):
+            raise config.error(
+                f"the architecture {architecture} does not generate text. Use a causal language model."
+            )
     if config.has("quantization_config"):
         method = config.section("quantization_config").text("quant_method", default="unnamed")
         raise config.error(

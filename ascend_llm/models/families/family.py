@@ -1,3 +1,5 @@
+"""What a family consists of."""
+
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -24,6 +26,7 @@ class TensorNames:
     query: str = "self_attn.q_proj"
     key: str = "self_attn.k_proj"
     value: str = "self_attn.v_proj"
+    fused_qkv: str | None = None  # in place of those three: all query rows, then key, then value
     output: str = "self_attn.o_proj"
     query_norm: str = "self_attn.q_norm"
     key_norm: str = "self_attn.k_norm"
@@ -45,3 +48,6 @@ class TensorNames:
 class Family:
     read_config: Callable[[Fields], ModelConfig]
     names: TensorNames = TensorNames()
+    chat_format: str | None = (
+        None  # for a family without chat templates, unless generation_config.json differs
+    )

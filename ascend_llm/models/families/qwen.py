@@ -10,9 +10,13 @@ from ascend_llm.models.families.llama import read_decoder, read_moe
 
 def _read_full_attention(fields: Fields, default_head_size: int | None = None) -> ModelConfig:
     # Qwen2.5 stores a window size with the switch off.
-    if fields.flag("use_sliding_window"):
+    layer_types = fields.values.get("layer_types")
+    if fields.flag("use_sliding_window") or (
+        isinstance(layer_types, list) and "sliding_attention" in layer_types
+    ):
         raise fields.error(
-            "sliding-window attention is not supported. Use a model with use_sliding_window false."
+            "sliding-window attention (use_sliding_window, layer_types) is not supported. "
+            "Use a model with full attention in every layer."
         )
     return read_decoder(fields, default_head_size)
 

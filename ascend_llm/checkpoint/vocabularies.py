@@ -1,0 +1,140 @@
+"""The files in which models store their tokens, each read by its own library."""
+
+import base64
+import copy
+import unicodedata
+from functools import cached_property
+from pathlib import Path
+from typing import Protocol
+
+import tiktoken
+import tokenizers
+
+from ascend_llm.checkpoint.fields import Fields, read_text
+from ascend_llm.errors import CheckpointError, InvalidInputError
+
+END_OF_TEXT, TURN_START, TURN_END = "<|endoftext|>", "<|im_start|>", "<|im_end|>"
+# qwen.tiktoken holds neither of these. The special tokens' ids follow the file's last one.
+QWEN_SPECIAL_TOKENS = (END_OF_TEXT, TURN_START, TURN_END, *(f"<|extra_{i}|>" for i in range(205)))
+QWEN_PATTERN = (
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*"
+    r"|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
+
+
+class Vocabulary(Protocol):
+    def encode(self, text: str, add_special: bool, split_special: bool) -> list[int]: ...
+
+    def decode(self, token_ids: list[int], skip_special: bool) -> str: ...
+
+    def special_id(self, token: str) -> int | None: ...
+
+
+class JsonVocabulary:
+    """tokenizer.json, or the vocab.json and merges.txt that Qwen2's slow tokenizer saves in its place."""
+
+    def __init__(self, path: Path) -> None:
+        try:
+            whole = path.name == "tokenizer.json"
+            self._tokenizer = tokenizers.Tokenizer.from_str(read_text(path)) if whole else _qwen2_bpe(path)
+        except CheckpointError:
+            raise
+        except Exception as error:  # the library raises nothing narrower
+            raise CheckpointError(f"{path} is not a usable tokenizer ({error}). Download it again.") from None
+        # Settings left over from training would silently cut or pad a prompt.
+        self._tokenizer.no_truncation()
+        self._tokenizer.no_padding()
+        self._add_tokens(Fields.read(path.with_name("tokenizer_config.json"), optional=True))
+
+    def _add_tokens(self, config: Fields) -> None:
+        """Some releases list tokens, such as Qwen2.5's <tool_call>, only in the config."""
+        listed = config.section("added_tokens_decoder")
+        for key in sorted(filter(str.isdecimal, listed.values), key=int):
+            entry = listed.section(key)
+            content, special = entry.text("content"), entry.flag("special")
+            if self.special_id(content) is None:
+                flags = {name: entry.flag(name) for name in ("lstrip", "rstrip", "single_word", "normalized")}
+                self._tokenizer.add_tokens([tokenizers.AddedToken(content, special=special, **flags)])
+                if self.special_id(content) != int(key):
+                    raise config.error(
+                        f"it gives {content!r} the id {key}, but the vocabulary's next is "
+                        f"{self.special_id(content)}. Use the tokenizer files of one release."
+                    )
+
+    @cached_property
+    def _splitting_tokenizer(self) -> tokenizers.Tokenizer:
+        """A copy, because the switch is a state of the tokenizer, which threads share."""
+        tokenizer = copy.deepcopy(self._tokenizer)
+        tokenizer.encode_special_tokens = True
+        return tokenizer
+
+    def encode(self, text: str, add_special: bool, split_special: bool) -> list[int]:
+        tokenizer = self._splitting_tokenizer if split_special else self._tokenizer
+        return list(tokenizer.encode(text, add_special_tokens=add_special).ids)
+
+    def decode(self, token_ids: list[int], skip_special: bool) -> str:
+        return str(self._tokenizer.decode(token_ids, skip_special_tokens=skip_special))
+
+    def special_id(self, token: str) -> int | None:
+        found: int | None = self._tokenizer.token_to_id(token)
+        return found
+
+
+def _qwen2_bpe(vocab_path: Path) -> tokenizers.Tokenizer:
+    lines = read_text(vocab_path.with_name("merges.txt")).splitlines()
+    pairs = (line.split() for line in lines if line.strip() and not line.startswith("#version"))
+    merges = [(first, second) for first, second in pairs]
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE(Fields.read(vocab_path).values, merges))
+    tokenizer.normalizer = tokenizers.normalizers.NFC()
+    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.Sequence(
+        [
+            tokenizers.pre_tokenizers.Split(tokenizers.Regex(QWEN_PATTERN), "isolated"),
+            tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False),
+        ]
+    )
+    tokenizer.decoder = tokenizers.decoders.ByteLevel()
+    return tokenizer
+
+
+class TiktokenVocabulary:
+    """Qwen-1's. It puts no special tokens around a text."""
+
+    def __init__(self, path: Path) -> None:
+        ranks = _read_ranks(path)
+        self._ordinary_count = len(ranks)
+        self._special_ids = {token: i for i, token in enumerate(QWEN_SPECIAL_TOKENS, len(ranks))}
+        self._encoding = tiktoken.Encoding(
+            "qwen", pat_str=QWEN_PATTERN, mergeable_ranks=ranks, special_tokens=self._special_ids
+        )
+
+    def encode(self, text: str, add_special: bool, split_special: bool) -> list[int]:
+        text = unicodedata.normalize("NFC", text)
+        try:
+            if split_special:
+                return self._encoding.encode(text, disallowed_special=())
+            return self._encoding.encode(text, allowed_special="all")
+        except ValueError as error:  # the pattern gives up on a run of about a million spaces
+            raise InvalidInputError(f"The text cannot be tokenized ({error}). Shorten it.") from None
+
+    def decode(self, token_ids: list[int], skip_special: bool) -> str:
+        end = self._ordinary_count if skip_special else self._encoding.n_vocab
+        return self._encoding.decode([token for token in token_ids if token < end], errors="replace")
+
+    def special_id(self, token: str) -> int | None:
+        return self._special_ids.get(token)
+
+
+def _read_ranks(path: Path) -> dict[bytes, int]:
+    """tiktoken's own reader caches a file by its path, and so would miss a change."""
+    ranks = {}
+    for number, line in enumerate(read_text(path).splitlines(), 1):
+        try:
+            if line.strip():
+                token, rank = line.split()
+                ranks[base64.b64decode(token, validate=True)] = int(rank)
+        except ValueError:
+            raise CheckpointError(f"{path} is damaged at line {number}. Download it again.") from None
+    every_byte = all(bytes([byte]) in ranks for byte in range(256))
+    if not every_byte or sorted(ranks.values()) != list(range(len(ranks))):
+        raise CheckpointError(f"{path} is incomplete: some tokens are missing. Download it again.")
+    return ranks

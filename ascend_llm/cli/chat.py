@@ -1,0 +1,160 @@
+"""ascend-llm chat"""
+
+import contextlib
+import io
+import re
+import signal
+import sys
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+import typer
+
+import ascend_llm
+from ascend_llm.cli.options import ENGINE_OPTIONS, SAMPLING_OPTIONS, Model, Options, with_options
+from ascend_llm.cli.requests import RequestOptions, System, TemplateVariables, summary
+from ascend_llm.cli.terminal import note, show
+from ascend_llm.errors import GenerationError, InvalidInputError
+
+if TYPE_CHECKING:
+    from ascend_llm import LLM
+
+HELP = """\
+/clear   forget the conversation
+/undo    forget the last question and its answer
+/exit    leave, as Ctrl-D does
+Ctrl-C stops an answer. End a line with \\ to go on in the next."""
+
+
+@with_options(sampling=SAMPLING_OPTIONS, engine=ENGINE_OPTIONS)
+def chat(
+    model: Model,
+    *,
+    system: System = None,
+    chat_template_kwargs: TemplateVariables = None,
+    sampling: Options,
+    engine: Options,
+) -> None:
+    """Talk with a model in the terminal."""
+    options = RequestOptions.parse(sampling, system, False, chat_template_kwargs)
+    with ascend_llm.LLM(model, **engine) as llm:
+        if not llm.has_chat_template:
+            raise InvalidInputError(
+                f"{model} has no chat template. Use its chat release, or `ascend-llm generate --raw`."
+            )
+        conversation, interactive, failed = Conversation(llm, options), sys.stdin.isatty(), False
+        if interactive:
+            _enable_line_editing()
+            note("/help lists the commands. Ctrl-D leaves.")
+        for text in _messages(interactive):
+            command = text.strip()
+            if command in ("/exit", "/quit"):
+                break
+            if command in ("/clear", "/undo"):
+                del conversation.history[0 if command == "/clear" else -2 :]
+                note(f"[turns kept: {len(conversation.history) // 2}]")
+            elif re.fullmatch(r"/[a-z?]+", command):
+                note(HELP if command in ("/help", "/?") else f"There is no command {command}.\n{HELP}")
+            else:
+                try:
+                    conversation.answer(text, stoppable=interactive)
+                except (InvalidInputError, GenerationError) as error:
+                    note(f"error: {error}")
+                    failed = True
+        if failed and not interactive:
+            raise typer.Exit(1)
+
+
+class Conversation:
+    def __init__(self, llm: "LLM", options: RequestOptions) -> None:
+        self._llm, self._options, self._params = llm, options, options.params(llm)
+        self.history: list[dict[str, str]] = []  # questions and answers by turns
+
+    def answer(self, text: str, *, stoppable: bool) -> None:
+        """A stopped answer stays in the history as far as it was shown. A failed turn leaves no trace."""
+        messages, prompt = self._fit([*self.history, {"role": "user", "content": text}])
+        pieces: list[str] = []
+        result = None
+        with contextlib.closing(self._llm.stream(prompt, self._params)) as stream:
+            if dropped := (len(self.history) + 1 - len(messages)) // 2:
+                note(f"[the context is full; oldest turns dropped: {dropped}]")
+            try:
+                with _interrupts(pieces, stoppable) as interrupts:
+                    for delta in stream:
+                        pieces.append(delta.text)
+                        show(delta.text)
+                        result = delta.result
+                        if interrupts:
+                            break
+            except KeyboardInterrupt:
+                if not stoppable:
+                    raise
+            finally:
+                show("\n")
+        note(summary(result, self._llm.backend) if result else "[stopped]")
+        if pieces:
+            self.history = [*messages, {"role": "assistant", "content": "".join(pieces)}]
+
+    def _fit(self, messages: list[dict[str, str]]) -> tuple[list[dict[str, str]], dict[str, Any]]:
+        """Drops the oldest turns if an answer has too little room. A drop makes the prefix cache useless, so
+        it frees room for several turns."""
+        context = self._llm.max_model_len
+        limit = context - min(self._params.max_tokens or context, max(1, context // 4))
+        target = limit
+        while True:
+            prompt = self._options.chat_prompt(self._llm, messages)
+            if len(prompt["prompt_token_ids"]) <= target or len(messages) == 1:
+                return messages, prompt
+            messages, target = messages[2:], limit * 3 // 4
+
+
+@contextlib.contextmanager
+def _interrupts(pieces: list[str], enabled: bool) -> Iterator[list[int]]:
+    """Once tokens flow, the first Ctrl-C is only noted: breaking into a step costs the engine its cache."""
+    noted: list[int] = []
+
+    def handle(number: int, frame: object) -> None:
+        if noted or not pieces or not enabled:
+            raise KeyboardInterrupt
+        noted.append(number)
+
+    previous = signal.signal(signal.SIGINT, handle)
+    try:
+        yield noted
+    finally:
+        signal.signal(signal.SIGINT, previous)
+
+
+def _enable_line_editing() -> None:
+    with contextlib.suppress(ImportError):  # a Python built without it still has the terminal's own editing
+        import readline
+
+        if "libedit" not in (readline.__doc__ or ""):
+            readline.parse_and_bind("set enable-bracketed-paste on")  # pasted lines are one message
+            readline.parse_and_bind("tab: self-insert")
+
+
+def _messages(interactive: bool) -> Iterator[str]:
+    if isinstance(sys.stdin, io.TextIOWrapper):
+        sys.stdin.reconfigure(errors="surrogateescape")  # the tokenizer then refuses that one message
+    lines: list[str] = []
+    while True:
+        try:
+            line = input(("... " if lines else ">>> ") if interactive else "").lstrip("\ufeff").rstrip("\r")
+        except EOFError:
+            if interactive:
+                note("")
+            elif lines:
+                yield "\n".join(lines)
+            return
+        except KeyboardInterrupt:
+            if not interactive:
+                raise
+            lines = []
+            note("\nCtrl-D or /exit leaves.")
+            continue
+        lines.append(line.removesuffix("\\"))
+        if not line.endswith("\\"):
+            text, lines = "\n".join(lines), []
+            if text.strip():
+                yield text

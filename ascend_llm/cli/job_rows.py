@@ -1,0 +1,143 @@
+"""What a batch job's row means, and what its result looks like."""
+
+import dataclasses
+import difflib
+import json
+from collections.abc import Generator
+from typing import Any
+
+from ascend_llm import LLM, CompletionOutput, LookaheadConfig, RequestOutput, SamplingParams, StreamDelta
+from ascend_llm.cli.options import parse_lookahead
+from ascend_llm.cli.requests import RequestOptions
+from ascend_llm.engine.outputs import TokenLogprobs
+from ascend_llm.errors import InvalidInputError
+
+PROMPT_KEYS = ("prompt", "messages", "prompt_token_ids")
+CHAT_KEYS = ("tools", "chat_template_kwargs")
+PARAMETERS = tuple(field.name for field in dataclasses.fields(SamplingParams))
+ALIASES = {"max_new_tokens": "max_tokens", "max_completion_tokens": "max_tokens"}
+KNOWN_KEYS = (*PROMPT_KEYS, *CHAT_KEYS, *PARAMETERS, *ALIASES, "id", "system", "raw", "sampling_params")
+LOWEST_LOGPROB = -9999.0  # JSON has no -inf
+
+
+def copied_fields(value: object) -> dict[str, Any]:
+    """What passes from a row to its result. Keys that mean nothing here go under "extra"."""
+    if not isinstance(value, dict):
+        value = {"messages" if isinstance(value, list) else "prompt": value}
+    copied = {key: value[key] for key in ("id", "prompt", "messages") if value.get(key) is not None}
+    if extra := {key: item for key, item in value.items() if key not in KNOWN_KEYS}:
+        copied["extra"] = extra
+    return dict(json.loads(json.dumps(copied), parse_constant=lambda name: None))  # 1e999 is read as inf
+
+
+def describe_unknown(key: str) -> str:
+    close = difflib.get_close_matches(key.lower(), KNOWN_KEYS, 1, 0.8)
+    hint = f" Did you mean {close[0]!r}?" if close else ""
+    return f'the key {key!r:.60} has no effect, and is copied to "extra".{hint}'
+
+
+def start_row(llm: LLM, value: object, options: RequestOptions) -> Generator[StreamDelta, None, None]:
+    fields = _fields(value)
+    if not isinstance(fields.get("raw", False), bool):
+        raise InvalidInputError(f"raw must be true or false, got {fields['raw']!r:.60}.")
+    for key, kind, wanted in (
+        ("system", str, "text"),
+        ("prompt", str, "text"),
+        ("chat_template_kwargs", dict, "an object"),
+    ):
+        if key in fields and not isinstance(fields[key], kind):
+            raise InvalidInputError(f"{key} must be {wanted}, got {fields[key]!r:.60}.")
+    raw = fields.get("raw", options.raw)
+    if raw and "prompt" in fields and (chat_only := fields.keys() & {"system", *CHAT_KEYS}):
+        raise InvalidInputError(f"{min(chat_only)} needs the chat template, so it cannot go with raw.")
+    options = RequestOptions(
+        sampling=options.sampling | _parameters(fields),
+        system=fields.get("system", options.system),
+        raw=raw,
+        template_variables=options.template_variables | fields.get("chat_template_kwargs", {}),
+        tools=fields.get("tools"),
+    )
+    if "prompt" in fields:
+        prompt = options.text_prompt(llm, fields["prompt"])
+    elif "messages" in fields:
+        prompt = options.chat_prompt(llm, fields["messages"])
+    else:
+        prompt = {"prompt_token_ids": fields["prompt_token_ids"]}
+    return llm.stream(prompt, options.params(llm))
+
+
+def _fields(value: object) -> dict[str, Any]:
+    """A null counts as a missing key, because tables are exported with every column in every row."""
+    if isinstance(value, str | list):
+        return {"prompt" if isinstance(value, str) else "messages": value}
+    if not isinstance(value, dict):
+        raise InvalidInputError(f'A row must be text or an object such as {{"prompt": "Hi"}}, got {value!r}.')
+    fields = {key: item for key, item in value.items() if item is not None or key == "lookahead"}
+    if sum(key in fields for key in PROMPT_KEYS) != 1:
+        raise InvalidInputError(
+            f"A row needs exactly one of {', '.join(PROMPT_KEYS)}; this one has {list(fields)!r:.100}."
+        )
+    return fields
+
+
+def _parameters(fields: dict[str, Any]) -> dict[str, Any]:
+    nested = fields.get("sampling_params", {})
+    if not isinstance(nested, dict):
+        raise InvalidInputError(f"sampling_params must be an object, got {nested!r:.60}.")
+    if unknown := nested.keys() - {*PARAMETERS, *ALIASES}:
+        raise InvalidInputError(f"sampling_params has no {min(unknown)!r:.60}, only {', '.join(PARAMETERS)}.")
+    chosen = {}
+    for key, item in (fields | nested).items():
+        name = ALIASES.get(key, key)
+        if name == "lookahead":
+            chosen[name] = _lookahead(item)
+        elif name in PARAMETERS and item is not None:
+            # A column of integers with gaps is exported as floats.
+            chosen[name] = int(item) if isinstance(item, float) and item.is_integer() else item
+    if chosen.get("output_logits"):
+        raise InvalidInputError(
+            "output_logits is too large for JSON. Ask for logprobs, or use the Python API."
+        )
+    return chosen
+
+
+def _lookahead(value: object) -> object:
+    if value is None or isinstance(value, bool):
+        return "auto" if value else None
+    if isinstance(value, str):
+        return parse_lookahead(value)
+    if isinstance(value, list) and len(value) == 3:
+        return LookaheadConfig(*value)
+    if isinstance(value, dict) and value.keys() == {"window", "ngram", "guesses"}:
+        return LookaheadConfig(**value)
+    raise InvalidInputError(
+        f'lookahead must be "auto", "off" or [window, ngram, guesses], got {value!r:.60}.'
+    )
+
+
+def result_fields(result: RequestOutput) -> dict[str, Any]:
+    first, *others = map(_completion_fields, result.outputs)
+    fields = {"prompt_tokens": len(result.prompt_token_ids), **first}
+    if others:
+        fields["outputs"] = [first, *others]
+    if result.prompt_logprobs is not None:
+        fields["prompt_logprobs"] = [entry and _logprob_fields(entry) for entry in result.prompt_logprobs]
+    return fields
+
+
+def _completion_fields(output: CompletionOutput) -> dict[str, Any]:
+    fields: dict[str, Any] = {
+        "text": output.text,
+        "finish_reason": output.finish_reason,
+        "token_ids": output.token_ids,
+    }
+    if output.logprobs is not None:
+        fields["logprobs"] = list(map(_logprob_fields, output.logprobs))
+    return fields
+
+
+def _logprob_fields(entry: TokenLogprobs) -> list[dict[str, Any]]:
+    return [
+        {"token_id": token, "logprob": max(score.logprob, LOWEST_LOGPROB), "rank": score.rank}
+        for token, score in entry.items()
+    ]

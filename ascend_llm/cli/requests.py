@@ -1,0 +1,94 @@
+"""How the commands turn a user's text and options into a request."""
+
+import dataclasses
+import json
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+import ascend_llm
+from ascend_llm.cli.options import Options
+from ascend_llm.errors import InvalidInputError
+
+if TYPE_CHECKING:
+    from ascend_llm import LLM, RequestOutput, SamplingParams
+
+System = Annotated[str | None, typer.Option(help="A system message.")]
+TemplateVariables = Annotated[
+    str | None,
+    typer.Option(metavar="JSON", help="""For the chat template, such as '{"enable_thinking": false}'."""),
+]
+
+
+@dataclass(frozen=True)
+class RequestOptions:
+    sampling: Options
+    system: str | None = None
+    raw: bool = False
+    template_variables: dict[str, Any] = field(default_factory=dict)
+    tools: Any = None
+
+    @classmethod
+    def parse(
+        cls, sampling: Options, system: str | None, raw: bool, variables: str | None
+    ) -> "RequestOptions":
+        """Refuses bad values before the model loads."""
+        if raw and (system or variables):
+            option = "--system" if system else "--chat-template-kwargs"
+            raise InvalidInputError(f"{option} needs the chat template, so it cannot go with --raw.")
+        try:
+            parsed = json.loads(variables or "{}")
+        except (ValueError, RecursionError):
+            parsed = None
+        if not isinstance(parsed, dict):
+            raise InvalidInputError(
+                f"""--chat-template-kwargs must be a JSON object such as '{{"enable_thinking": false}}', """
+                f"got {variables!r:.60}."
+            )
+        ascend_llm.SamplingParams(**sampling)
+        return cls(sampling, system, raw, parsed)
+
+    def params(self, llm: "LLM") -> "SamplingParams":
+        params = dataclasses.replace(llm.get_default_sampling_params(), **self.sampling)
+        narrows = params.top_k > 1 or params.top_p < 1 or params.min_p > 0
+        if (
+            narrows
+            and self.sampling.keys() & {"top_k", "top_p", "min_p"}
+            and "temperature" not in self.sampling
+        ):
+            params.temperature = params.temperature or 1.0  # these would do nothing for a greedy model
+        return params
+
+    def text_prompt(self, llm: "LLM", text: str) -> dict[str, Any]:
+        """The user's message if the model can chat, and else the text to continue."""
+        if not text:
+            raise InvalidInputError("The prompt is empty. Give it some text.")
+        if self.raw or not (llm.has_chat_template or self.system or self.tools):
+            return {"prompt": text}
+        return self.chat_prompt(llm, [{"role": "user", "content": text}])
+
+    def chat_prompt(self, llm: "LLM", messages: Any) -> dict[str, Any]:
+        first = messages[0] if isinstance(messages, list) and messages else None
+        if self.system and isinstance(first, dict) and first.get("role") != "system":
+            messages = [{"role": "system", "content": self.system}, *messages]
+        return llm.chat_prompt(messages, tools=self.tools, chat_template_kwargs=self.template_variables)
+
+
+def summary(result: "RequestOutput", backend: str) -> str:
+    output, metrics = result.outputs[0], result.metrics
+    cached = f" ({result.num_cached_tokens} cached)" if result.num_cached_tokens else ""
+    parts = [
+        f"{len(result.prompt_token_ids)} prompt tokens{cached} in {metrics.first_token_seconds:.2f} s",
+        f"{len(output.token_ids)} new tokens",
+    ]
+    if metrics.steps:
+        parts[-1] += f" at {(len(output.token_ids) - 1) / metrics.decode_seconds:.1f} a second"
+    if metrics.draft_tokens:
+        histogram = " ".join(
+            f"{count}:{steps}" for count, steps in enumerate(metrics.acceptance_histogram) if steps
+        )
+        parts.append(f"{metrics.tokens_per_step:.2f} tokens a step (accepted:steps {histogram})")
+    if output.finish_reason == "length":
+        parts.append("cut at the token limit")
+    return f"[{backend}: {'; '.join(parts)}]"
