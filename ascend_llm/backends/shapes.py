@@ -1,9 +1,11 @@
+"""What a backend may know of a model."""
+
 from dataclasses import dataclass
 
 
 @dataclass(frozen=True)
 class OperatorShapes:
-    """The sizes at which a model calls a backend. Device operators can be right at one and wrong at another."""
+    """The sizes at which a model calls a backend. An operator can be right at one and wrong at another."""
 
     hidden_size: int
     heads: int

@@ -37,3 +37,10 @@ class KeptResult:
         with contextlib.suppress(OSError, InvalidInputError):  # a read-only home is no reason to fail
             self.path.parent.mkdir(parents=True, exist_ok=True)
             write_whole(self.path, json.dumps({"version": FORMAT_VERSION, "key": self._key, "value": value}))
+
+    def settle(self, value: Any) -> Any:
+        """Keeps `value` unless another process has kept its own meanwhile, and returns the one that holds."""
+        if (earlier := self.read()) is not None:
+            return earlier
+        self.write(value)
+        return value

@@ -57,7 +57,8 @@ def _print(report: diagnosis.Diagnosis) -> None:
     for device in report.devices:
         state = "unusable"
         if not device["error"]:
-            state = f"{device['chip']}, {device['free_bytes'] / 2**30:.1f} of {device['total_bytes'] / 2**30:.1f} GiB free"
+            free, total = device["free_bytes"] / 2**30, device["total_bytes"] / 2**30
+            state = f"{device['chip']}, {free:.1f} of {total:.1f} GiB free"
         rows.append((f"npu:{device['index']}", state))
     if not report.devices:
         rows.append(("npu", 'none, so backend="auto" uses the CPU' if report.passed else "none usable"))

@@ -1,29 +1,51 @@
-"""The loop: schedule, run one step, sample, append."""
+"""The loop: schedule, draft, run one step, sample, accept."""
 
+import contextlib
 import dataclasses
 import logging
 import random
 import threading
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from operator import attrgetter
+from typing import NamedTuple
 
 import torch
 
 from ascend_llm.backends.sampling import NOT_FINITE, Sampled
 from ascend_llm.checkpoint.tokenizer import Tokenizer
+from ascend_llm.engine.calibration import step_costs
 from ascend_llm.engine.config import EngineConfig
-from ascend_llm.engine.outputs import Logprob, TokenLogprobs
+from ascend_llm.engine.drafting import plan_drafts
+from ascend_llm.engine.graphs import GraphRunner
+from ascend_llm.engine.outputs import FinishReason, Logprob, TokenLogprobs
 from ascend_llm.engine.pages import PagePool
 from ascend_llm.engine.params import SamplingParams
 from ascend_llm.engine.request import Completion, Request
 from ascend_llm.engine.runners import EagerRunner, RecordingRunner
 from ascend_llm.engine.sampling import SamplingRows
 from ascend_llm.engine.scheduler import Scheduler
-from ascend_llm.engine.steps import Segment
+from ascend_llm.engine.steps import Segment, slots_of
 from ascend_llm.engine.text import OutputText
 from ascend_llm.errors import InvalidInputError
+from ascend_llm.lookahead.budget import Budget
+from ascend_llm.lookahead.tree import ROOT, DraftTree
 from ascend_llm.models.decoder import Decoder
 
 logger = logging.getLogger(__name__)
+
+IDLE_HOST_CACHE_BYTES = 256 << 20  # on the CPU, cached prefixes may make the process grow by this much
+
+
+class Work(NamedTuple):
+    """A completion's part in a step."""
+
+    completion: Completion
+    computed: int  # of its uncached tokens
+    tree: DraftTree | None
+
+    @property
+    def branches(self) -> bool:
+        return self.tree is not None and not self.tree.is_chain
 
 
 class Engine:
@@ -32,17 +54,27 @@ class Engine:
     def __init__(
         self, decoder: Decoder, config: EngineConfig, tokenizer: Tokenizer | None, end_tokens: frozenset[int]
     ) -> None:
-        self.backend, self.model = decoder.backend, decoder.config
-        self.tokenizer, self.end_tokens = tokenizer, end_tokens
-        pages, self.max_model_len = config.size_cache(decoder)
-        self.pages = PagePool(pages, self.backend.page_size)
-        self.scheduler = Scheduler(self.pages, config.max_num_seqs, config.max_num_batched_tokens)
-        replays = self.backend.can_capture() and not config.enforce_eager
-        self.runner = (RecordingRunner if replays else EagerRunner)(decoder, pages)
+        self.decoder, self.backend, self.model = decoder, decoder.backend, decoder.config
+        self.config, self.tokenizer, self.end_tokens = config, tokenizer, end_tokens
+        on_host, page_size = self.backend.device.type == "cpu", self.backend.page_size
+        replays = not config.enforce_eager and self.backend.can_capture()
+        # A recording with the same bits at any size needs no padding.
+        runner = (
+            (RecordingRunner if self.backend.batch_invariant else GraphRunner) if replays else EagerRunner
+        )
+        pages, self.max_model_len = config.size_cache(decoder, graphs=runner is GraphRunner)
+        most_idle = IDLE_HOST_CACHE_BYTES // (decoder.kv_bytes_per_token * page_size) if on_host else None
+        self.pages = PagePool(pages, page_size, most_idle)
+        self.scheduler = Scheduler(self.pages, config)
+        self.runner = runner(decoder, pages)
         self._seeds = random.Random(config.seed)
         self._lock = threading.Lock()
         self._half_updated: Completion | None = None
         self._warm_up()
+        self.budget: Budget | None = None
+        max_tokens = config.max_num_batched_tokens
+        if config.lookahead == "auto" and (costs := step_costs(self.runner, self.max_model_len, max_tokens)):
+            self.budget = Budget(costs, self.runner.step_size, max_tokens)
 
     def prepare(self, prompt: str | None, token_ids: list[int], params: SamplingParams) -> list[Completion]:
         """Checks a request and returns its completions, not yet submitted."""
@@ -58,6 +90,7 @@ class Engine:
                 () if params.ignore_eos else self.end_tokens
             ),
             max_length=min(self.max_model_len, len(token_ids) + (params.max_tokens or self.max_model_len)),
+            lookahead=self.config.request_lookahead(params.lookahead),
         )
         return [Completion(request, index, self._new_text(request)) for index in range(params.n)]
 
@@ -73,6 +106,13 @@ class Engine:
                 self.scheduler.drop_finished()
             finally:
                 self._lock.release()
+
+    @contextlib.contextmanager
+    def exclusive(self) -> Iterator[None]:
+        """For other users of the decoder: no step runs meanwhile."""
+        with self._lock:
+            self.backend.activate()
+            yield
 
     def advance(self) -> None:
         """Runs one step, or waits a moment for the thread that is running one."""
@@ -94,54 +134,94 @@ class Engine:
         chosen = self.scheduler.schedule()
         if not chosen:
             return
+        self.backend.activate()
+        trees = plan_drafts(chosen, self.pages, self.budget)
+        works = sorted((Work(c, count, trees.get(c)) for c, count in chosen), key=attrgetter("branches"))
         rows = SamplingRows(self.model.vocab_size)
-        segments = [self._segment(completion, count, rows) for completion, count in chosen]
+        segments = [self._segment(work, rows) for work in works]
         logits = self.runner.run(segments)
         sampled = self.backend.sample(logits, rows.batch()) if len(logits) else Sampled([], [], None, None)
-        first_row = 0
-        for (completion, _), segment in zip(chosen, segments, strict=True):
-            if not completion.finish_reason:
-                self._half_updated = completion
-                self._accept(completion, segment, sampled, first_row)
-                self._half_updated = None
-            first_row += segment.logit_count
+
+        first_row, moves = 0, list[tuple[int, int]]()
+        for (completion, count, tree), segment in zip(works, segments, strict=True):
+            own_rows = range(first_row, first_row + segment.logit_count)
+            self._half_updated = completion
+            if tree is None:
+                self._accept(completion, count, sampled, own_rows)
+            else:
+                moves += self._accept_draft(completion, tree, sampled, own_rows)
+            self._half_updated = None
+            first_row = own_rows.stop
+        if moves:
+            sources, targets = zip(*moves, strict=True)
+            self.backend.move_kv(self.runner.caches, sources, targets)
         self.scheduler.drop_finished()
 
-    def _segment(self, completion: Completion, count: int, rows: SamplingRows) -> Segment:
-        start, end = completion.cached, completion.cached + count
-        wanted = range(max(start, completion.first_logits_position), end)
+    def _segment(self, work: Work, rows: SamplingRows) -> Segment:
+        completion, count, tree = work
+        start, pages, rope = completion.cached, completion.pages, completion.request.rope
+        if tree is not None:
+            for path in tree.paths():
+                rows.add_draw(completion, path)
+            offsets, mask = (tree.offsets, tree.mask()) if work.branches else (None, None)
+            return Segment(tree.tokens, start, pages, rope, len(tree), offsets, mask)
+        wanted = range(max(start, completion.first_logits_position), start + count)
         for position in wanted:
             if position + 1 < len(completion.tokens):
                 rows.add_prompt_token(completion, completion.tokens[position + 1])
             else:
                 rows.add_draw(completion)
-        return Segment(
-            completion.tokens[start:end], start, completion.pages, completion.request.rope, len(wanted)
-        )
+        return Segment(completion.tokens[start : start + count], start, pages, rope, len(wanted))
 
-    def _accept(self, completion: Completion, segment: Segment, sampled: Sampled, first_row: int) -> None:
-        params = completion.params
-        completion.cached += len(segment.tokens)
-        for row, position in enumerate(
-            range(completion.cached - segment.logit_count, completion.cached), first_row
-        ):
-            token = sampled.tokens[row]
-            if token == NOT_FINITE:
-                self._fail_not_finite(completion, position)
+    def _accept(self, completion: Completion, count: int, sampled: Sampled, rows: range) -> None:
+        completion.cached += count
+        for position, row in enumerate(rows, completion.cached - len(rows)):
+            if completion.finish_reason:
                 return
-            if position + 1 < len(completion.tokens):
+            if sampled.tokens[row] == NOT_FINITE:
+                self._fail_not_finite(completion, position)
+            elif position + 1 < len(completion.tokens):
                 assert completion.prompt_logprobs is not None
-                given = completion.tokens[position + 1]
-                completion.prompt_logprobs.append(
-                    self._logprobs(sampled, row, given, params.prompt_logprobs or 0)
-                )
-                continue
-            if params.logprobs is not None:
-                completion.logprobs.append(self._logprobs(sampled, row, token, params.logprobs))
-            if params.output_logits:
-                assert sampled.logits is not None
-                completion.logits.append(sampled.logits[row].copy())
-            completion.report(completion.append(token))
+                given, top = completion.tokens[position + 1], completion.params.prompt_logprobs or 0
+                completion.prompt_logprobs.append(self._logprobs(sampled, row, given, top))
+            else:
+                completion.report(self._emit(completion, sampled, row))
+
+    def _accept_draft(
+        self, completion: Completion, tree: DraftTree, sampled: Sampled, rows: range
+    ) -> list[tuple[int, int]]:
+        """Returns the slots to copy, from and to, so that the accepted nodes follow the root."""
+        drafter, predicted = completion.drafter, sampled.tokens[rows.start : rows.stop]
+        if completion.finish_reason or drafter is None:
+            return []
+        if NOT_FINITE in predicted:
+            # A wrong guess may be the cause, and must not end the request: it starts over without drafts.
+            completion.drafter = None
+            self._discard_cache(completion)
+            return []
+        accepted = tree.verify(predicted, completion.request.end_tokens, drafter.max_moves)
+        drafter.learn(tree, accepted, sampled.argmax[rows.start : rows.stop])
+        root_place, finish_reason = completion.cached, None
+        for node in (ROOT, *accepted):
+            completion.cached += 1
+            if finish_reason := self._emit(completion, sampled, rows[node]):
+                break
+        completion.metrics.draft_tokens += len(tree) - 1
+        completion.report(finish_reason)
+        sources = slots_of(completion.pages, [root_place + node for node in accepted], self.pages.page_size)
+        targets = slots_of(completion.pages, range(root_place + 1, completion.cached), self.pages.page_size)
+        return [
+            (source, target) for source, target in zip(sources, targets, strict=False) if source != target
+        ]
+
+    def _emit(self, completion: Completion, sampled: Sampled, row: int) -> FinishReason | None:
+        params, token = completion.params, sampled.tokens[row]
+        if params.logprobs is not None:
+            completion.logprobs.append(self._logprobs(sampled, row, token, params.logprobs))
+        if params.output_logits:
+            assert sampled.logits is not None
+            completion.logits.append(sampled.logits[row].copy())
+        return completion.append(token)
 
     def _logprobs(self, sampled: Sampled, row: int, token: int, top: int) -> TokenLogprobs:
         assert sampled.scores is not None
@@ -162,11 +242,17 @@ class Engine:
             'float16 overflows easily: try dtype="bfloat16". ' if self.backend.dtype == torch.float16 else ""
         )
         message = (
-            f"The logits at position {position} are not finite. {overflow}Check the weights for NaN or Inf."
+            f"The logits at position {position} are not finite. {overflow}"
+            "`ascend-llm compare` finds the layer where that starts."
         )
         logger.error("A request ended early. %s", message)
-        self.backend.clear_pages(self.runner.caches, completion.pages)
+        self._discard_cache(completion)
         completion.fail(message)
+
+    def _discard_cache(self, completion: Completion) -> None:
+        completion.cached = 0
+        if unshared := self.pages.discard(completion.pages):
+            self.backend.clear_pages(self.runner.caches, unshared)
 
     def _check(self, token_ids: list[int], params: SamplingParams) -> None:
         if not token_ids:
@@ -198,6 +284,7 @@ class Engine:
 
     def _warm_up(self) -> None:
         """A short prefill and a decode step, so that the first request does not pay for first calls."""
-        for tokens in ([0, 0], [0]):
-            self.runner.run([Segment(tokens, 0, [0], self.model.rope_for(len(tokens)), logit_count=1)])
+        tokens = [token % self.model.vocab_size for token in range(3)]
+        for cached, new in ((0, tokens[:2]), (2, tokens[2:])):
+            self.runner.run([Segment(new, cached, [0], self.model.rope_for(2), logit_count=1)])
         self.backend.clear_pages(self.runner.caches, [0])

@@ -1,12 +1,12 @@
 """Replays decode and verification steps on a device, padded to a few shapes."""
 
-import functools
 import logging
 import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from ascend_llm.backends.interface import Graph
@@ -29,12 +29,18 @@ class Bucket(NamedTuple):
     pages: int
 
 
+def _padded_queries(longest: int) -> int:
+    return 1 if longest == 1 else max(4, next_power_of_two(longest))
+
+
 class GraphRunner(EagerRunner):
     """A bucket is captured when it is first needed, and its first replay is compared with an eager run.
 
     Padding tokens write to spare pages that nobody reads, and read a blank page that nobody writes. So
     they cannot carry one request's NaN to another.
     """
+
+    replays = True
 
     def __init__(self, decoder: Decoder, pages: int) -> None:
         size = decoder.backend.page_size
@@ -44,12 +50,21 @@ class GraphRunner(EagerRunner):
         self._pages = pages
         self.backend.clear_pages(self.caches, [self._blank_page])
         self._graphs: dict[Bucket, tuple[StepBuffers, Graph]] = {}
+        # One place for all results, or each graph would pin its own in the pool.
+        self._logits = torch.empty(
+            MAX_TOKENS, decoder.config.vocab_size, dtype=torch.float32, device=self.backend.device
+        )
         self._enabled = True
         self._hang: DeviceError | None = None
 
     @staticmethod
     def spare_pages(page_size: int) -> int:
         return 1 + math.ceil(MAX_TOKENS / page_size)
+
+    def step_size(self, sequences: int, longest: int, tokens: int) -> int:
+        padded = next_power_of_two(sequences) * _padded_queries(longest)
+        # A step past the largest graph also pays for its launches, so it counts as no less than padded.
+        return padded if self._enabled else tokens
 
     def run(self, segments: Sequence[Segment]) -> Tensor:
         if self._hang:
@@ -83,11 +98,8 @@ class GraphRunner(EagerRunner):
     def _bucket_for(self, segments: Sequence[Segment]) -> Bucket | None:
         if any(not segment.cached or segment.logit_count != len(segment.tokens) for segment in segments):
             return None  # a prefill
-        longest = max(len(segment.tokens) for segment in segments)
-        sequences, queries = (
-            next_power_of_two(len(segments)),
-            1 if longest == 1 else max(4, next_power_of_two(longest)),
-        )
+        sequences = next_power_of_two(len(segments))
+        queries = _padded_queries(max(len(segment.tokens) for segment in segments))
         pages = [math.ceil((segment.cached + queries) / self.backend.page_size) for segment in segments]
         # The vendor's attention wants no more pages named, repeats included, than the cache has.
         named = sum(pages) + (sequences - len(segments)) * math.ceil(queries / self.backend.page_size)
@@ -129,7 +141,8 @@ class GraphRunner(EagerRunner):
 
         # Capturing padding alone gives the first replay other lengths, so its check covers their update.
         blank_step = buffers.fill(self._pad([], bucket))
-        graph, _ = self.backend.capture(functools.partial(self.decoder.forward, blank_step, self.caches))
+        decoder, caches, result = self.decoder, self.caches, self._logits[: shape.tokens]
+        graph, _ = self.backend.capture(lambda: result.copy_(decoder.forward(blank_step, caches)))
         step = buffers.fill(padded, logit_rows)
         replayed = graph.replay(step).nan_to_num(0, 0, 0)
         logits = self.decoder.forward(step, self.caches)

@@ -16,8 +16,12 @@ from ascend_llm.engine.outputs import (
     StreamDelta,
     TokenLogprobs,
 )
+from ascend_llm.engine.pages import PageList
 from ascend_llm.engine.params import SamplingParams
+from ascend_llm.engine.penalties import TokenCounts
 from ascend_llm.engine.text import OutputText
+from ascend_llm.lookahead.config import LookaheadConfig, LookaheadSetting
+from ascend_llm.lookahead.drafters import AutoDrafter, FixedDrafter
 from ascend_llm.models.rope import Rope
 
 
@@ -30,6 +34,7 @@ class Request:
     rope: Rope
     end_tokens: frozenset[int]
     max_length: int  # of prompt and output together
+    lookahead: LookaheadSetting
     deltas: deque[StreamDelta] | None = None  # filled only for a stream
     arrival: float = field(default_factory=time.perf_counter)
 
@@ -43,7 +48,18 @@ class Completion:
         self.tokens = list(request.prompt_token_ids)
         self.prompt_length = len(self.tokens)
         self.cached = 0  # tokens whose keys and values are in `pages`
-        self.pages: list[int] = []
+        self.pages = PageList(request.rope)
+        self.reused_tokens = 0
+        self.drafter: AutoDrafter | FixedDrafter | None = None
+        self.step_tokens = 1  # its sure share of a step
+        if isinstance(request.lookahead, LookaheadConfig):
+            self.drafter = FixedDrafter(request.lookahead, self.tokens)
+            self.step_tokens = request.lookahead.max_tokens_per_step
+        elif request.lookahead:
+            self.drafter = AutoDrafter(self.tokens)
+        params = request.params
+        penalized = params.repetition_penalty != 1 or params.presence_penalty or params.frequency_penalty
+        self.token_counts = TokenCounts(params, self.tokens, self.prompt_length) if penalized else None
         self.finish_reason: FinishReason | None = None
         self.stop_reason: int | str | None = None
         self.error: str | None = None
@@ -61,6 +77,15 @@ class Completion:
     @property
     def uncached(self) -> int:
         return len(self.tokens) - self.cached
+
+    @property
+    def is_decoding(self) -> bool:
+        return self.prompt_length <= self.cached == len(self.tokens) - 1
+
+    @property
+    def draft_depth(self) -> int:
+        """How many tokens it may emit after the next one."""
+        return self.request.max_length - len(self.tokens) - 1
 
     @property
     def first_logits_position(self) -> int:
@@ -88,6 +113,9 @@ class Completion:
             self.metrics.first_token_seconds = elapsed
         elif self.generated > start:
             self.metrics.steps += 1
+            histogram, accepted = self.metrics.acceptance_histogram, self.generated - start - 1
+            histogram += [0] * (accepted + 1 - len(histogram))
+            histogram[accepted] += 1
             self.metrics.decode_seconds = elapsed - self.metrics.first_token_seconds
         if self.request.deltas is not None:
             text = self.text.release(final=finish_reason is not None) if self.text else ""
@@ -96,6 +124,10 @@ class Completion:
             self.request.deltas.append(StreamDelta(self.index, text, tokens, logprobs, finish_reason))
         if finish_reason:
             self.finish_reason = finish_reason
+
+    def drop_working_state(self) -> None:
+        """A call keeps its finished completions until the last one ends."""
+        self.drafter = self.token_counts = None
 
     def fail(self, error: str) -> None:
         self.error = error
@@ -119,6 +151,7 @@ class Completion:
 def request_output(completions: list[Completion]) -> RequestOutput:
     first = completions[0]
     outputs = [completion.output() for completion in completions]
+    prompt, token_ids = first.request.prompt, first.request.prompt_token_ids
     return RequestOutput(
-        first.request.prompt, first.request.prompt_token_ids, first.prompt_logprobs, outputs, first.metrics
+        prompt, token_ids, first.prompt_logprobs, outputs, first.metrics, first.reused_tokens
     )

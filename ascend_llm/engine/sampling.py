@@ -1,7 +1,6 @@
 """Describes each row of logits to the backend's sampler."""
 
 import hashlib
-from collections import Counter
 from collections.abc import Sequence
 
 import numpy as np
@@ -39,8 +38,8 @@ class SamplingRows:
     def add_draw(self, completion: Completion, draft: Sequence[int] = ()) -> None:
         """For the token that follows the completion's own and then `draft`."""
         params = completion.params
-        if params.repetition_penalty != 1 or params.presence_penalty or params.frequency_penalty:
-            self._penalties.append(_penalties(completion, draft, len(self._settings)))
+        if completion.token_counts:
+            self._penalties.append(completion.token_counts.penalties(draft, len(self._settings)))
         if params.temperature < COLDEST or params.top_k == 1:
             self._settings.append(GREEDY)
         else:
@@ -67,27 +66,3 @@ class SamplingRows:
             np.array(self._given_tokens, np.int32) if max(self._given_tokens) >= 0 else None,
             self._return_logits,
         )
-
-
-def _penalties(completion: Completion, draft: Sequence[int], row: int) -> Penalties:
-    params = completion.params
-    repeated: set[int] = set()
-    if params.repetition_penalty != 1:
-        start = -(params.repetition_window or 0)
-        repeated = set([*completion.tokens[start:], *draft][start:])
-    counts: Counter[int] = Counter()
-    if params.presence_penalty or params.frequency_penalty:
-        counts.update([*completion.tokens[completion.prompt_length :], *draft])
-    tokens = list(repeated | counts.keys())
-    amounts = [
-        (
-            params.repetition_penalty if token in repeated else 1.0,
-            params.presence_penalty + params.frequency_penalty * counts[token] if token in counts else 0.0,
-        )
-        for token in tokens
-    ]
-    return Penalties(
-        np.full(len(tokens), row, np.int32),
-        np.array(tokens, np.int32),
-        np.array(amounts, np.float32).reshape(-1, 2),
-    )

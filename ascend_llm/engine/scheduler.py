@@ -2,7 +2,8 @@
 
 from collections import deque
 
-from ascend_llm.engine.pages import PagePool
+from ascend_llm.engine.config import EngineConfig
+from ascend_llm.engine.pages import PageList, PagePool
 from ascend_llm.engine.request import Completion
 
 
@@ -10,10 +11,10 @@ class Scheduler:
     """First come, first served. When pages run out, the newest completion gives up its own and is computed
     again later. The oldest always fits, because the cache holds at least one whole context."""
 
-    def __init__(self, pages: PagePool, max_num_seqs: int, max_num_batched_tokens: int) -> None:
+    def __init__(self, pages: PagePool, config: EngineConfig) -> None:
         self.pages = pages
-        self.max_running = min(max_num_seqs, max_num_batched_tokens)
-        self.max_tokens = max_num_batched_tokens
+        self.max_running, self.max_tokens = config.max_num_seqs, config.max_num_batched_tokens
+        self.caches_prefixes = config.enable_prefix_caching
         self.waiting: deque[Completion] = deque()
         self.running: list[Completion] = []
 
@@ -21,25 +22,31 @@ class Scheduler:
         """Returns completions, each with the number of its uncached tokens to compute."""
         index = 0
         while index < len(self.running):
-            completion = self.running[index]
-            if self.pages.grow(completion.pages, len(completion.tokens)):
+            if self.pages.grow(self.running[index].pages, self._room_for(self.running[index])):
                 index += 1
             else:
                 self._preempt_newest()
 
-        # Only the newest can be partway through its prompt, so decoding never waits for a prefill.
+        # Decoding never waits for a prefill: each running completion's share of the step is set aside first.
+        spare = self.max_tokens - sum(completion.step_tokens for completion in self.running)
         chosen: list[tuple[Completion, int]] = []
-        budget = self.max_tokens
-        while budget and (len(chosen) < len(self.running) or self._admit()):
+        while True:
+            if len(chosen) == len(self.running):
+                if not self._admit(spare):
+                    return chosen
+                spare -= self.running[-1].step_tokens
             completion = self.running[len(chosen)]
-            chosen.append((completion, min(completion.uncached, budget)))
-            budget -= chosen[-1][1]
-        return chosen
+            count = min(completion.uncached, completion.step_tokens + spare)
+            spare -= max(0, count - completion.step_tokens)
+            chosen.append((completion, count))
+            # Each layer stores all of a step's keys before it attends, so this very step can share them.
+            self._publish(completion, completion.cached + count)
 
     def drop_finished(self) -> None:
         for completion in self.running:
             if completion.finish_reason:
-                self.pages.release(completion.pages)
+                self._release(completion)
+                completion.drop_working_state()
         self.running = [completion for completion in self.running if not completion.finish_reason]
         while self.waiting and self.waiting[0].finish_reason:
             self.waiting.popleft()
@@ -47,31 +54,48 @@ class Scheduler:
     def restart(self) -> None:
         """After a step was interrupted at an unknown point: nothing cached is trusted."""
         for completion in [*self.running, *self.waiting]:
-            completion.pages, completion.cached = [], 0
+            completion.pages, completion.cached = PageList(completion.request.rope), 0
         self.waiting.extendleft(reversed([c for c in self.running if c not in self.waiting]))
         self.running = []
         self.pages.reset()
 
-    def _admit(self) -> bool:
+    def _room_for(self, completion: Completion) -> int:
+        return min(
+            len(completion.tokens) + completion.step_tokens - 1, self.pages.count * self.pages.page_size
+        )
+
+    def _admit(self, spare_tokens: int) -> bool:
         while self.waiting and self.waiting[0].finish_reason:
             self.waiting.popleft()
         if not self.waiting or len(self.running) >= self.max_running:
             return False
+        completion = self.waiting[0]
+        room = self._room_for(completion)
         # A page to spare for each running completion keeps the newcomer from being preempted at once.
-        if not self.pages.grow(
-            self.waiting[0].pages, len(self.waiting[0].tokens), keep_free=len(self.running)
-        ):
+        if completion.step_tokens > spare_tokens or not self.pages.has_room([], room, len(self.running)):
             return False
-        self.running.append(
-            self.waiting[0]
-        )  # before it leaves the queue, so that an interrupt cannot lose it
+        self.running.append(completion)  # before it leaves the queue, so that an interrupt cannot lose it
         self.waiting.popleft()
+        completion.cached = self.pages.reuse(
+            completion.pages, completion.tokens, completion.first_logits_position
+        )
+        if not completion.generated and not completion.metrics.preemptions:
+            completion.reused_tokens = completion.cached
+        self.pages.grow(completion.pages, room)
         return True
 
     def _preempt_newest(self) -> None:
         completion = self.running[-1]
-        self.pages.release(completion.pages)
-        completion.cached = 0
+        self._release(completion)
         completion.metrics.preemptions += 1
         self.waiting.appendleft(completion)
         self.running.pop()
+
+    def _publish(self, completion: Completion, written: int) -> None:
+        if self.caches_prefixes:
+            self.pages.publish(completion.pages, completion.tokens, written)
+
+    def _release(self, completion: Completion) -> None:
+        self._publish(completion, completion.cached)
+        self.pages.release(completion.pages)
+        completion.cached = 0

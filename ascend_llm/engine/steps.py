@@ -97,8 +97,8 @@ class StepBuffers:
             self._host[name] = host.numpy()[spans[name]].reshape(shape)
             self._tensors[name] = on_device[spans[name]].view(shape)
 
-    def fill(self, segments: Sequence[Segment]) -> Step:
-        """Segments with a tree must come last."""
+    def fill(self, segments: Sequence[Segment], wanted_rows: list[int] | None = None) -> Step:
+        """Segments with a tree must come last. `wanted_rows` picks other tokens for logits than they say."""
         host, tensors = self._host, self._tensors
         token_ids: list[int] = []
         positions: list[int] = []
@@ -127,7 +127,7 @@ class StepBuffers:
         kv_lengths = tuple(segment.cached + len(segment.tokens) for segment in segments)
         host["token_ids"][:], host["positions"][:], host["slots"][:] = token_ids, positions, slots
         host["query_lengths"][:], host["kv_lengths"][:] = query_lengths, kv_lengths
-        host["logit_rows"][:] = logit_rows
+        host["logit_rows"][:] = wanted_rows or logit_rows
         for on_device, source in self._copies:
             on_device.copy_(source)
         return Step(

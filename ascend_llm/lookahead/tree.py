@@ -61,6 +61,13 @@ class DraftTree:
             above.append(node)
         return above[::-1]
 
+    def paths(self) -> list[tuple[int, ...]]:
+        """For each node, the tokens from below the root down to it."""
+        paths: list[tuple[int, ...]] = [()]
+        for parent, token in zip(self.parents[1:], self.tokens[1:], strict=True):
+            paths.append((*paths[parent], token))
+        return paths
+
     def depth_first_order(self) -> list[int]:
         """All nodes, each followed by its descendants; siblings stay in the order they were added in."""
         children: list[list[int]] = [[] for _ in self.tokens]

@@ -2,7 +2,6 @@
 
 import functools
 import logging
-import threading
 from collections.abc import Callable
 
 import torch
@@ -13,7 +12,7 @@ from ascend_llm.backends.ascend import attention, device, environment, forms, gr
 from ascend_llm.backends.ascend.forms import PLAIN
 from ascend_llm.backends.interface import Graph, SelfCheck
 from ascend_llm.backends.reference import ReferenceBackend
-from ascend_llm.backends.reference.attention import PagedCache, StepViews, join
+from ascend_llm.backends.reference.attention import PagedCache, StepViews, attend, join
 from ascend_llm.backends.reference.backend import forward_permutation
 from ascend_llm.backends.shapes import OperatorShapes
 
@@ -28,7 +27,6 @@ class AscendBackend(ReferenceBackend):
         super().__init__(dtype, place)
         self.manual_finalize = manual_finalize
         self.forms: dict[str, str] = {}  # filled by `fit`; without it, each call takes its best form
-        self._thread = threading.local()
         self._capture_stream = None
 
     def fit(self, shapes: OperatorShapes, check: SelfCheck = "replace") -> None:
@@ -47,12 +45,6 @@ class AscendBackend(ReferenceBackend):
         chip = torch_npu.npu.get_device_name(self.device.index)
         subject = self_check.Subject(self.device.index, chip, device.versions(), dtype, shapes, candidates)
         self.forms = self_check.choose_forms(subject, strict=check == "strict")
-
-    def activate(self) -> None:
-        # A new thread has no device context.
-        if not hasattr(self._thread, "ready") or torch_npu.npu.current_device() != self.device.index:
-            torch_npu.npu.set_device(self.device.index)
-            self._thread.ready = True
 
     def describe(self) -> dict[str, object]:
         return {**super().describe(), **device.versions(), "forms": self.forms}
@@ -121,7 +113,7 @@ class AscendBackend(ReferenceBackend):
         for group in step.groups:
             form = tree if group.has_tree else causal
             if form == PLAIN:
-                parts.append(self._attend(query, cache, step, group, scale))
+                parts.append(attend(query, cache, step, group, scale))
             elif form != forms.PACKED_CAUSAL:
                 parts.append(attention.attend_batched(query, cache, step, group, scale, form))
         return join(parts)

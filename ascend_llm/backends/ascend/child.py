@@ -29,7 +29,8 @@ class Child:
         self._replies, write_end = os.pipe()
         self._pending = b""
         # The child must run this copy of the package, wherever it was imported from.
-        start = f"import sys; sys.path[0] = {str(Path(__file__).parents[3])!r}; from {__name__} import main; main()"
+        home = str(Path(__file__).parents[3])
+        start = f"import sys; sys.path[0] = {home!r}; from {__name__} import main; main()"
         try:
             self._process = subprocess.Popen(
                 [sys.executable, "-c", start, module, json.dumps(job), str(write_end)],

@@ -126,7 +126,8 @@ def check_pairing(report: Diagnosis) -> None:
     )
     problems_before = len(report.problems)
     if _release(torch_npu) != _release(torch):
-        fix = f"Install torch=={'.'.join(map(str, _release(torch_npu)))} (the CPU build), or the matching torch-npu."
+        release = ".".join(map(str, _release(torch_npu)))
+        fix = f"Install torch=={release} (the CPU build), or the matching torch-npu."
         report.error(f"torch_npu {torch_npu} is not made for torch {torch}.", fix)
     if _release(torch_npu) < OLDEST_TORCH_NPU:
         report.warn(

@@ -23,7 +23,7 @@ TREE_STEPS = ([(600, 6), (3, 6)], [(509, 40)])
 
 
 class Probes:
-    """Inputs are rounded to `dtype` first, so a float32 backend computes the exact answer to the same question."""
+    """Inputs are rounded to `dtype` first, so a float32 backend answers the same question exactly."""
 
     def __init__(self, backend: ReferenceBackend, shapes: OperatorShapes, dtype: torch.dtype) -> None:
         self.backend, self.shapes, self.dtype = backend, shapes, dtype
@@ -67,8 +67,11 @@ class Probes:
         return outputs
 
     def rope(self) -> list[Tensor]:
-        steps = map(self._step, CAUSAL_STEPS)
-        return [x for step in steps for x in self.backend.rope(*self._qkv(len(step.step.slots))[:2], step)]
+        outputs: list[Tensor] = []
+        for step in map(self._step, CAUSAL_STEPS):
+            query, key, _ = self._qkv(len(step.step.slots))
+            outputs += self.backend.rope(query, key, step)
+        return outputs
 
     def kv_write(self) -> list[Tensor]:
         cache = self._cache()
@@ -155,7 +158,7 @@ class Probes:
         size = self.backend.page_size
         free_pages = iter(torch.randperm(PAGES, generator=self.generator).tolist())
         table = torch.zeros(len(lengths), 8, dtype=torch.int32)
-        slots, positions, masks = [], [], []
+        slots, positions, masks = list[int](), list[int](), list[int]()
         for row, (cached, new) in enumerate(lengths):
             for column in range((cached + new + size - 1) // size):
                 table[row, column] = next(free_pages)

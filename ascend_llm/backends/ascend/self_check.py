@@ -81,8 +81,8 @@ def run_trials(subject: Subject) -> Verdict:
                 child.receive(START_SECONDS)
             except ChildLostError as lost:
                 raise DeviceError(
-                    f"The self-check could not start on npu:{subject.index}: it {lost}. {likely_cause(str(lost))} "
-                    'To run unchecked, pass self_check="off".'
+                    f"The self-check could not start on npu:{subject.index}: it {lost}. "
+                    f'{likely_cause(str(lost))} To run unchecked, pass self_check="off".'
                 ) from None
             while untried := _untried(subject, verdict):
                 operator, (form, *_) = next(iter(untried.items()))

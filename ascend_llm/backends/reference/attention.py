@@ -2,8 +2,10 @@
 
 import itertools
 import math
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -21,13 +23,43 @@ class PagedCache:
     values: Tensor
 
 
-@dataclass(frozen=True)
-class Group:
+class Group(NamedTuple):
     """Adjacent sequences with equally many queries, all causal or all with a tree."""
 
-    sequences: slice
-    tokens: slice
+    first_sequence: int
+    first_token: int
+    size: int
     queries: int
+    has_tree: bool
+
+    @property
+    def sequences(self) -> slice:
+        return slice(self.first_sequence, self.first_sequence + self.size)
+
+    @property
+    def tokens(self) -> slice:
+        return slice(self.first_token, self.first_token + self.size * self.queries)
+
+    def split(self, most: int) -> list["Group"]:
+        return [
+            Group(
+                self.first_sequence + at,
+                self.first_token + at * self.queries,
+                min(most, self.size - at),
+                self.queries,
+                self.has_tree,
+            )
+            for at in range(0, self.size, most)
+        ]
+
+
+@cache
+def _single_bits(device: torch.device) -> Tensor:
+    return (1 << torch.arange(32, device="cpu")).int().to(device)
+
+
+def join(parts: Sequence[Tensor]) -> Tensor:
+    return parts[0] if len(parts) == 1 else torch.cat(list(parts))
 
 
 class StepViews:
@@ -38,7 +70,12 @@ class StepViews:
         self.page_size = page_size
         self.dtype = dtype
         self.causal_tokens = sum(step.host_query_lengths[: step.causal_sequences])
-        self._visible: dict[int, Tensor] = {}
+        self._derived: dict[Hashable, Tensor] = {}
+
+    def once(self, key: Hashable, derive: Callable[[], Tensor]) -> Tensor:
+        if key not in self._derived:
+            self._derived[key] = derive()
+        return self._derived[key]
 
     @cached_property
     def rotation(self) -> tuple[Tensor, Tensor]:
@@ -55,44 +92,41 @@ class StepViews:
     @cached_property
     def groups(self) -> list[Group]:
         step = self.step
-        most = max(1, MAX_GATHERED_SLOTS // (step.page_table.shape[1] * self.page_size))
-        kinds = [(queries, i < step.causal_sequences) for i, queries in enumerate(step.host_query_lengths)]
+        kinds = [(queries, i >= step.causal_sequences) for i, queries in enumerate(step.host_query_lengths)]
         groups, sequence, token = [], 0, 0
-        for (queries, _), run in itertools.groupby(kinds):
-            end = sequence + len(list(run))
-            while sequence < end:
-                count = min(most, end - sequence)
-                groups.append(
-                    Group(slice(sequence, sequence + count), slice(token, token + count * queries), queries)
-                )
-                sequence, token = sequence + count, token + count * queries
+        for (queries, has_tree), run in itertools.groupby(kinds):
+            groups.append(group := Group(sequence, token, len(list(run)), queries, has_tree))
+            sequence, token = group.sequences.stop, group.tokens.stop
         return groups
 
     def visible(self, group: Group) -> Tensor:
         """Bool [sequences, queries, the page table's slots]. From tensors alone, so it can be replayed."""
-        if group.tokens.start not in self._visible:
-            self._visible[group.tokens.start] = self._find_visible(group)
-        return self._visible[group.tokens.start]
+        return self.once(("visible", group), lambda: self._find_visible(group))
 
     def _find_visible(self, group: Group) -> Tensor:
         step, device = self.step, self.step.slots.device
         cached = step.kv_lengths[group.sequences, None, None] - group.queries
         # Negative for cached keys, then counting the step's own tokens: [sequences, 1, slots]
         node = torch.arange(step.page_table.shape[1] * self.page_size, device=device) - cached
-        if group.sequences.start < step.causal_sequences:
+        if not group.has_tree:
             return node <= torch.arange(group.queries, device=device)[:, None]
         assert step.tree_mask is not None
         words = step.tree_mask[
             group.tokens.start - self.causal_tokens : group.tokens.stop - self.causal_tokens
         ]
-        bits = (words[..., None] >> torch.arange(32, dtype=torch.int32, device=device)) & 1
-        tree = bits.view(len(node), group.queries, -1)
+        bits = (words[..., None] & _single_bits(device)) != 0  # torch_npu's `>>` does not broadcast
+        tree = bits.int().view(len(node), group.queries, -1)
         in_tree = tree.gather(2, node.clamp(0, group.queries - 1).expand(-1, group.queries, -1))
         return (node < 0) | ((node < group.queries) & (in_tree > 0))
 
 
 def attend(query: Tensor, cache: PagedCache, views: StepViews, group: Group, scale: float) -> Tensor:
     """query: all of the step's, [tokens, heads, head_size]. Returns the group's rows."""
+    most = max(1, MAX_GATHERED_SLOTS // (views.step.page_table.shape[1] * views.page_size))
+    return join([_attend_at_once(query, cache, views, part, scale) for part in group.split(most)])
+
+
+def _attend_at_once(query: Tensor, cache: PagedCache, views: StepViews, group: Group, scale: float) -> Tensor:
     step = views.step
     pages = step.page_table[group.sequences]
     if len(set(step.host_query_lengths)) > 1:  # a step that is replayed is uniform, and needs its full width
@@ -123,4 +157,5 @@ def attend(query: Tensor, cache: PagedCache, views: StepViews, group: Group, sca
         scores = (part.flatten(2, 3) @ keys.transpose(2, 3)).unflatten(2, part.shape[2:4]) * scale
         shares = scores.masked_fill(~sees, -math.inf).softmax(-1)
         parts.append((shares.flatten(2, 3) @ values).view(part.shape))
-    return torch.cat(parts, 3).permute(0, 3, 1, 2, 4).reshape(-1, *query.shape[1:]).to(query.dtype)
+    context = torch.cat(parts, 3).permute(0, 3, 1, 2, 4).reshape(-1, *query.shape[1:])
+    return context.to(query.dtype).contiguous()

@@ -1,18 +1,22 @@
 """The reference backend: plain PyTorch on any device, rounding where transformers does."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
+from ascend_llm.backends.ascend.device import activate_npu
 from ascend_llm.backends.extension import stack_experts
-from ascend_llm.backends.host import host_memory
-from ascend_llm.backends.interface import Backend
+from ascend_llm.backends.graphs import capture_cuda
+from ascend_llm.backends.host import cpu_name, host_memory
+from ascend_llm.backends.interface import Backend, Graph, SelfCheck
 from ascend_llm.backends.reference import sampler
-from ascend_llm.backends.reference.attention import PagedCache, StepViews, attend
+from ascend_llm.backends.reference.attention import PagedCache, StepViews, attend, join
 from ascend_llm.backends.sampling import Sampled, SamplingBatch
+from ascend_llm.backends.shapes import OperatorShapes
 from ascend_llm.backends.step import Step
 
 
@@ -37,6 +41,23 @@ class ReferenceBackend(Backend):
     def __init__(self, dtype: torch.dtype, device: torch.device | str = "cpu") -> None:
         self.dtype = self.activation_dtype = dtype
         self.device = torch.device(device)
+        self._has_experts = True
+        self._graph_pool: Any = None
+
+    def fit(self, shapes: OperatorShapes, check: SelfCheck = "replace") -> None:
+        self._has_experts = shapes.experts > 0
+
+    def activate(self) -> None:
+        if self.device.type == "cuda":
+            torch.cuda.set_device(self.device)
+        elif self.device.type == "npu":
+            activate_npu(self.device.index)
+
+    def describe(self) -> dict[str, object]:
+        if self.device.type == "cpu":
+            return {**super().describe(), "chip": cpu_name(), "threads": torch.get_num_threads()}
+        name_of = getattr(torch.get_device_module(self.device), "get_device_name", str)
+        return {**super().describe(), "chip": name_of(self.device)}
 
     def load_vector(self, weight: Tensor) -> Tensor:
         return self._upload([weight])
@@ -128,7 +149,7 @@ class ReferenceBackend(Backend):
         cache.values.flatten(0, 1).index_copy_(0, step.slots, value)
 
     def attention(self, query: Tensor, cache: PagedCache, step: StepViews, scale: float) -> Tensor:
-        return torch.cat([attend(query, cache, step, group, scale) for group in step.groups])
+        return join([attend(query, cache, step, group, scale) for group in step.groups])
 
     def move_kv(self, caches: Sequence[PagedCache], sources: Sequence[int], targets: Sequence[int]) -> None:
         source_slots, target_slots = torch.tensor([sources, targets]).to(self.device)
@@ -173,3 +194,10 @@ class ReferenceBackend(Backend):
 
     def sample(self, logits: Tensor, batch: SamplingBatch) -> Sampled:
         return sampler.sample(logits, batch)
+
+    def can_capture(self) -> bool:
+        return self.device.type == "cuda" and not self._has_experts  # grouped_matmul reads counts on the host
+
+    def capture(self, forward: Callable[[], Tensor]) -> tuple[Graph, Tensor]:
+        self._graph_pool = self._graph_pool or torch.cuda.graph_pool_handle()
+        return capture_cuda(forward, self._graph_pool)

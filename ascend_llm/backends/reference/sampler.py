@@ -2,28 +2,20 @@
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
+from ascend_llm.backends.reference.attention import join
 from ascend_llm.backends.sampling import NOT_FINITE, Penalties, Sampled, SamplingBatch, Scores
+
+ROWS_AT_ONCE = 64  # sorting takes several copies of its rows
 
 
 def sample(logits: Tensor, batch: SamplingBatch) -> Sampled:
-    argmax = logits.argmax(-1, keepdim=True)  # [rows, 1], like the other columns
     penalized = _penalize(logits, batch.penalties)
-    tokens = argmax if penalized is logits else penalized.argmax(-1, keepdim=True)
-    if batch.settings[:, 0].any():
-        tokens = _draw(penalized, tokens, batch)
-
-    columns = [tokens, argmax, (logits - logits).sum(-1, keepdim=True)]  # the last is 0 if all are finite
-    if batch.top_logprobs is not None:
-        if batch.given_tokens is not None:
-            given = torch.from_numpy(batch.given_tokens).to(logits.device)[:, None]
-            tokens = torch.where(given < 0, tokens, given)
-        columns += _score(logits, tokens.clamp(0, logits.shape[1] - 1), batch.top_logprobs)
-    if batch.return_logits:
-        columns.append(logits)
+    parts = [slice(start, start + ROWS_AT_ONCE) for start in range(0, len(logits), ROWS_AT_ONCE)]
     # float32 holds token ids exactly, so everything comes back in one copy.
-    host = torch.cat([column.float() for column in columns], 1).cpu().numpy()
+    host = join([_choose(logits, penalized, batch, rows) for rows in parts]).cpu().numpy()
 
     drawn, likeliest = np.where(host[:, 2:3] == 0, host[:, :2], NOT_FINITE).astype(np.int32).T.tolist()
     scores = None
@@ -31,6 +23,24 @@ def sample(logits: Tensor, batch: SamplingBatch) -> Sampled:
         width = 1 + batch.top_logprobs
         scores = Scores(host[:, 3 : 3 + width], host[:, 3 + width : 3 + 2 * width].astype(np.int32))
     return Sampled(drawn, likeliest, scores, host[:, -logits.shape[1] :] if batch.return_logits else None)
+
+
+def _choose(all_logits: Tensor, penalized: Tensor, batch: SamplingBatch, rows: slice) -> Tensor:
+    """Columns: the token, the argmax, 0 if all logits are finite, then any scores and any logits."""
+    logits, settings = all_logits[rows], batch.settings[rows]
+    argmax = logits.argmax(-1, keepdim=True)
+    tokens = argmax if penalized is all_logits else penalized[rows].argmax(-1, keepdim=True)
+    if settings[:, 0].any():
+        tokens = _draw(penalized[rows], tokens, settings)
+    columns = [tokens, argmax, (logits - logits).sum(-1, keepdim=True)]
+    if batch.top_logprobs is not None:
+        if batch.given_tokens is not None:
+            given = torch.from_numpy(batch.given_tokens[rows]).to(logits.device)[:, None]
+            tokens = torch.where(given < 0, tokens, given)
+        columns += _score(logits, tokens.clamp(0, logits.shape[1] - 1), batch.top_logprobs)
+    if batch.return_logits:
+        columns.append(logits)
+    return torch.cat([column.float() for column in columns], 1)
 
 
 def _penalize(logits: Tensor, penalties: Penalties) -> Tensor:
@@ -46,12 +56,12 @@ def _penalize(logits: Tensor, penalties: Penalties) -> Tensor:
     return logits.flatten().scatter(0, places, after.clamp(-largest, largest)).view_as(logits)
 
 
-def _draw(logits: Tensor, greedy: Tensor, batch: SamplingBatch) -> Tensor:
-    temperature, top_k, top_p, min_p, uniform = torch.from_numpy(batch.settings).to(logits.device).split(1, 1)
+def _draw(logits: Tensor, greedy: Tensor, settings: NDArray[np.float32]) -> Tensor:
+    temperature, top_k, top_p, min_p, uniform = torch.from_numpy(settings).to(logits.device).split(1, 1)
     vocab_size = logits.shape[1]
     weights = ((logits - logits.amax(-1, keepdim=True)) / temperature.clamp(min=1e-30)).exp()
     weights = weights * (weights >= min_p)
-    if batch.settings[:, 1].any() or (batch.settings[:, 2] < 1).any():
+    if settings[:, 1].any() or (settings[:, 2] < 1).any():
         ranked = weights.sort(-1, descending=True).values
         last = torch.where(top_k > 0, top_k.clamp(max=vocab_size), vocab_size).long() - 1
         least = ranked.gather(1, last)

@@ -1,0 +1,104 @@
+"""Measures what a step costs on this device, once for each model and setting."""
+
+import dataclasses
+import itertools
+import math
+import random
+import time
+
+import numpy as np
+
+from ascend_llm import __version__
+from ascend_llm.backends.sampling import SamplingBatch
+from ascend_llm.backends.storage import KeptResult
+from ascend_llm.engine.runners import EagerRunner
+from ascend_llm.engine.sampling import GREEDY
+from ascend_llm.engine.steps import Segment
+from ascend_llm.lookahead.costs import StepCosts
+
+HOST_SIZES = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32)
+DEVICE_SIZES = (1, 4, 8, 16, 32, 64, 128, 256)
+LONG_CONTEXT, LONG_QUERIES = 2048, 8
+SLOW_STEP_SECONDS = 0.3  # larger sizes are extrapolated, so that a slow device still loads quickly
+ROUNDS, SECONDS = 5, 2.0  # whichever ends first, after two rounds
+STEADY = 1.25  # how far a size's two best times may differ on a quiet host
+
+Probe = tuple[int, int]  # new tokens, cached tokens
+
+
+def step_costs(runner: EagerRunner, context: int, max_tokens: int) -> StepCosts | None:
+    """Needs an idle cache. None if the limits leave no room for drafts."""
+    backend, model = runner.backend, runner.decoder.config
+    sizes = HOST_SIZES if backend.device.type == "cpu" else DEVICE_SIZES
+    fitting = [size for size in sizes if size <= min(max_tokens, context - 1)]
+    if len(fitting) < 2:
+        return None
+    long_context = min(LONG_CONTEXT, context - LONG_QUERIES)
+    key = {
+        **backend.describe(),
+        "version": __version__,
+        "runner": type(runner).__name__,
+        "model": [model.num_layers, model.vocab_size, *dataclasses.astuple(model.operator_shapes())],
+        "probes": [fitting, long_context],
+    }
+    kept = KeptResult("step-costs", key)
+    if stored := kept.read():
+        return StepCosts(**stored)
+
+    times = _Stopwatch(runner).measure(fitting, long_context)
+    costs = _fit({probe: min(samples) for probe, samples in times.items()}, long_context)
+    if not backend.batch_invariant:  # the costs shape the drafts, and those the rounding
+        return StepCosts(**kept.settle(dataclasses.asdict(costs)))
+    if all(sorted(samples)[1] < STEADY * min(samples) for samples in times.values()):
+        kept.write(dataclasses.asdict(costs))
+    return costs
+
+
+def _fit(best: dict[Probe, float], long_context: int) -> StepCosts:
+    sizes = [size for size, cached in best if cached == 1]
+    # Noise only adds time, so a larger step's time bounds a smaller one's.
+    seconds = list(itertools.accumulate((best[size, 1] for size in reversed(sizes)), min))[::-1]
+    if len(sizes) == len(best):
+        return StepCosts(sizes, seconds)
+    one, several = (max(0, best[n, long_context] - best[n, 1]) / long_context for n in (1, LONG_QUERIES))
+    return StepCosts(sizes, seconds, one, max(0, several - one) / (LONG_QUERIES - 1))
+
+
+class _Stopwatch:
+    def __init__(self, runner: EagerRunner) -> None:
+        self._runner, self._random = runner, random.Random(0)
+        self._times: dict[Probe, list[float]] = {}
+        self._written: set[int] = set()
+
+    def measure(self, sizes: list[int], long_context: int) -> dict[Probe, list[float]]:
+        times = self._times
+        for size in sizes:
+            if self._add((size, 1)) > SLOW_STEP_SECONDS and len(times) >= 2:
+                break
+        if long_context >= 256 and (LONG_QUERIES, 1) in times:
+            self._add((1, long_context))
+            self._add((LONG_QUERIES, long_context))
+        for _ in range(ROUNDS - 1):  # the probes take turns, so that a slow spell hits them alike
+            for probe, samples in times.items():
+                samples.append(self._time(probe))
+            if sum(map(sum, times.values())) > SECONDS:
+                break
+        self._runner.backend.clear_pages(self._runner.caches, sorted(self._written))
+        return times
+
+    def _add(self, probe: Probe) -> float:
+        if self._runner.replays:
+            self._time(probe)  # records the step
+        self._times[probe] = [self._time(probe)]
+        return self._times[probe][0]
+
+    def _time(self, probe: Probe) -> float:
+        (size, cached), backend, model = probe, self._runner.backend, self._runner.decoder.config
+        # Low ids are common tokens, which spread over experts about as text does.
+        tokens = [self._random.randrange(min(model.vocab_size, 4000)) for _ in range(size)]
+        pages = list(range(math.ceil((cached + size) / backend.page_size)))
+        self._written.update(pages[cached // backend.page_size :])
+        batch = SamplingBatch(np.array([GREEDY] * size, np.float32))
+        start = time.perf_counter()
+        backend.sample(self._runner.run([Segment(tokens, cached, pages, model.rope_for(1), size)]), batch)
+        return time.perf_counter() - start
