@@ -19,6 +19,9 @@ class Scratch {
     int64_t count;
     if (__builtin_mul_overflow(rows, row_size, &count) || count > kMaxCount) throw std::bad_alloc();
     const int64_t bytes = round_up(std::max<int64_t>(count, 1) * sizeof(T), 64);
+#ifdef __SANITIZE_ADDRESS__
+    capacity_ = 0;  // spare capacity would hide an overrun
+#endif
     if (bytes > capacity_) {
       memory_.reset();
       capacity_ = 0;

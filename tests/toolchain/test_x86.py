@@ -1,0 +1,78 @@
+"""CPUs and compilers that are richer or poorer than this host's."""
+
+import shutil
+import sys
+
+import pytest
+
+from ascend_llm import _C
+from tests.toolchain.builds import HERE, build, on_x86, optimizing_only, run, run_kernel_tests, tool
+
+pytestmark = [pytest.mark.toolchain, on_x86]
+
+NOT_BY_CPUINFO = "--deselect=tests/kernels/test_runtime.py::test_the_instruction_sets_are_those_of_this_cpu"
+LIST_SETS = "from ascend_llm import _C; print(*_C.instruction_sets())"
+# The avx2 set is refused, as the emulated header hides its intrinsics. The probes keep their flags.
+WITHOUT_AVX512_FLAGS = """
+case "$*" in
+  *probe.cpp*-mavx512f*) ;;
+  *probe.cpp*) exit 1;;
+  *) for word; do shift; case $word in -mavx512*) ;; *) set -- "$@" "$word";; esac; done;;
+esac
+"""
+
+
+def test_the_kernel_tests_pass_on_emulated_avx512_and_avx512_bf16(tmp_path):
+    if "avx2" not in _C.instruction_sets():
+        pytest.skip("the emulation needs a CPU with AVX2 and FMA")
+    flags = ["-Wno-psabi", f"-I{HERE / 'emulated'}"]
+    build(tmp_path, tool("g++", "g++"), flags, optimizing_only("*SIMD_avx512*", "-O1") + WITHOUT_AVX512_FLAGS)
+    run_kernel_tests(tmp_path, ["avx512_bf16", "avx512", "portable"], "-k", "not portable", NOT_BY_CPUINFO)
+
+
+def test_a_compiler_builds_without_the_sets_that_it_or_its_assembler_lacks(tmp_path):
+    prelude = """
+case "$*" in
+  *-mavx512bf16*) echo "unrecognized command line option" >&2; exit 1;;
+  *-mavx512f*) set -- "$@" -Wa,-march=+noavx512f;;
+esac
+"""
+    extension = build(tmp_path, tool("g++", "g++"), ["-O0"], prelude)
+    symbols = run(tool("nm", "binutils"), "--demangle", extension).split()
+    assert {name.split("::")[1] for name in symbols if name.endswith("::kArithmetic")} == {"avx2", "portable"}
+    sets = [name for name in _C.instruction_sets() if name in ("avx2", "portable")]
+    run_kernel_tests(tmp_path, sets, "tests/kernels/test_rowwise.py")
+
+
+@pytest.fixture
+def installed(tmp_path):
+    """A copy of the extension that the other tests use."""
+    (tmp_path / "ascend_llm").mkdir()
+    (tmp_path / "ascend_llm/__init__.py").touch()
+    shutil.copy(_C.__file__, tmp_path / "ascend_llm")
+    return tmp_path
+
+
+@pytest.mark.parametrize(
+    ("cpu", "expected"),
+    [
+        ("qemu64", "portable"),
+        ("SandyBridge", "portable"),
+        ("Haswell", "avx2 portable"),
+        ("Haswell,-fma", "portable"),
+        ("Haswell,-f16c", "portable"),
+        ("Haswell,-xsave", "portable"),  # as under a system that does not save the wide registers
+    ],
+)
+def test_a_cpu_is_offered_only_the_sets_that_it_can_run(installed, cpu, expected):
+    qemu = tool("qemu-x86_64", "qemu-user")
+    assert run(qemu, "-cpu", cpu, sys.executable, "-S", "-c", LIST_SETS, cwd=installed).strip() == expected
+
+
+def test_every_kernel_runs_on_a_cpu_without_avx(installed):
+    tests = [
+        "tests/kernels/test_rowwise.py",
+        "tests/kernels/test_checks.py::test_every_kernel_has_a_valid_call_here",
+    ]
+    launcher = [tool("qemu-x86_64", "qemu-user"), "-cpu", "Nehalem"]
+    run_kernel_tests(installed, ["portable"], "--assert=plain", *tests, launcher=launcher)
