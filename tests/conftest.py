@@ -23,6 +23,12 @@ class Target:
         defaults = {"backend": self.name, "device": self.device, "dtype": self.dtype, "max_num_seqs": 8}
         return LLM(model, **(defaults | options))
 
+    def assert_logits_close(self, ours, expected):
+        """In 16 bits a near-tie between two experts may go the other way, which moves that token's row."""
+        errors = (ours - expected).abs().amax(-1)
+        flips = 0 if self.dtype == "float32" else 1 + len(errors) // 10
+        assert (~(errors <= self.tolerance)).sum() <= min(flips, len(errors) - 1), errors
+
     def backend(self, dtype=None):
         name, device = select.resolve(self.name, self.device)
         return select.create_backend(name, device, dtype or select.DTYPES[self.dtype])

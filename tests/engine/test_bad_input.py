@@ -1,0 +1,114 @@
+import math
+
+import pytest
+from safetensors.torch import load_file, save_file
+
+from ascend_llm import LLM, GenerationError, InvalidInputError, LookaheadConfig, SamplingParams
+from tests.engine.checks import assert_idle, greedy
+from tests.tiny import VOCAB_SIZE, random_prompt, reference_logits, write_tiny
+
+POISON = 200
+
+
+@pytest.mark.parametrize(
+    ("prompt", "message"),
+    [
+        ("", "empty"),
+        ({"prompt_token_ids": []}, "empty"),
+        ({"prompt_token_ids": [1] * 1024}, "1024 tokens.*Shorten"),
+        ({"prompt_token_ids": [1, VOCAB_SIZE]}, "275, outside"),
+        ({"prompt_token_ids": [-1]}, "-1, outside"),
+        ({"prompt_token_ids": [1.0]}, "integers"),
+        ({"prompt_token_ids": [[1]]}, "integers"),
+        ({"tokens": [1]}, "must be a string"),
+        (None, "must be a string"),
+        ("\ud800", "Unicode"),
+    ],
+)
+def test_a_bad_prompt_is_refused_before_any_work(plain, monkeypatch, prompt, message):
+    monkeypatch.setattr(plain._engine, "advance", lambda: pytest.fail("a step ran"))
+    with pytest.raises(InvalidInputError, match=f"Prompt 1: .*{message}"):
+        plain.generate(["fine", prompt])
+    assert_idle(plain)
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [
+        *[("temperature", value) for value in (math.nan, math.inf, -1, "hot", True)],
+        *[("top_p", 0), ("top_p", 1.1), ("top_k", -2), ("top_k", 1.5), ("min_p", 2), ("n", 0)],
+        *[("max_tokens", 0), ("seed", "1"), ("stop", [""]), ("stop", 5), ("stop_token_ids", [-1])],
+        *[("repetition_penalty", 0), ("presence_penalty", 3), ("logprobs", -1), ("lookahead", (5, 5, 5))],
+    ],
+)
+def test_a_bad_parameter_is_named_also_when_set_later(plain, name, value):
+    with pytest.raises(InvalidInputError, match=name):
+        SamplingParams(**{name: value})
+    params = SamplingParams()
+    setattr(params, name, value)
+    with pytest.raises(InvalidInputError, match=name):
+        plain.generate("hello", params)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"backend": "gpu"}, "backend must be one of"),
+        ({"backend": "ascend", "device": "cpu"}, "cannot run on cpu"),
+        ({"backend": "ascend"}, "no usable NPU"),
+        ({"device": "cuda:99"}, "cuda devices"),
+        ({"device": "nowhere"}, "device must be"),
+        ({"dtype": "int8"}, "dtype must be one of"),
+        ({"threads": 0}, "threads"),
+        ({"max_model_len": 1025}, "has 1024 positions"),
+        ({"gpu_memory_utilization": 1.5}, "gpu_memory_utilization"),
+        ({"lookahead": True}, "lookahead must be"),
+        ({"lookahead": LookaheadConfig(9, 9, 9), "max_num_batched_tokens": 100}, "144 tokens in a step"),
+        ({"self_check": "yes"}, "self_check must be one of"),
+    ],
+)
+def test_a_bad_setting_is_named(tiny_moe, monkeypatch, options, message):
+    monkeypatch.setattr("ascend_llm.backends.ascend.device.count_npus", lambda: 0)
+    with pytest.raises(InvalidInputError, match=message):
+        LLM(tiny_moe[0], **options)
+
+
+def test_a_closed_llm_says_so(cpu_llm):
+    with cpu_llm() as llm:
+        assert len(llm.generate("hello", greedy(2))[0].outputs[0].token_ids) == 2
+    with pytest.raises(InvalidInputError, match="closed"):
+        llm.generate("hello")
+
+
+@pytest.fixture(scope="module")
+def poisoned(tmp_path_factory):
+    """One token's embedding is NaN."""
+    folder = tmp_path_factory.mktemp("poisoned")
+    model = write_tiny(folder)
+    tensors = load_file(folder / "model.safetensors")
+    tensors["model.embed_tokens.weight"][POISON] = math.nan
+    save_file({name: tensor.clone() for name, tensor in tensors.items()}, folder / "model.safetensors")
+    return folder, model
+
+
+def test_non_finite_logits_end_their_request_alone(target, poisoned):
+    folder, model = poisoned
+    llm, good = target.llm(folder), {"prompt_token_ids": [1, 2, 3]}
+    bad = {"prompt_token_ids": [*range(140), POISON, *range(140)]}
+    failed, passed = llm.generate([bad, good], greedy(4))
+    assert (failed.outputs[0].finish_reason, failed.outputs[0].token_ids) == ("error", [])
+    assert "not finite" in failed.outputs[0].error
+    with pytest.raises(GenerationError, match="not finite"):
+        list(llm.stream(bad, greedy(4)))
+    assert_idle(llm)
+    for result in (passed, *llm.generate([good, {"prompt_token_ids": [*range(135)]}], greedy(4))):
+        target.assert_logits_close(result.outputs[0].logits, reference_logits(model, result))
+
+
+def test_a_non_finite_guess_does_not_end_its_request(target, poisoned, monkeypatch):
+    folder, model = poisoned
+    monkeypatch.setattr("ascend_llm.lookahead.jacobi.JacobiDrafter.candidates", lambda _: [(POISON, 1)])
+    llm = target.llm(folder, lookahead=LookaheadConfig(2, 3, 1))
+    (result,) = llm.generate(random_prompt(3, seed=1), greedy(6))
+    assert result.outputs[0].finish_reason == "length"
+    target.assert_logits_close(result.outputs[0].logits, reference_logits(model, result))
