@@ -76,12 +76,13 @@ def attend(kernels, rng, dtype, sequences):
     cache = laid_out(empty, empty)
     free = iter(rng.permutation(sum(needed) + 2))
     page_table = unset(len(sequences), max(needed) + 1)
+    slots = []
     for sequence, pages, count in zip(sequences, page_table, needed, strict=True):
         pages[:count] = [next(free) for _ in range(count)]
         places = np.arange(len(sequence.key), dtype=np.int32)
-        kernels.write_kv(
-            sequence.key, sequence.value, pages[places // PANEL] * PANEL + places % PANEL, *cache
-        )
+        slots.append(pages[places // PANEL] * PANEL + places % PANEL)
+    key, value = np.concatenate([s.key for s in sequences]), np.concatenate([s.value for s in sequences])
+    kernels.write_kv(key, value, np.concatenate(slots), *cache)
 
     masks = [pack_words(sequence.tree, 3) for sequence in sequences if sequence.tree is not None]
     query = np.concatenate([sequence.query for sequence in sequences])

@@ -6,7 +6,7 @@ import sys
 import pytest
 
 from ascend_llm import _C
-from tests.toolchain.builds import HERE, build, on_x86, optimizing_only, run, run_kernel_tests, tool
+from tests.toolchain.builds import HERE, build, missing, on_x86, optimizing_only, run, run_kernel_tests, tool
 
 pytestmark = [pytest.mark.toolchain, on_x86]
 
@@ -24,7 +24,7 @@ esac
 
 def test_the_kernel_tests_pass_on_emulated_avx512_and_avx512_bf16(tmp_path):
     if "avx2" not in _C.instruction_sets():
-        pytest.skip("the emulation needs a CPU with AVX2 and FMA")
+        missing("the emulation needs a CPU with AVX2 and FMA")
     flags = ["-Wno-psabi", f"-I{HERE / 'emulated'}"]
     build(tmp_path, tool("g++", "g++"), flags, optimizing_only("*SIMD_avx512*", "-O1") + WITHOUT_AVX512_FLAGS)
     run_kernel_tests(tmp_path, ["avx512_bf16", "avx512", "portable"], "-k", "not portable", NOT_BY_CPUINFO)
