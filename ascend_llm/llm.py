@@ -16,6 +16,7 @@ from ascend_llm.checkpoint.chat import Message
 from ascend_llm.checkpoint.generation import GenerationDefaults
 from ascend_llm.checkpoint.progress import progress_bar
 from ascend_llm.checkpoint.prompts import Prompter
+from ascend_llm.checkpoint.shards import INDEX_FILE
 from ascend_llm.checkpoint.source import ModelSource
 from ascend_llm.checkpoint.tokenizer import Tokenizer
 from ascend_llm.engine.config import GIB, EngineConfig
@@ -116,6 +117,8 @@ class LLM:
             folder, self._defaults, stored.family.chat_format, with_tokenizer=not skip_tokenizer_init
         )
         select.open_device(device, graphs=not enforce_eager)
+        if stored.source.repository and (folder / INDEX_FILE).exists():
+            stored.check_names()  # before any shard is downloaded
         chosen_dtype = chosen_dtype or select.auto_dtype(device, stored.dtype())
         hardware = select.create_backend(
             backend, device, chosen_dtype, threads, manual_finalize=manual_finalize

@@ -39,8 +39,10 @@ class Shards:
         folder = source.folder
         # Saving over an older, sharded save leaves its index behind. transformers also prefers the one file.
         if os.path.lexists(folder / INDEX_FILE) and not (folder / SINGLE_FILE).exists():
-            self.files = _read_index(Fields.read(folder / INDEX_FILE))
+            self._listing = folder / INDEX_FILE
+            self.files = _read_index(Fields.read(self._listing))
             return
+        self._listing = folder / SINGLE_FILE
         source.fetch([SINGLE_FILE])
         if not os.path.lexists(folder / SINGLE_FILE):
             raise CheckpointError(
@@ -53,8 +55,8 @@ class Shards:
         for piece in pieces:
             if piece.name not in self.files:
                 raise CheckpointError(
-                    f"The weights in {self._source.folder} lack the tensor {piece.name}. "
-                    "Check that config.json belongs to them, or download the model again."
+                    f"{self._listing} lacks the tensor {piece.name}. "
+                    "Check that config.json belongs to these weights, or download the model again."
                 )
 
     def check(self, pieces: list[Piece]) -> None:

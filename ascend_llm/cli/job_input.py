@@ -23,8 +23,13 @@ CHUNK = 1 << 16
 MARGIN = 32
 _UNDECODED = re.compile("[\0\udc80-\udcff]")
 _SPACE = re.compile(r"[\s\ufeff\x1a]*")  # with what `copy a+b` and `cat` leave between files
-# Python and pandas write NaN for a missing value.
-_DECODER = json.JSONDecoder(strict=False, parse_constant=lambda name: None)
+_DECODER = json.JSONDecoder(
+    strict=False,
+    parse_constant=lambda name: None,  # Python and pandas write NaN for a missing value
+    parse_int=lambda digits: (
+        int(digits) if len(digits) < 300 else float(digits)
+    ),  # longer ones overflow later
+)
 
 
 @dataclass(frozen=True)

@@ -94,6 +94,8 @@ def _parameters(fields: dict[str, Any]) -> dict[str, Any]:
         elif name in PARAMETERS and item is not None:
             # A column of integers with gaps is exported as floats.
             chosen[name] = int(item) if isinstance(item, float) and item.is_integer() else item
+    if isinstance(chosen.get("stop"), dict):
+        raise InvalidInputError(f"stop must be a string or a list of strings, got {chosen['stop']!r:.60}.")
     if chosen.get("output_logits"):
         raise InvalidInputError(
             "output_logits is too large for JSON. Ask for logprobs, or use the Python API."

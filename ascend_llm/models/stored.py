@@ -38,16 +38,16 @@ class StoredModel:
         if layers is not None:
             self.shards.check([piece for index in layers for piece in self.layout.layer(index)])
             return
-        pieces = self._pieces(self.layout)
-        self.shards.check_listed(pieces)
-        self._refuse_unused_tensors()  # before the shards are downloaded
-        self.shards.check(pieces)
+        self.check_names()
+        self.shards.check(self._pieces(self.layout))
         self._refuse_false_tie()
 
-    def _refuse_unused_tensors(self) -> None:
+    def check_names(self) -> None:
+        """Refuses missing and unused tensors. Of a sharded model it needs only the index."""
         names = self.family.names
-        whole = Layout(self.config, names, self.shards.files, Rank())
-        expected = {piece.name for piece in self._pieces(whole)} | {f"{names.head}.weight"}
+        pieces = self._pieces(Layout(self.config, names, self.shards.files, Rank()))
+        self.shards.check_listed(pieces)
+        expected = {piece.name for piece in pieces} | {f"{names.head}.weight"}
         unused = sorted(
             name for name in self.shards.files.keys() - expected if not name.endswith(names.harmless)
         )
