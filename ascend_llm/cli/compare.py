@@ -9,7 +9,14 @@ import typer
 
 from ascend_llm.cli.options import Options, with_options
 from ascend_llm.cli.terminal import printable, show
-from ascend_llm.cli.trace import TESTED_OPTIONS, Layer, PromptText, TokenIds, parse_token_ids
+from ascend_llm.cli.trace import (
+    TESTED_OPTIONS,
+    Layer,
+    PromptText,
+    TokenIds,
+    let_threads_sleep,
+    parse_token_ids,
+)
 from ascend_llm.errors import InvalidInputError
 from ascend_llm.files import check_writable, write_whole
 
@@ -44,6 +51,7 @@ def compare(
         check_writable(path)
     if json_file and html_file and os.path.realpath(json_file) == os.path.realpath(html_file):
         raise InvalidInputError(f"--json and --html both name {json_file}. Give each its own file.")
+    let_threads_sleep()
     from ascend_llm import compare as api
 
     report = api.compare(

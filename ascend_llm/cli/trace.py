@@ -1,5 +1,6 @@
 """ascend-llm trace, and the options that it shares with compare."""
 
+import os
 import re
 from typing import Annotated
 
@@ -32,6 +33,12 @@ def parse_token_ids(text: str | None) -> list[int] | None:
     return list(map(int, numbers))
 
 
+def let_threads_sleep() -> None:
+    """Before torch loads. A comparison is many small operations, and on a shared host OpenMP's spinning
+    between them takes the cores from the threads that it waits for."""
+    os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+
+
 @with_options(tested=TESTED_OPTIONS)
 def trace(
     model: Model,
@@ -47,6 +54,7 @@ def trace(
 ) -> None:
     """Record every tap, to compare with later or on another machine."""
     ids = parse_token_ids(token_ids)
+    let_threads_sleep()
     from ascend_llm import compare as api
 
     note(f"Wrote {api.trace(model, out, prompt, token_ids=ids, layer=layer, format=format, **tested)}")

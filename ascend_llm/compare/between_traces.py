@@ -39,8 +39,8 @@ def compare_traces(tested: Trace, reference: Trace, layer: int | None, tolerance
     notes = []
     if rerouted.any():
         notes.append(
-            f"{int(rerouted.sum())} of {len(workload)} tokens took other experts in some layer, and from there "
-            "on their tolerances follow their input's error. Comparing each trace with the model is sharper."
+            f"{int(rerouted.sum())} of {len(workload)} tokens took other experts in some layer, and from "
+            "there on their tolerances follow their input's error. A comparison with the model is sharper."
         )
     return Report(judge.findings(tested.model, tested.description, reference.description, {}, notes))
 
@@ -49,8 +49,8 @@ def _check_comparable(tested: Trace, reference: Trace) -> None:
     reference.check_fits(tested.sizes, str(tested.folder))
     if reference.workload != tested.workload:
         raise InvalidInputError(
-            f"{tested.folder} and {reference.folder} were recorded on other tokens, {tested.workload.tokens!s:.60} "
-            f"and {reference.workload.tokens!s:.60}. Record both on the same prompt."
+            f"{tested.folder} and {reference.folder} were recorded on other tokens, "
+            f"{tested.workload.tokens!s:.60} and {reference.workload.tokens!s:.60}. Use one prompt for both."
         )
     if tested.layer != reference.layer:
         own, other = ("all layers" if t.layer is None else f"layer {t.layer}" for t in (tested, reference))

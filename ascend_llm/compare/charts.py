@@ -81,8 +81,9 @@ def error_against_depth(findings: Findings) -> str:
             LEFT + width * (index + 0.5),
             tap.layer in faulty_layers if by_layer else tap.verdict == "fault",
         )
+        radius, colour = (5, FAULT) if faulty else (3, LINE)
         shapes.append(
-            f'<circle cx="{x:.1f}" cy="{y_of(error):.1f}" r="{5 if faulty else 3}" fill="{FAULT if faulty else LINE}">'
+            f'<circle cx="{x:.1f}" cy="{y_of(error):.1f}" r="{radius}" fill="{colour}">'
             f"<title>{escape(tap.name)}: {error:.1e}, rounding {band:.1e}</title></circle>"
         )
         if not by_layer:

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import importlib.metadata
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -90,8 +90,7 @@ def _run(subject: Subject, workload: Workload) -> dict[Part, Taps]:
     for index, layer in enumerate(model.model.layers):
         _watch_layer(layer, seen.setdefault(Part.of_layer(index), {}))
     _watch(model.model.norm, seen[HEAD], "final_input", "final_norm")
-    for module in (model.model.embed_tokens, *model.model.layers, model.model.norm, model.lm_head):
-        _widen_while_running(module)
+    _widen_while_running([model.model.embed_tokens, *model.model.layers, model.model.norm, model.lm_head])
     if subject.layer is not None:
         model.model.layers[subject.layer].register_forward_hook(_stop)
 
@@ -174,19 +173,20 @@ def _watch(module: Module, taps: Taps, input_stage: str | None, output_stage: st
     module.register_forward_hook(keep)
 
 
-def _widen_while_running(module: Module) -> None:
+def _widen_while_running(modules: list[Module]) -> None:
     """The arithmetic is all float32, at little more than the memory of the stored weights."""
-    stored = [(parameter, parameter.data) for parameter in module.parameters()]
+    stored = {parameter: parameter.data for module in modules for parameter in module.parameters()}
+    # One buffer for all: fresh memory costs more in page faults than the forward pass does.
+    buffer = torch.empty(max(sum(map(Tensor.numel, module.parameters())) for module in modules))
 
-    def setter(convert: Callable[[Tensor], Tensor]) -> Callable[..., None]:
-        def hook(*_: object) -> None:
-            for parameter, data in stored:
-                parameter.data = convert(data)
+    def widen(module: Module, _: object) -> None:
+        free = buffer
+        for parameter in module.parameters():
+            own, free = free[: parameter.numel()], free[parameter.numel() :]
+            parameter.data = own.view(parameter.shape).copy_(stored[parameter])
 
-        return hook
-
-    module.register_forward_pre_hook(setter(Tensor.float))
-    module.register_forward_hook(setter(lambda data: data))
+    for module in modules:
+        module.register_forward_pre_hook(widen)
 
 
 def _stop(*_: object) -> None:

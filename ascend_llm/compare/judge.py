@@ -103,6 +103,8 @@ class Judge:
     def add(self, seen: Observed) -> None:
         part, own = seen.part, seen.judged.taps
         dispatch = dispatch_faults(own, seen.reference if seen.isolated else own, self.workload)
+        for stage, causes in dispatch_faults(seen.reference, seen.reference, self.workload).items():
+            dispatch[stage] = dispatch[stage] or {key: f"In the reference: {c}" for key, c in causes.items()}
         stacks = seen.moe.stacks if seen.moe else {}
         for stage in self.sizes.shapes(part, 0):
             result = TapResult(part.prefix + stage, part.layer, stage)

@@ -127,10 +127,11 @@ def in_attention(evidence: Evidence, stored: StoredModel) -> Mistakes:
     for rows in workload.steps.values():
         unmasked[rows, rows] = True
     yield "The mask leaks or is missing: a token sees all tokens of its step.", attend(unmasked)
-    late = (functional.pad(x, (0, 0, 1, 0))[:, :-1] for x in (key, value))
-    yield "The KV slots are off by one: keys and values are written a slot late.", attend(visible, *late)
-    tiled = (x.repeat(group, 1, 1) for x in (key, value))
-    yield "Query heads take the KV heads in turn, not in groups.", attend(visible, *tiled)
+    late_key, late_value = (functional.pad(x, (0, 0, 1, 0))[:, :-1] for x in (key, value))
+    late = attend(visible, late_key, late_value)
+    yield "The KV slots are off by one: keys and values are written a slot late.", late
+    tiled = attend(visible, key.repeat(group, 1, 1), value.repeat(group, 1, 1))
+    yield "Query heads take the KV heads in turn, not in groups.", tiled
     for scale in (1.0, query.shape[-1] ** -0.5):
         yield f"The scores are scaled by {scale:.4g}, not {right_scale:.4g}.", attend(visible, scale=scale)
 

@@ -5,6 +5,7 @@ from html import escape
 from ascend_llm.compare import charts, text
 from ascend_llm.compare.results import Findings
 
+POLICY = "default-src 'none'; style-src 'unsafe-inline'"
 STYLE = """
 body { font: 15px/1.45 system-ui, sans-serif; color: #1c2430; background: #fff; max-width: 1120px;
   margin: 24px auto; padding: 0 20px }
@@ -58,7 +59,7 @@ def render(findings: Findings) -> str:
     body.append(f"<details><summary>All {len(findings.taps)} taps</summary>{_taps(findings)}</details>")
     head = (
         '<meta charset="utf-8"><meta name="viewport" content="width=device-width">'
-        """<meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'">"""
+        f'<meta http-equiv="Content-Security-Policy" content="{POLICY}">'
         f"<title>{verdict}</title><style>{STYLE}</style>"
     )
     return "\n".join(

@@ -67,8 +67,8 @@ def _count_tokens(path: Path, hidden_size: int) -> int:
     tokens, rest = divmod(size, 2 * hidden_size)
     if rest or not tokens:
         raise InvalidInputError(
-            f"{path} has {size} bytes, which is bfloat16 [{size / 2 / hidden_size:g}, {hidden_size}], but this "
-            f"model needs [S, {hidden_size}] with a whole S above 0. Use the model that the folder is for."
+            f"{path} has {size} bytes, which is bfloat16 [{size / 2 / hidden_size:g}, {hidden_size}], but "
+            f"this model needs [S, {hidden_size}] with a whole S above 0. Use the folder's own model."
         )
     return tokens
 

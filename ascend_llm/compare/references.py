@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ascend_llm.compare.runner import Runner, Stream
-from ascend_llm.compare.stages import EMBED, Part, Taps
+from ascend_llm.compare.stages import COUNTS, EMBED, ROW_INDEX, Part, Taps
 from ascend_llm.compare.subject import Subject
 from ascend_llm.compare.workload import Workload
 from ascend_llm.models.decoder import Hidden
@@ -43,7 +43,8 @@ def own(subject: Subject, workload: Workload, notes: list[str]) -> Reference:
         if subject.layer is not None:
             stream.hidden = Hidden(input_of(subject.layer, subject.stored, workload, notes))
         stream.runner.load(part)
-        return stream.advance()
+        # It takes all phases in one step, so its dispatch is not that of the workload's steps.
+        return {stage: tap for stage, tap in stream.advance().items() if stage not in (COUNTS, ROW_INDEX)}
 
     description = "our reference backend, float32"
     return Reference("reference", description, torch.float32, workload, subject.parts, read, notes)

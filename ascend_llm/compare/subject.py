@@ -67,6 +67,8 @@ class Subject:
         backend = select.create_backend(
             self._backend_name, self._device, dtype, choice.threads, manual_finalize=choice.manual_finalize
         )
+        if choice.threads:  # most of the work is the reference's, in torch
+            torch.set_num_threads(choice.threads)
         self.stored.check(None if EMBED in parts else layers)
         backend.activate()
         backend.fit(self.stored.config.operator_shapes(), choice.self_check)

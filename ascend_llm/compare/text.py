@@ -42,9 +42,8 @@ def fault_lines(findings: Findings) -> list[str]:
         lines.append(f"  {first.name}: {_where(first)}")
         lines += [f"    likely cause: {first.cause}"] if first.cause else []
         if difference := first.isolated or first.accumulated:
-            lines.append(
-                f"    first values {_list(difference.first_values)}, expected {_list(difference.first_expected)}"
-            )
+            got, expected = _list(difference.first_values), _list(difference.first_expected)
+            lines.append(f"    first values {got}, expected {expected}")
         lines += [f"    also in layers {_list([tap.layer for tap in others])}"] if others else []
     if len(by_stage) > SHOWN_FAULTS:
         lines.append(f"  and {len(by_stage) - SHOWN_FAULTS} more stages")
@@ -97,7 +96,7 @@ def worst_of_each_stage(findings: Findings) -> list[TapResult]:
 
 
 def tap_row(tap: TapResult) -> tuple[str, ...]:
-    judged, mark = tap.isolated or tap.accumulated, "FAULT" if tap.verdict == "fault" else tap.verdict
+    judged, mark = tap.isolated or tap.accumulated, tap.verdict.replace("fault", "FAULT")
     used = f"{tap.tolerance_used:.0%}" if tap.tolerance_used < 10 else f"{tap.tolerance_used:.0f}x"
     used = "-" if tap.tolerance_used == float("inf") else used
     if judged is None or tap.accumulated is None:
@@ -124,48 +123,32 @@ def telling_diagnoses(findings: Findings) -> list[MoeDiagnosis]:
 
 
 def moe_rows(moe: MoeDiagnosis) -> list[tuple[str, str]]:
-    index = "a permutation" if moe.index_is_permutation else "NO permutation"
-    terms = " + ".join(f"{weight:.3g} * {value:.3g}" for value, weight in moe.first_terms)
+    index = f"{'a' if moe.index_is_permutation else 'NO'} permutation, {moe.index_out_of_range} out of range"
+    counts = f"sum {moe.counts_sum} of {moe.rows}, {sum(map(bool, moe.counts))} non-zero"
+    counts += f", largest {max(moe.counts)}, last {_list(moe.counts[-4:])}"
+    found = f"{moe.rows - len(moe.missing_pairs)} of {moe.rows} equal their token in every channel"
+    found += f"; missing (token, expert): {_list(moe.missing_pairs)}" if moe.missing_pairs else ""
+    plain = f"token 0 through expert {moe.plain_expert} by plain matmuls on the weights on disk"
     rows = [
-        (
-            "row index",
-            f"{index}, {moe.index_out_of_range} out of range; {moe.index_convention or 'NO known convention'}",
-        ),
+        ("row index", f"{index}; {moe.index_convention or 'NO known convention'}"),
         ("", _list(moe.row_index)),
-        (
-            "counts",
-            f"{moe.counts_form or 'NO known form'}; sum {moe.counts_sum} of {moe.rows}, "
-            f"{sum(map(bool, moe.counts))} non-zero, largest {max(moe.counts)}, last {_list(moe.counts[-4:])}",
-        ),
-        (
-            "expanded rows",
-            f"{moe.rows - len(moe.missing_pairs)} of {moe.rows} equal their token in every channel"
-            + (f"; missing (token, expert): {_list(moe.missing_pairs)}" if moe.missing_pairs else ""),
-        ),
+        ("counts", f"{moe.counts_form or 'NO known form'}; {counts}"),
+        ("expanded rows", found),
         ("", f"tokens {_list(moe.row_tokens)}"),
-        (
-            "one expert",
-            f"token 0 through expert {moe.plain_expert} by plain matmuls on the weights on disk: "
-            f"error {moe.plain_expert_error:.1e}",
-        ),
+        ("one expert", f"{plain}: error {moe.plain_expert_error:.1e}"),
     ]
     for stage, stack in moe.stacks.items():
-        line = f"{stack.stored_bytes / 2**20:.1f} MiB; {stack.bit_mismatches} of {stack.values} sampled values differ from the disk"
-        rows.append(
-            (
-                f"{stage} stack",
-                line + (f", in experts {_list(stack.wrong_experts)}" if stack.wrong_experts else ""),
-            )
-        )
-    rows.append(
-        ("finalize", f"error {moe.finalize_error:.1e} against the manual one, which uses the ids alone")
-    )
-    rows += [
-        ("", f"error {error:.1e} against the index read as {name}")
-        for name, error in moe.finalize_error_by_reading.items()
-    ]
+        differing = f"{stack.bit_mismatches} of {stack.values} sampled values differ from the disk"
+        rows.append((f"{stage} stack", f"{stack.stored_bytes / 2**20:.1f} MiB; {differing}"))
+        if stack.wrong_experts:
+            values = f"{_list(stack.corner[0])} for {_list(stack.corner_on_disk[0])}"
+            rows.append(("", f"in experts {_list(stack.wrong_experts)}; the first has {values}"))
+    rows.append(("finalize", f"error {moe.finalize_error:.1e} against the manual one, from the ids alone"))
+    for reading, error in moe.finalize_error_by_reading.items():
+        rows.append(("", f"error {error:.1e} against the index read as {reading}"))
     if moe.manual_finalize_error is not None:
         rows.append(("", f"the manual one has error {moe.manual_finalize_error:.1e} against the reference"))
+    terms = " + ".join(f"{weight:.3g} * {value:.3g}" for value, weight in moe.first_terms)
     total = sum(value * weight for value, weight in moe.first_terms)
     return [*rows, ("token 0, channel 0", f"{terms} = {total:.4g}; the backend has {moe.first_sum:.4g}")]
 

@@ -43,7 +43,7 @@ class Yardstick:
         return self._precision.measure(self._rounded.advance(feed), exact, self._workload)
 
     def infer_routing(self, entering: Hidden | None, reference: Taps) -> torch.Tensor:
-        """For a reference without expert ids: float32's, or those of a near-tie if they fit its output better."""
+        """For a reference without expert ids: float32's, or a near-tie's if those fit its output better."""
         exact = self.exact(entering, reference)
         ids, logits = exact[EXPERT_IDS], exact[ROUTER_LOGITS]
         stage = next((name for name in ("moe.out", "output") if name in reference), None)

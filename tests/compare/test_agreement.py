@@ -1,0 +1,134 @@
+"""Sound backends pass, against every kind of reference."""
+
+import sys
+
+import pytest
+import torch
+
+from ascend_llm import InvalidInputError
+from ascend_llm.compare import compare, hugging_face, trace
+from ascend_llm.models.rope import Rope
+from tests.compare.models import TOKENS, compare_on, copy, edit_weight, shard_map, taps_of
+from tests.conftest import SMOLLM
+from tests.tiny import random_prompt, write_tiny
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+@pytest.mark.parametrize("length", [1, 140])
+def test_rounding_raises_no_alarm(target, model, dtype, length):
+    tokens = random_prompt(length)["prompt_token_ids"]
+    report = compare_on(target, model, token_ids=tokens, dtype=dtype)
+    report.assert_passed()
+    assert report.to_dict()["phases"] == {"prefill": length, "decode": 1, "tree": 7, "accepted": 2}
+    assert taps_of(report)["logits"]["accumulated"]["relative_l2"] > 0
+
+
+@pytest.mark.parametrize(
+    ("family", "overrides", "taps"),
+    [
+        ("qwen3_moe", {"mlp_only_layers": [0], "norm_topk_prob": False}, 45),
+        ("granitemoe", {}, 48),
+        ("llama", {"mlp_bias": True, "attention_bias": True}, 34),
+        ("qwen2", {}, 34),
+        ("qwen3", {"rope_scaling": {"rope_type": "yarn", "factor": 4.0}}, 38),
+    ],
+)
+def test_every_tap_agrees_with_transformers(target, tmp_path, family, overrides, taps):
+    write_tiny(tmp_path, family, **overrides)
+    report = compare_on(target, tmp_path, reference="transformers", dtype=target.dtype)
+    report.assert_passed()
+    assert [tap["verdict"] for tap in taps_of(report).values()] == ["ok"] * taps
+
+
+def test_transformers_finds_a_mistake_that_our_backends_share(model, monkeypatch):
+    cos_sin = Rope.cos_sin
+    monkeypatch.setattr(Rope, "cos_sin", lambda rope, positions: cos_sin(rope, [2 * p for p in positions]))
+    assert compare(model, token_ids=TOKENS, reference="reference", layer=1).passed
+    report = compare(model, token_ids=TOKENS, reference="transformers", layer=1)
+    assert report.first_divergence == "layers.1.attn.q_rope"
+
+
+def test_tolerances_follow_the_dtype(model):
+    def rounding(dtype):
+        report = compare(model, token_ids=TOKENS, layer=0, dtype=dtype)
+        return taps_of(report)["layers.0.attn.out"]["isolated_rounding"]
+
+    # float16 has three more bits than bfloat16.
+    assert rounding("bfloat16") / rounding("float16") == pytest.approx(8, rel=0.2)
+    assert rounding("float32") < 1e-5
+
+
+def test_near_ties_are_counted_and_replayed(target, model, tmp_path):
+    """Pairs of router rows differ in one last bit, so bfloat16 logits tie and float32 ones do not."""
+
+    def in_pairs(router):
+        router[1::2] = router[::2]
+        router[1::2, 0] *= 1.01
+        return router
+
+    model = copy(model, tmp_path)
+    edit_weight(model, "model.layers.0.mlp.gate.weight", in_pairs)
+    report = compare(
+        model, token_ids=TOKENS, reference="reference", backend="reference", device=target.device
+    )
+    report.assert_passed()
+    assert report.to_dict()["routing"][0]["near_ties"] > 3
+    assert taps_of(report)["layers.1.output"]["accumulated"]["relative_l2"] < 0.02  # a flip would give 0.2
+
+
+def test_logit_metrics_equal_those_of_the_two_models(tmp_path):
+    first, second = (write_tiny(tmp_path / str(seed), "llama", seed=seed) for seed in (0, 1))
+    recorded = trace(tmp_path / "1", tmp_path / "trace", token_ids=TOKENS)
+    report = compare(tmp_path / "0", reference=recorded).to_dict()
+    with torch.no_grad():
+        got, expected = (model(torch.tensor([TOKENS])).logits[0] for model in (first, second))
+    logits, tap = report["logits"], report["taps"][-1]["accumulated"]
+    assert tap["by_phase"]["prefill"] == pytest.approx(
+        float((got - expected).norm() / expected.norm()), rel=1e-4
+    )
+    assert logits["first_differing_token"] == 0
+    assert (logits["predicted"], logits["expected"]) == (got[0].argmax(), expected[0].argmax())
+
+
+def test_one_layer_needs_only_its_own_shards(model, tmp_path):
+    whole = taps_of(compare(model, token_ids=TOKENS, reference="reference"))["layers.1.attn.q"]
+    alone = taps_of(compare(model, token_ids=TOKENS, layer=1))["layers.1.attn.q"]
+    assert alone["isolated"]["first_expected"] == pytest.approx(whole["isolated"]["first_expected"], abs=1e-5)
+
+    model = copy(model, tmp_path)
+    files = shard_map(model)
+    for name in set(files.values()) - {file for name, file in files.items() if ".layers.1." in name}:
+        (model / name).unlink()
+    report = compare(model, token_ids=TOKENS, layer=1)
+    report.assert_passed()
+    assert {tap["layer"] for tap in taps_of(report).values()} == {1}
+    assert "seeded noise" in str(report)
+    with pytest.raises(InvalidInputError, match="is missing"):
+        compare(model, token_ids=TOKENS, layer=0)
+
+
+def test_without_transformers_our_reference_is_the_default(model, monkeypatch):
+    monkeypatch.setattr(hugging_face, "_version", lambda: None)
+    monkeypatch.setitem(sys.modules, "transformers", None)
+    report = compare(model, "Hi")
+    assert report.passed and report.to_dict()["reference"] == "our reference backend, float32"
+    with pytest.raises(InvalidInputError, match=r"not installed.*--reference reference"):
+        compare(model, "Hi", reference="transformers")
+
+
+def test_a_float16_overflow_is_named(model, tmp_path):
+    model = copy(model, tmp_path)
+    edit_weight(model, "model.layers.0.self_attn.o_proj.weight", lambda weight: weight * 1e5)
+    report = compare(model, token_ids=TOKENS, reference="reference", backend="reference", dtype="float16")
+    assert report.first_divergence == "layers.0.attn.out"
+    assert "use bfloat16" in report.cause
+
+
+@pytest.mark.real_model
+def test_a_real_model_raises_no_alarm_in_bfloat16():
+    """scripts/benchmark_compare.py --false-alarms runs 20 prompts on both real models."""
+    report = compare(
+        SMOLLM, "the the the 昇腾", reference="transformers", backend="reference", dtype="bfloat16"
+    )
+    report.assert_passed()
+    assert len(taps_of(report)) == 30 * 15 + 4
