@@ -24,10 +24,7 @@ class Target:
         return LLM(model, **(defaults | options))
 
     def assert_logits_close(self, ours, expected):
-        """In 16 bits a near-tie between two experts may go the other way, which moves that token's row."""
-        errors = (ours - expected).abs().amax(-1)
-        flips = 0 if self.dtype == "float32" else 1 + len(errors) // 10
-        assert (~(errors <= self.tolerance)).sum() <= min(flips, len(errors) - 1), errors
+        assert (ours - expected).abs().max() <= self.tolerance
 
     def backend(self, dtype=None):
         name, device = select.resolve(self.name, self.device)
@@ -100,3 +97,12 @@ def tiny_moe(tmp_path_factory):
 
     folder = tmp_path_factory.mktemp("tiny_moe")
     return folder, write_tiny(folder)
+
+
+@pytest.fixture(scope="session")
+def steady_moe(tmp_path_factory):
+    """The same, for tests that also run in 16 bits."""
+    from tests.steady import write_steady
+
+    folder = tmp_path_factory.mktemp("steady_moe")
+    return folder, write_steady(folder)

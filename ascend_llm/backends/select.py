@@ -57,7 +57,7 @@ def resolve(backend: str, device: str | torch.device | None) -> tuple[str, torch
 def open_device(device: torch.device, *, graphs: bool = True) -> None:
     """Settings that depend on `graphs` take effect only if this is the process's first use of an NPU."""
     if device.type == "npu":
-        ascend.open_npu(device.index, graphs=graphs)
+        ascend.open_npu(device.index)
 
 
 def auto_dtype(device: torch.device, stored: torch.dtype) -> torch.dtype:

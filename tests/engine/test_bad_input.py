@@ -5,7 +5,8 @@ from safetensors.torch import load_file, save_file
 
 from ascend_llm import LLM, GenerationError, InvalidInputError, LookaheadConfig, SamplingParams
 from tests.engine.checks import assert_idle, greedy
-from tests.tiny import VOCAB_SIZE, random_prompt, reference_logits, write_tiny
+from tests.steady import write_steady
+from tests.tiny import VOCAB_SIZE, random_prompt, reference_logits
 
 POISON = 200
 
@@ -84,7 +85,7 @@ def test_a_closed_llm_says_so(cpu_llm):
 def poisoned(tmp_path_factory):
     """One token's embedding is NaN."""
     folder = tmp_path_factory.mktemp("poisoned")
-    model = write_tiny(folder)
+    model = write_steady(folder)
     tensors = load_file(folder / "model.safetensors")
     tensors["model.embed_tokens.weight"][POISON] = math.nan
     save_file({name: tensor.clone() for name, tensor in tensors.items()}, folder / "model.safetensors")

@@ -11,8 +11,8 @@ PROMPTS = [random_prompt(length, seed=length) for length in (1, 2, 15, 16, 17, 7
 KV_BYTES = 2 * 2 * 2 * 64 * 4  # for a token of the tiny model in float32
 
 
-def test_a_batch_agrees_with_transformers_through_chunked_prefill_and_decode(target, tiny_moe):
-    folder, model = tiny_moe
+def test_a_batch_agrees_with_transformers_through_chunked_prefill_and_decode(target, steady_moe):
+    folder, model = steady_moe
     results = target.llm(folder, max_num_batched_tokens=48).generate(PROMPTS, greedy())
     for result in results:
         target.assert_logits_close(result.outputs[0].logits, reference_logits(model, result))
@@ -58,8 +58,8 @@ def test_decoding_goes_on_while_a_long_prompt_is_read(cpu_llm):
     assert running.generated == 1 + 150 // 15  # each step held its token and 15 of the prompt
 
 
-def test_threads_share_one_engine(target, tiny_moe):
-    folder, model = tiny_moe
+def test_threads_share_one_engine(target, steady_moe):
+    folder, model = steady_moe
     llm = target.llm(folder)
     with ThreadPoolExecutor(4) as pool:
         results = list(pool.map(lambda prompt: llm.generate(prompt, greedy(6))[0], PROMPTS))

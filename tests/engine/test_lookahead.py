@@ -50,8 +50,8 @@ def test_mixed_settings_give_the_bits_of_plain_decoding(
     assert_idle(llm)
 
 
-def test_verified_trees_agree_with_transformers(target, tiny_moe, monkeypatch):
-    folder, model = tiny_moe
+def test_verified_trees_agree_with_transformers(target, steady_moe, monkeypatch):
+    folder, model = steady_moe
     llm = target.llm(folder, lookahead=LookaheadConfig(3, 4, 3))
     backend, moves = llm._engine.backend, []
     move_kv = backend.move_kv

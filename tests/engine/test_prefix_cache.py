@@ -23,8 +23,8 @@ def test_a_new_turn_computes_only_what_is_new(cpu_llm, plain):
         text += result.outputs[0].token_ids
 
 
-def test_a_system_prompt_is_shared_within_one_step(target, tiny_moe):
-    folder, model = tiny_moe
+def test_a_system_prompt_is_shared_within_one_step(target, steady_moe):
+    folder, model = steady_moe
     results = target.llm(folder).generate([ids(SYSTEM, [i] * 5) for i in range(3)], greedy(4))
     assert [result.num_cached_tokens for result in results] == [0, 256, 256]
     for result in results:

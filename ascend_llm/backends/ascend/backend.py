@@ -96,13 +96,15 @@ class AscendBackend(ReferenceBackend):
                     stored.flatten(0, 1), step.step.slots[:, None], new.contiguous()
                 )
         else:
+            # Newer releases default to a tiled layout. Older ones lack the argument, and go by the shapes.
+            layout = {"cache_mode": "Norm"} if "cache_mode" in kv_write_schema() else {}
             torch_npu.npu_scatter_pa_kv_cache(
                 key.contiguous(),
                 value.contiguous(),
                 cache.keys,
                 cache.values,
                 step.step.slots,
-                **_plain_cache_layout(),
+                **layout,
             )
 
     def attention(self, query: Tensor, cache: PagedCache, step: StepViews, scale: float) -> Tensor:
@@ -209,13 +211,8 @@ def _best_forms(head_size: int, dtype: torch.dtype) -> dict[str, str]:
 
 
 @functools.cache
-def _plain_cache_layout() -> dict[str, str]:
-    """Newer releases default to a tiled layout. Older ones have no such argument, and go by the shapes."""
-    return (
-        {"cache_mode": "Norm"}
-        if "cache_mode" in str(torch.ops.npu.npu_scatter_pa_kv_cache.default._schema)
-        else {}
-    )
+def kv_write_schema() -> str:
+    return str(torch.ops.npu.npu_scatter_pa_kv_cache.default._schema)
 
 
 def _counts(running_sums: Tensor) -> Tensor:

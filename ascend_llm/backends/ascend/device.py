@@ -44,11 +44,11 @@ def count_npus() -> int:
     return 0
 
 
-def open_npu(index: int, *, graphs: bool = True) -> str:
+def open_npu(index: int) -> str:
     """Makes it this thread's device and returns its chip's name."""
     npu = npu_module()
     if not npu.is_initialized():
-        environment.apply_fast_defaults(graphs=graphs)
+        environment.apply_fast_defaults()
     try:
         npu.set_device(index)
         npu.set_compile_mode(jit_compile=False)  # a 310P would otherwise compile operators for each shape

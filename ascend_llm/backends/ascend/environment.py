@@ -81,11 +81,11 @@ def installed_versions() -> dict[str, str | None]:
     }
 
 
-def apply_fast_defaults(*, graphs: bool) -> None:
+def apply_fast_defaults() -> None:
     """Must run before the device is opened. Settings that the user made stay as they are."""
     defaults = {
         "PYTORCH_NPU_ALLOC_CONF": "expandable_segments:True",
-        "TASK_QUEUE_ENABLE": "1" if graphs else "2",  # 2 launches faster, but forbids capture
+        "TASK_QUEUE_ENABLE": "1",  # 2 launches faster, but forbids capture for the life of the process
         "CPU_AFFINITY_CONF": "1",
     }
     added = {name: value for name, value in defaults.items() if name not in os.environ}

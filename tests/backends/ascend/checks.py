@@ -1,0 +1,28 @@
+import os
+import subprocess
+import sys
+
+from tests.conftest import TARGETS
+from tests.engine.checks import greedy
+from tests.engine.test_lookahead import LOOPING
+from tests.tiny import random_prompt, reference_logits
+
+
+def assert_right_output(llm, model):
+    """Prefill, decode and, if the LLM has lookahead, verification, on both sides of 512 cached positions."""
+    results = llm.generate(
+        [random_prompt(530), random_prompt(7), random_prompt(120, seed=1)], greedy(12, **LOOPING)
+    )
+    for result in results:
+        TARGETS["npu"][0].assert_logits_close(result.outputs[0].logits, reference_logits(model, result))
+    return results
+
+
+def warnings(caplog):
+    return [record.getMessage() for record in caplog.records if record.levelname == "WARNING"]
+
+
+def run_cli(*arguments, **settings):
+    command = [sys.executable, "-m", "ascend_llm", *map(str, arguments)]
+    environment = {name: value for name, value in (os.environ | settings).items() if value is not None}
+    return subprocess.run(command, env=environment, capture_output=True, text=True, timeout=300)

@@ -1,0 +1,118 @@
+"""What the engine asks of torch_npu, counted by the simulator."""
+
+import dataclasses
+
+import pytest
+import torch
+
+from ascend_llm import LLM, LookaheadConfig, ops
+from ascend_llm.backends.ascend import forms
+from ascend_llm.backends.ascend.diagnosis import QWEN3_30B
+from ascend_llm.backends.ascend.probes import Probes
+from tests.backends.ascend.checks import assert_right_output, warnings
+from tests.engine.checks import greedy
+from tests.npu_sim import oldest_schema_problems, planted, record
+from tests.tiny import random_prompt, write_tiny
+
+pytestmark = pytest.mark.simulator
+TREES = LookaheadConfig(2, 3, 2)
+
+
+def one_decode_step(llm, batch, **params):
+    engine = llm._engine
+    requests = [
+        engine.prepare(None, random_prompt(3 + i, i)["prompt_token_ids"], greedy(9, **params))
+        for i in range(batch)
+    ]
+    engine.submit(completions := [request[0] for request in requests])
+    for _ in range(3):
+        engine.advance()
+    with record() as seen:
+        engine.advance()
+    engine.abort(completions)
+    return seen
+
+
+@pytest.mark.parametrize("batch", [1, 5, 16])
+def test_a_decode_step_makes_at_most_19_calls_a_layer_and_one_read_back(tmp_path, batch, record_property):
+    calls = []
+    for layers in (1, 3):
+        write_tiny(tmp_path / str(layers), head_dim=128, num_hidden_layers=layers)
+        llm = LLM(
+            tmp_path / str(layers), enforce_eager=True, lookahead=None, self_check="off", max_num_seqs=16
+        )
+        seen = one_decode_step(llm, batch, temperature=0.8, top_p=0.9, top_k=20, repetition_penalty=1.1)
+        assert seen.read_backs == 1 and not seen.cpu_fallbacks
+        calls.append(len(seen.aclnn))
+    record_property("aclnn_calls_a_layer", (calls[1] - calls[0]) / 2)
+    assert 10 < (calls[1] - calls[0]) / 2 <= 19
+
+
+@pytest.mark.parametrize("options", [{}, {"lookahead": TREES}, {"manual_finalize": True}], ids=str)
+def test_a_replayed_step_launches_no_layer_and_reads_back_once(npu_llm, options):
+    llm = npu_llm(self_check="off", **options)
+    one_decode_step(llm, 3)  # captures and checks the buckets
+    seen = one_decode_step(llm, 3)
+    assert (seen.replays, seen.read_backs) == (1, 1)
+    assert not any("Matmul" in name or "Norm" in name for name in seen.aclnn)
+
+
+def test_every_stage_runs_on_the_vendors_operator_with_no_fallback(npu_llm, moe_128, caplog):
+    llm = npu_llm(self_check="strict", enforce_eager=True, lookahead=TREES)
+    with record() as seen:
+        assert_right_output(llm, moe_128[1])
+    assert llm.backend == "ascend" and not seen.cpu_fallbacks and not warnings(caplog)
+    assert {call.name for call in seen.calls} == {
+        best[0].split()[0] for best in forms.VENDOR_FORMS.values() if best
+    }
+    attention = [call.kwargs for call in seen.calls if call.name == forms.FUSED_ATTENTION]
+    assert {(call["input_layout"], "atten_mask" in call) for call in attention} == {
+        ("TND", True),
+        ("BSND", True),
+    }
+
+
+def test_the_manual_finalize_needs_neither_the_combine_operator_nor_the_routing_index(
+    npu_llm, moe_128, monkeypatch
+):
+    llm = npu_llm(self_check="off", manual_finalize=True, enforce_eager=True)
+    backend = llm._engine.backend
+    route = backend.init_routing
+
+    def misroute(*arguments):
+        rows, row_index, counts = route(*arguments)
+        return rows, row_index.flip(0), counts
+
+    monkeypatch.setattr(backend, "init_routing", misroute)
+    with planted("raises:npu_moe_token_unpermute", "raises:npu_moe_finalize_routing"):
+        assert_right_output(llm, moe_128[1])
+
+
+def test_ops_reach_the_vendors_operators():
+    x = torch.randn(3, 64).half().npu()
+    with record() as seen:
+        weights, ids = ops.moe_gating_top_k_softmax(x[:, :4], 2)
+        rows, row_index, counts = ops.moe_init_routing(x, ids, 4)
+        ops.moe_finalize(
+            ops.grouped_matmul(rows, torch.randn(4, 64, 64).half().npu(), counts), row_index, weights
+        )
+    assert [call.name for call in seen.calls] == [
+        forms.VENDOR_FORMS[name][0].split()[0] for name in forms.MOE_OPERATORS
+    ]
+
+
+def test_every_form_fits_the_oldest_torch_npu(target, monkeypatch):
+    from npu_sim.oldest import _schemas
+
+    (schema,) = _schemas()["npu_scatter_pa_kv_cache"]
+    monkeypatch.setattr("ascend_llm.backends.ascend.backend.kv_write_schema", lambda: schema)
+    backend, missing = target.backend(), set()
+    shapes = dataclasses.replace(QWEN3_30B, hidden_size=128, heads=4, kv_heads=2, experts=16, expert_size=64)
+    for operator, candidates in forms.forms_for(shapes, "float16").items():
+        for form in candidates[:-1]:
+            backend.forms = {operator: form}
+            with planted("oldest_schemas") if "softmax_v2" not in form else planted(), record() as seen:
+                Probes(backend, shapes, torch.float16).run(operator)
+            assert seen.calls
+            missing |= {form} if oldest_schema_problems(seen.calls) else set()
+    assert missing == {"npu_moe_gating_top_k_softmax_v2"}  # a second choice, which that release lacks

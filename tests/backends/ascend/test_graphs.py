@@ -1,0 +1,45 @@
+import pytest
+
+from ascend_llm import LLM, DeviceError, LookaheadConfig
+from tests.backends.ascend.checks import assert_right_output, warnings
+from tests.engine.checks import greedy
+from tests.npu_sim import planted
+
+
+@pytest.mark.npu
+@pytest.mark.parametrize("lookahead", [None, LookaheadConfig(3, 4, 3), "auto"])
+@pytest.mark.parametrize("head_size", [64, 128])
+def test_replays_with_padding_and_changing_lengths_are_right(
+    moe_128, steady_moe, caplog, head_size, lookahead
+):
+    folder, model = moe_128 if head_size == 128 else steady_moe
+    llm = LLM(folder, dtype="float16", lookahead=lookahead, self_check="strict", max_num_seqs=8)
+    assert_right_output(llm, model)
+    buckets = llm._engine.runner._graphs
+    assert any(bucket.sequences == 4 for bucket in buckets) and not warnings(caplog)
+    assert any(bucket.queries > 1 for bucket in buckets) == bool(lookahead)
+
+
+@pytest.mark.simulator
+@pytest.mark.parametrize("fault", ["capture_fails", "replay_ignores_update", "replay_wrong"])
+def test_a_bad_graph_falls_back_to_eager(npu_llm, moe_128, caplog, fault):
+    with planted(fault):
+        assert_right_output(npu_llm(self_check="off"), moe_128[1])
+    (warning,) = warnings(caplog)
+    assert "Graph replay is off" in warning
+
+
+@pytest.mark.simulator
+def test_a_hang_ends_in_an_error_that_names_enforce_eager(npu_llm, monkeypatch):
+    monkeypatch.setenv("ASCEND_LLM_REPLAY_TIMEOUT", "0.3")
+    llm = npu_llm(self_check="off")
+    with planted("replay_hangs"), pytest.raises(DeviceError, match="enforce_eager=True"):
+        llm.generate("hello", greedy())
+
+
+@pytest.mark.npu
+def test_a_setting_that_forbids_capture_is_named(npu_llm, moe_128, monkeypatch, caplog):
+    monkeypatch.setenv("ASCEND_LAUNCH_BLOCKING", "1")
+    assert_right_output(npu_llm(), moe_128[1])
+    (warning,) = warnings(caplog)
+    assert "ASCEND_LAUNCH_BLOCKING=1" in warning

@@ -1,0 +1,74 @@
+import pytest
+
+from ascend_llm import LLM, DeviceError, LookaheadConfig, SamplingParams
+from ascend_llm.backends.ascend import forms, self_check
+from tests.backends.ascend.checks import assert_right_output, run_cli, warnings
+from tests.npu_sim import planted
+
+pytestmark = [pytest.mark.simulator, pytest.mark.usefixtures("fresh_verdicts")]
+TREES = LookaheadConfig(2, 3, 2)
+
+# fault: the operator that it hits, what takes its place, and the words for the cause
+FAULTS = {
+    "slot_major": ("finalize", forms.PLAIN, "disagrees with the reference"),
+    "mask_past_512": ("tree_attention", forms.SCORE_BIAS, "disagrees with the reference"),
+    "missing:npu_moe_init_routing_v2": ("routing", "npu_moe_init_routing", "is missing"),
+    "kills:npu_apply_rotary_pos_emb": ("rope", "npu_rotary_mul", "ended the process (signal 9"),
+    "hangs:npu_swiglu": ("swiglu", forms.PLAIN, "hung for 8 s"),
+    "raises:npu_scatter_pa_kv_cache": ("kv_write", "npu_scatter_nd_update_", "raised RuntimeError"),
+    "wrong:npu_moe_gating_top_k_softmax": ("gating", "npu_moe_gating_top_k_softmax_v2", "disagrees"),
+    "wrong:npu_add_rms_norm": ("add_rms_norm", forms.PLAIN, "disagrees"),
+}
+
+
+def test_each_planted_fault_is_caught_once_and_the_output_stays_right(npu_llm, moe_128, caplog, monkeypatch):
+    monkeypatch.setenv(self_check.TIMEOUT_VARIABLE, "8")
+    with planted(*FAULTS):
+        llm = npu_llm(lookahead=TREES)
+        assert_right_output(llm, moe_128[1])
+    messages = {message.partition(":")[0]: message for message in warnings(caplog)}
+    assert len(messages) == len(warnings(caplog)) == len(FAULTS)
+    for operator, replacement, cause in FAULTS.values():
+        assert llm._engine.backend.forms[operator] == replacement
+        assert cause in messages[operator] and "torch_npu 2.13.0" in messages[operator]
+
+
+@pytest.mark.parametrize("fault", ["slot_major", "mask_past_512"])
+def test_unchecked_those_faults_garble_the_output(npu_llm, moe_128, fault):
+    with planted(fault), pytest.raises(AssertionError):
+        assert_right_output(npu_llm(lookahead=TREES, self_check="off"), moe_128[1])
+
+
+def test_the_verdict_is_kept_for_its_subject_and_strict_raises(npu_llm, moe_128, monkeypatch):
+    with planted("slot_major:npu_moe_token_unpermute", "wrong:npu_grouped_matmul"):
+        with pytest.raises(DeviceError, match="finalize: npu_moe_token_unpermute disagrees"):
+            npu_llm(self_check="strict")
+        monkeypatch.setattr(self_check, "run_trials", lambda subject: pytest.fail("checked again"))
+        llm = npu_llm()
+        assert llm._engine.backend.forms["finalize"] == "npu_moe_finalize_routing"
+        assert not llm._engine.runner.replays  # the plain grouped matmul waits for the device
+        assert_right_output(llm, moe_128[1])
+    with pytest.raises(pytest.fail.Exception):
+        npu_llm(dtype="bfloat16")
+    monkeypatch.setattr("ascend_llm.backends.ascend.device.versions", lambda: {"cann": "99"})
+    with pytest.raises(pytest.fail.Exception):
+        npu_llm()
+
+
+@pytest.mark.parametrize("chip", ["Ascend310P3", "Ascend910_9391"])
+def test_other_chips_give_the_text_of_the_cpu(moe_128, chip):
+    (expected,) = LLM(moe_128[0], backend="cpu").generate(
+        "hello", SamplingParams(temperature=0, max_tokens=6)
+    )
+    arguments = ["--raw", "--max-tokens", 6, "--lookahead", "2,3,2"]
+    run = run_cli(
+        "generate",
+        moe_128[0],
+        "hello",
+        *arguments,
+        *["--dtype", "float16"] * ("910" in chip),
+        NPU_SIM_SOC=chip,
+    )
+    assert run.returncode == 0, run.stderr
+    assert run.stdout == expected.outputs[0].text + "\n" and "[ascend:" in run.stderr
+    assert ("instead" in run.stderr) == ("310" in chip)
