@@ -41,6 +41,11 @@ def read_text(path: Path) -> str:
         raise CheckpointError(f"{path} is not UTF-8 text (byte {error.start}). Save it as UTF-8.") from None
 
 
+def _integer(key: str, value: Any, low: int) -> int:
+    whole = isinstance(value, float) and value.is_integer()  # some tools write 4096.0
+    return check_integer(key, int(value) if whole else value, low)
+
+
 class Fields:
     """A JSON object. A null counts as a missing key. Getters take a key's spellings, newest first."""
 
@@ -69,11 +74,7 @@ class Fields:
         return self.values.get(key) is not None
 
     def integer(self, *keys: str, default: int | None = None, low: int = 1) -> int:
-        def check(key: str, value: Any) -> int:
-            whole = isinstance(value, float) and value.is_integer()  # some tools write 4096.0
-            return check_integer(key, int(value) if whole else value, low)
-
-        return self._get(keys, default, check)
+        return self._get(keys, default, lambda key, value: _integer(key, value, low))
 
     def number(self, *keys: str, default: float | None = None, allow_zero: bool = False) -> float:
         return self._get(
@@ -93,7 +94,7 @@ class Fields:
         """From one integer, a list of them, or nothing."""
 
         def check(key: str, value: Any) -> list[int]:
-            return [check_integer(key, item, 0) for item in (value if isinstance(value, list) else [value])]
+            return [_integer(key, item, 0) for item in (value if isinstance(value, list) else [value])]
 
         return self._get((key,), [], check)
 

@@ -25,7 +25,7 @@ _UNDECODED = re.compile("[\0\udc80-\udcff]")
 _SPACE = re.compile(r"[\s\ufeff\x1a]*")  # with what `copy a+b` and `cat` leave between files
 _DECODER = json.JSONDecoder(
     strict=False,
-    parse_constant=lambda name: None,  # Python and pandas write NaN for a missing value
+    parse_constant=lambda name: None if name == "NaN" else float(name),  # pandas writes NaN for no value
     parse_int=lambda digits: (
         int(digits) if len(digits) < 300 else float(digits)
     ),  # longer ones overflow later
@@ -62,7 +62,11 @@ class JobInput:
                 yield from _JsonValues(self._text, self.name).rows(in_array=form == "array")
                 return
             for number, line in enumerate(self._text, 1):
-                line = line.rstrip("\n\x1a").lstrip("\ufeff")
+                line = line.rstrip(" \t\n\x1a").lstrip("\ufeff")
+                if form == "jsonl" and line == "[":
+                    raise InvalidInputError(
+                        f"{self.name}, line {number}: a JSON array begins here. Remove what comes before it."
+                    )
                 if not _SPACE.fullmatch(line):
                     yield _checked(number, line, line) if form == "text" else _json_line(number, line)
         except UnicodeError as error:
@@ -121,7 +125,7 @@ def _checked(line: int, source: str, value: Any) -> InputRow:
 
 def _json_line(number: int, line: str) -> InputRow:
     try:
-        return _checked(number, line, _DECODER.decode(line.rstrip().removesuffix(",")))
+        return _checked(number, line, _DECODER.decode(line.removesuffix(",")))
     except (ValueError, RecursionError) as error:
         where = (
             f"{error.msg.removesuffix(' at')} at column {error.colno}"

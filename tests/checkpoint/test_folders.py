@@ -91,6 +91,11 @@ def test_json_files_as_windows_saves_them(folder, sharded, encoding):
     assert answer(folder) == sharded[1]
 
 
+def test_whole_numbers_may_have_a_point(folder, sharded):
+    edit_json(folder / "config.json", hidden_size=96.0, eos_token_id=[256.0])
+    assert answer(folder) == sharded[1]
+
+
 def test_stored_rope_buffers_do_no_harm(folder, sharded):
     change_tensor(folder, "model.layers.0.self_attn.rotary_emb.inv_freq", torch.ones(32))
     assert answer(folder) == sharded[1]

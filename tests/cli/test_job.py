@@ -116,7 +116,7 @@ def test_bad_rows_are_reported_by_line_and_the_rest_go_on(job, expected):
         '{"messages": [{"role": "user"}]}': "must be text",
         '{"prompt_token_ids": [999]}': "token id 999",
         '{"prompt": "a", "temperature": "hot"}': "temperature must be",
-        '{"prompt": "a", "top_p": 1e999}': "top_p must be",
+        '{"prompt": "a", "top_p": Infinity}': "top_p must be",
         '{"prompt": "a", "temperature": 1' + "0" * 400 + "}": "temperature must be",
         '{"prompt": "a", "stop": {"a": 1}}': "stop must be",
         '{"prompt": "a", "lookahead": [1]}': "lookahead must be",

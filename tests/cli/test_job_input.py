@@ -12,7 +12,7 @@ from ascend_llm import InvalidInputError
 from ascend_llm.cli import job_input
 from ascend_llm.cli.job_input import JobInput
 
-PROMPTS = ["你好，世界", "  a\u2028b\x0cc, [d] {e}  ", "1 + 1 = "]
+PROMPTS = ["你好，世界", "  a\u2028b\x0cc, [d] {e}", "1 + 1 ="]
 OBJECTS = [{"prompt": prompt} for prompt in PROMPTS]
 LINES = [json.dumps(row, ensure_ascii=False) for row in OBJECTS]
 CONVERSATION = [{"role": "user", "content": "Hi"}]
@@ -28,7 +28,7 @@ def read(data, name="rows", input_format="auto", encoding=None):
 @pytest.mark.parametrize(
     ("text", "values", "lines"),
     [
-        pytest.param("\n" + "\n \t\n".join(PROMPTS), PROMPTS, [2, 4, 6], id="text"),
+        pytest.param("\n" + " \n \t\n".join(PROMPTS), PROMPTS, [2, 4, 6], id="text"),
         pytest.param("\n" + "\n \t\n".join(LINES) + "\n\n", OBJECTS, [2, 4, 6], id="jsonl"),
         pytest.param(json.dumps(OBJECTS, indent=1, ensure_ascii=False), OBJECTS, [2, 5, 8], id="array"),
     ],
@@ -86,6 +86,7 @@ def test_a_bad_line_does_not_hide_its_neighbours():
         ('[\n"a",\n{"prompt":\n}]', "a.json", r"a\.json, line 4: .*Expecting value"),
         ('[\n"a",\n', "a.json", r"a\.json, line 3"),
         ('["a"]\n["b"]', "a.json", "line 2: .*more after the array"),
+        ('// rows\n[\n"a"\n]', "a.json", "line 2: a JSON array begins here"),
         ("prompt,id\nHi,1", "a.CSV", "--input-format text"),
         ("ab".encode("utf-16")[:-1] + b"\xd8a", "a.txt", "Save it as UTF-8"),
     ],

@@ -64,7 +64,7 @@ def test_a_preempted_request_keeps_its_first_alpha(target, qwen1):
     folder, model = qwen1
     page = target.backend().page_size
     bytes_per_token = 2 * 2 * 128 * getattr(torch, target.dtype).itemsize
-    tokens = max(6 * page, 96) if page < 128 else 4 * page
+    tokens = max(96, 3 * page)  # two requests start, and cannot both finish
     llm = target.llm(folder, self_check="off", kv_cache_memory_bytes=tokens * bytes_per_token)
     params = SamplingParams(temperature=0, max_tokens=max(60, page + 10), ignore_eos=True, output_logits=True)
     results = llm.generate([random_prompt(14, seed) for seed in range(3)], params)
