@@ -55,17 +55,19 @@ def compare(
         tolerance = check_number("tolerance", tolerance, 0, above_low=True)
     wanted, folder = Prompt.of(prompt, token_ids), _reference_folder(reference)
     choice = BackendChoice(backend, device, dtype, threads, self_check, manual_finalize)
-    if isinstance(model, str | os.PathLike) and is_trace(Path(model).expanduser()):
+    if isinstance(model, str | os.PathLike) and is_trace(Path(os.path.expanduser(model))):
         if folder is None or not is_trace(folder):
             raise InvalidInputError(
                 f"{model} is a trace, so the reference must be another trace. To check a trace against a "
                 "model, give the model first and the trace as the reference."
             )
-        if choice != BackendChoice() or revision or prompt is not None:
-            raise InvalidInputError("Comparing two traces runs nothing. Drop the prompt and backend options.")
-        tested = Trace(Path(model).expanduser())
+        tested = Trace(Path(os.path.expanduser(model)))
         tested.check_prompt(wanted.token_ids)
-        return compare_traces(tested, Trace(folder), layer, tolerance)
+        unused = choice != BackendChoice() or revision or prompt is not None
+        notes = (
+            ["Nothing runs for two traces, so the prompt and backend options are not used."] if unused else []
+        )
+        return compare_traces(tested, Trace(folder), layer, tolerance, notes)
     subject = Subject(model, revision, layer, choice)
     chosen = _from_folder(folder, subject, wanted) if folder else _from_weights(reference, subject, wanted)
     return compare_with_reference(subject, chosen, tolerance)

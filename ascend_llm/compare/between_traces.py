@@ -13,7 +13,9 @@ from ascend_llm.compare.trace_folder import Trace
 from ascend_llm.errors import InvalidInputError
 
 
-def compare_traces(tested: Trace, reference: Trace, layer: int | None, tolerance: float | None) -> Report:
+def compare_traces(
+    tested: Trace, reference: Trace, layer: int | None, tolerance: float | None, notes: list[str]
+) -> Report:
     _check_comparable(tested, reference)
     workload, judged_parts, parts = reference.workload, reference.parts(layer), reference.parts(None)
     parts = parts[: parts.index(judged_parts[-1]) + 1]  # the earlier ones say which tokens were rerouted
@@ -36,7 +38,6 @@ def compare_traces(tested: Trace, reference: Trace, layer: int | None, tolerance
             judge.add(Observed(part, wanted, Run(own, rounding)))
         if EXPERT_IDS in own:
             rerouted |= routing.differs(own[EXPERT_IDS], wanted[EXPERT_IDS])
-    notes = []
     if rerouted.any():
         notes.append(
             f"{int(rerouted.sum())} of {len(workload)} tokens took other experts in some layer, and from "

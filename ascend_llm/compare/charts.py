@@ -10,10 +10,10 @@ from ascend_llm.compare.rounding import OVERALL_MARGIN
 
 WIDTH, LEFT, TOP, ROW = 1100, 130, 22, 17
 FAULT, INHERITED, SKIPPED, LINE = "#c62828", "#f6d9a8", "#d5d8dd", "#245a9c"
-SHARE_STEPS = (0.01, 0.1, 0.3, 0.6)
+SHARE_STEPS = (0.01, 0.1, 0.4, 0.7)  # honest rounding takes about a third
 SHARE_COLOURS = ("#edf3fa", "#cfe0f2", "#a3c4e6", "#6b9fd4", "#2f6db3")
 LEGEND = {
-    **dict(zip(("under 1%", "to 10%", "to 30%", "to 60%", "to 100%"), SHARE_COLOURS, strict=True)),
+    **dict(zip(("under 1%", "to 10%", "to 40%", "to 70%", "to 100%"), SHARE_COLOURS, strict=True)),
     "fault": FAULT,
     "inherited": INHERITED,
     "skipped": SKIPPED,
@@ -70,8 +70,10 @@ def error_against_depth(findings: Findings) -> str:
         y = y_of(10.0**power)
         shapes.append(f'<path d="M{LEFT} {y:.1f}H{WIDTH}" stroke="#e0e4ea"/>')
         shapes.append(_label(LEFT - 8, y + 4, f"1e{power}", "end"))
-    outline = points(bands) + points([OVERALL_MARGIN * band for band in bands])[::-1]
-    shapes.append(f'<polygon points="{" ".join(outline)}" fill="#1a7f4b" opacity=".18"/>')
+    outline = points([0] * len(bands)) + points([OVERALL_MARGIN * band for band in bands])[::-1]
+    shapes.append(f'<polygon points="{" ".join(outline)}" fill="#1a7f4b" opacity=".13"/>')
+    dashed = 'fill="none" stroke="#1a7f4b" stroke-dasharray="5 4"'
+    shapes.append(f'<polyline points="{" ".join(points(bands))}" {dashed}/>')
     shapes.append(
         f'<polyline points="{" ".join(points(errors))}" fill="none" stroke="{LINE}" stroke-width="2"/>'
     )

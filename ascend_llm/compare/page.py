@@ -44,8 +44,8 @@ def render(findings: Findings) -> str:
         ),
         _section(
             "Error against depth",
-            "The accumulated relative error of a token. The band reaches from what rounding alone gives to "
-            "three times that.",
+            "The accumulated relative error of a token. The dashed line is what rounding alone gives, "
+            "and the band reaches three times that.",
             charts.error_against_depth(findings),
         ),
         _section(

@@ -118,7 +118,8 @@ class Findings:
 
     @property
     def passed(self) -> bool:
-        return not self.faults and any(tap.verdict == "ok" for tap in self.taps)
+        valued = [tap for tap in self.taps if tap.accumulated] or self.taps
+        return not self.faults and any(tap.verdict == "ok" for tap in valued)
 
     @property
     def stages(self) -> list[str]:

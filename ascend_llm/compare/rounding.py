@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from ascend_llm.compare.metrics import row_errors
+from ascend_llm.compare.metrics import TINY, norm, row_errors
 from ascend_llm.compare.routing import Scores, matching_slots
 from ascend_llm.compare.stages import EXPERT_IDS, EXPERT_WEIGHTS, INTEGER_STAGES, Taps
 from ascend_llm.compare.workload import Workload
@@ -16,6 +16,7 @@ TOKEN_MARGIN = 8.0
 OVERALL_MARGIN = 3.0
 # float32 is measured in bfloat16 and scaled: it has 16 more bits, less 7 for the order of long sums.
 FLOAT32_SCALE = 2.0**-9
+RESIDUAL_OF = {"ffn_input": "input", "output": "ffn_input"}
 
 
 def coarsest(*dtypes: torch.dtype) -> torch.dtype:
@@ -40,26 +41,46 @@ class Precision:
         """The largest relative error of one rounding."""
         return float(torch.finfo(self.probe_dtype).eps) / 2 * self.scale
 
-    def measure(self, rounded: Taps, exact: Taps, workload: Workload) -> Taps:
-        """The relative error to expect in each row of each stage, from two runs on the same inputs."""
-        rounded = in_order_of(rounded, exact)
-        measured = {}
-        for stage in exact.keys() - INTEGER_STAGES:
-            # Where float16 overflows there is no honest error to allow for.
-            errors = row_errors(stage, rounded[stage], exact[stage]).nan_to_num(0, 0) * self.scale
-            # A row may have been lucky, so none is held to less than the usual error, or half a rounding.
-            errors = errors.clamp(min=max(float(errors.square().mean().sqrt()), self.unit / 2))
-            if stage.endswith("_rope"):
-                # Frequencies differ in their last bit between libraries, and positions multiply that.
-                errors = errors + torch.tensor(workload.positions)[:, None] * 2.0**-25
-            measured[stage] = errors
-        return measured
-
     def scores(self, logits: Tensor, rounding: Tensor) -> Scores:
         """rounding: the logits' own, [tokens, 1]. A gating operator may round them, and their softmax."""
         logits = logits.double()
         noise = rounding[:, 0] * logits.square().mean(1).sqrt()
         return Scores(logits, TOKEN_MARGIN * noise + 2 * self.unit * (1 + logits.abs().amax(1)))
+
+
+class Gauge:
+    """Measures the parts in order: the relative error to expect in each row of each stage."""
+
+    def __init__(self, precision: Precision, workload: Workload, *, accumulates: bool) -> None:
+        self._precision, self._accumulates = precision, accumulates
+        self._positions = torch.tensor(workload.positions)[:, None]
+        self._floor = torch.zeros(len(workload), 1, dtype=torch.float64)
+
+    def measure(self, rounded: Taps, exact: Taps) -> Taps:
+        """From two runs on the same inputs."""
+        rounded, least = in_order_of(rounded, exact), self._precision.unit / 2
+        measured: Taps = {}
+        for stage in (name for name in exact if name not in INTEGER_STAGES):
+            if residual := RESIDUAL_OF.get(stage):
+                self._note_sum(
+                    exact[stage], exact[residual], measured[residual] if self._accumulates else least
+                )
+            # Where float16 overflows there is no honest error to allow for.
+            errors = row_errors(stage, rounded[stage], exact[stage]).nan_to_num(0, 0) * self._precision.scale
+            # A row may have been lucky, so none is held to less than the usual error, or half a rounding.
+            errors = errors.clamp(min=max(float(errors.square().mean().sqrt()), least)).maximum(self._floor)
+            if stage.endswith("_rope"):
+                # Frequencies differ in their last bit between libraries, and positions multiply that.
+                errors = errors + self._positions * 2.0**-25
+            measured[stage] = errors
+        return measured
+
+    def _note_sum(self, total: Tensor, residual: Tensor, residual_error: Tensor | float) -> None:
+        """Late layers cancel a token's few huge channels. What is left has the error of those few roundings,
+        and one run is too small a sample of that, so it is worked out from the sizes."""
+        shrinkage = (norm(residual, 1) / (norm(total, 1) + TINY))[:, None].nan_to_num(0, 0)
+        floor = (residual_error * shrinkage).masked_fill(shrinkage < 2, 0)
+        self._floor = floor.maximum(self._floor) if self._accumulates else floor
 
 
 def in_order_of(taps: Taps, other: Taps, stages: tuple[str, ...] = (EXPERT_WEIGHTS,)) -> Taps:

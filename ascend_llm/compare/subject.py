@@ -1,5 +1,6 @@
 """The model and the backend under test."""
 
+import math
 import os
 from dataclasses import dataclass
 
@@ -69,7 +70,17 @@ class Subject:
         )
         if choice.threads:  # most of the work is the reference's, in torch
             torch.set_num_threads(choice.threads)
+        self._check_memory(backend, layers)
         self.stored.check(None if EMBED in parts else layers)
         backend.activate()
         backend.fit(self.stored.config.operator_shapes(), choice.self_check)
         return backend
+
+    def _check_memory(self, backend: Backend, layers: list[int]) -> None:
+        shapes = ({piece.name: piece.shape for piece in self.stored.layout.layer(index)} for index in layers)
+        needed = backend.dtype.itemsize * max(sum(map(math.prod, layer.values())) for layer in shapes)
+        if needed > (free := backend.memory()[0]):
+            raise InvalidInputError(
+                f"One layer takes {needed / 2**30:.1f} GiB in {backend.describe()['dtype']}, and "
+                f"{backend.device} has {free / 2**30:.1f} GiB free. Free some, or use a 16-bit dtype."
+            )

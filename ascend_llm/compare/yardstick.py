@@ -5,7 +5,7 @@ import itertools
 import torch
 
 from ascend_llm.compare.metrics import row_errors
-from ascend_llm.compare.rounding import Precision
+from ascend_llm.compare.rounding import Gauge, Precision
 from ascend_llm.compare.runner import Runner, Stream
 from ascend_llm.compare.stages import EXPERT_IDS, ROUTER_LOGITS, Part, Taps
 from ascend_llm.compare.workload import Workload
@@ -17,7 +17,9 @@ TIED_RANKS = 2  # on each side of the top-k boundary
 
 class Yardstick:
     def __init__(self, stored: StoredModel, workload: Workload, precision: Precision) -> None:
-        self._workload, self._precision = workload, precision
+        self._precision = precision
+        self._isolated = Gauge(precision, workload, accumulates=False)
+        self._accumulated = Gauge(precision, workload, accumulates=True)
         self._exact = Stream(Runner.widening(stored, workload))
         self._rounded = Stream(Runner.widening(stored, workload, precision.probe_dtype))
 
@@ -33,14 +35,14 @@ class Yardstick:
 
     def isolated(self, entering: Hidden | None, feed: Taps, exact: Taps) -> Taps:
         """The rounding since the last stage that `feed` has."""
-        return self._precision.measure(self._rounded.runner.run(entering, feed), exact, self._workload)
+        return self._isolated.measure(self._rounded.runner.run(entering, feed), exact)
 
     def accumulated(self, feed: Taps, exact: Taps | None = None) -> Taps:
         """The rounding since the start. Call it once for each part, with `exact` if that is at hand."""
         exact = exact or self._exact.advance(feed)
         if EXPERT_IDS in exact:
             feed = {EXPERT_IDS: exact[EXPERT_IDS]} | feed
-        return self._precision.measure(self._rounded.advance(feed), exact, self._workload)
+        return self._accumulated.measure(self._rounded.advance(feed), exact)
 
     def infer_routing(self, entering: Hidden | None, reference: Taps) -> torch.Tensor:
         """For a reference without expert ids: float32's, or a near-tie's if those fit its output better."""

@@ -6,8 +6,12 @@ import shutil
 from safetensors.torch import load, save_file
 
 from ascend_llm.compare import compare
+from tests.conftest import TARGETS
 
 TOKENS = [3, 141, 59, 26, 53, 58, 97, 93, 238, 46, 26, 43, 38]
+
+
+CPU, REFERENCE = TARGETS["cpu"]
 
 
 def compare_on(target, model, **options):

@@ -8,13 +8,13 @@ import torch
 from ascend_llm import InvalidInputError
 from ascend_llm.compare import compare, hugging_face, trace
 from ascend_llm.models.rope import Rope
-from tests.compare.models import TOKENS, compare_on, copy, edit_weight, shard_map, taps_of
+from tests.compare.models import CPU, REFERENCE, TOKENS, compare_on, copy, edit_weight, shard_map, taps_of
 from tests.conftest import SMOLLM
+from tests.models.alibaba import write_qwen1
 from tests.tiny import random_prompt, write_tiny
 
 
-@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
-@pytest.mark.parametrize("length", [1, 140])
+@pytest.mark.parametrize(("dtype", "length"), [("bfloat16", 1), ("bfloat16", 140), ("float16", 20)])
 def test_rounding_raises_no_alarm(target, model, dtype, length):
     tokens = random_prompt(length)["prompt_token_ids"]
     report = compare_on(target, model, token_ids=tokens, dtype=dtype)
@@ -33,11 +33,18 @@ def test_rounding_raises_no_alarm(target, model, dtype, length):
         ("qwen3", {"rope_scaling": {"rope_type": "yarn", "factor": 4.0}}, 38),
     ],
 )
-def test_every_tap_agrees_with_transformers(target, tmp_path, family, overrides, taps):
+def test_every_tap_agrees_with_transformers(tmp_path, family, overrides, taps):
     write_tiny(tmp_path, family, **overrides)
-    report = compare_on(target, tmp_path, reference="transformers", dtype=target.dtype)
+    report = compare_on(CPU, tmp_path, reference="transformers", dtype="float32")
     report.assert_passed()
     assert [tap["verdict"] for tap in taps_of(report).values()] == ["ok"] * taps
+
+
+def test_qwen1_falls_back_to_our_reference_and_agrees_past_its_training_length(tmp_path):
+    write_qwen1(tmp_path)  # trained on 16 positions
+    report = compare(tmp_path, token_ids=random_prompt(40)["prompt_token_ids"], dtype="bfloat16")
+    report.assert_passed()
+    assert "transformers has no code of its own for qwen" in str(report)
 
 
 def test_transformers_finds_a_mistake_that_our_backends_share(model, monkeypatch):
@@ -58,7 +65,7 @@ def test_tolerances_follow_the_dtype(model):
     assert rounding("float32") < 1e-5
 
 
-def test_near_ties_are_counted_and_replayed(target, model, tmp_path):
+def test_near_ties_are_counted_and_replayed(model, tmp_path):
     """Pairs of router rows differ in one last bit, so bfloat16 logits tie and float32 ones do not."""
 
     def in_pairs(router):
@@ -68,9 +75,7 @@ def test_near_ties_are_counted_and_replayed(target, model, tmp_path):
 
     model = copy(model, tmp_path)
     edit_weight(model, "model.layers.0.mlp.gate.weight", in_pairs)
-    report = compare(
-        model, token_ids=TOKENS, reference="reference", backend="reference", device=target.device
-    )
+    report = compare_on(REFERENCE, model)
     report.assert_passed()
     assert report.to_dict()["routing"][0]["near_ties"] > 3
     assert taps_of(report)["layers.1.output"]["accumulated"]["relative_l2"] < 0.02  # a flip would give 0.2

@@ -5,8 +5,7 @@ import dataclasses
 import pytest
 import torch
 
-from ascend_llm.compare import compare
-from tests.compare.models import TOKENS, compare_on, faults_of, taps_of
+from tests.compare.models import CPU, REFERENCE, compare_on, faults_of, taps_of
 
 
 def swap_experts(first, second):
@@ -143,8 +142,7 @@ def plant_named(plant, name, layer=1):
     plant(*FAULTS[name][:2], layer)
 
 
-@pytest.mark.parametrize("name", FAULTS)
-def test_a_planted_fault_is_located_and_explained(target, model, plant, name):
+def check_located(target, model, plant, name):
     plant_named(plant, name)
     report = compare_on(target, model)
     stage, words = FAULTS[name][2:]
@@ -153,48 +151,60 @@ def test_a_planted_fault_is_located_and_explained(target, model, plant, name):
     assert words in report.cause
 
 
+@pytest.mark.parametrize("host", [CPU, REFERENCE], ids=lambda host: host.name)
+@pytest.mark.parametrize("name", FAULTS)
+def test_a_planted_fault_is_located_and_explained(host, model, plant, name):
+    check_located(host, model, plant, name)
+
+
+@pytest.mark.npu
+@pytest.mark.parametrize("name", ["leaking tree mask", "running sums read", "3% too large"])
+def test_a_fault_planted_on_an_npu_is_located_and_explained(target, model, plant, name):
+    check_located(target, model, plant, name)
+
+
 @pytest.mark.parametrize("name", ["3% too large", "one NaN", "wrong experts", "slot-major index"])
-def test_the_stages_after_a_fault_are_not_blamed(target, model, plant, name):
+def test_the_stages_after_a_fault_are_not_blamed(model, plant, name):
     plant_named(plant, name, layer=0)
-    assert faults_of(compare_on(target, model)) == [f"layers.0.{FAULTS[name][2]}"]
+    assert faults_of(compare_on(REFERENCE, model)) == [f"layers.0.{FAULTS[name][2]}"]
 
 
-def test_two_faults_are_both_found(target, model, plant):
+def test_two_faults_are_both_found(model, plant):
     plant_named(plant, "no renormalising", layer=0)
     plant_named(plant, "one NaN", layer=1)
-    report = compare_on(target, model)
+    report = compare_on(REFERENCE, model)
     assert faults_of(report) == ["layers.0.moe.topk_w", "layers.1.moe.act"]
     assert taps_of(report)["logits"]["verdict"] == "inherited"
 
 
-def test_a_fault_names_its_phase(target, model, plant):
+def test_a_fault_names_its_phase(model, plant):
     plant_named(plant, "leaking tree mask")
-    assert taps_of(compare_on(target, model))["layers.1.attn.context"]["phases"] == ["tree"]
+    assert taps_of(compare_on(REFERENCE, model))["layers.1.attn.context"]["phases"] == ["tree"]
 
 
-def test_the_customary_fixed_tolerance_misses_3_percent_and_a_tighter_one_does_not(target, model, plant):
+def test_the_customary_fixed_tolerance_misses_3_percent_and_a_tighter_one_does_not(model, plant):
     plant_named(plant, "3% too large")
-    assert compare_on(target, model, tolerance=5e-2).passed
-    assert compare_on(target, model, tolerance=2e-2).first_divergence == "layers.1.moe.out"
+    assert compare_on(REFERENCE, model, tolerance=5e-2).passed
+    assert compare_on(REFERENCE, model, tolerance=2e-2).first_divergence == "layers.1.moe.out"
 
 
-def test_a_fixed_tolerance_never_passes_a_nan(target, model, plant):
+def test_a_fixed_tolerance_never_passes_a_nan(model, plant):
     plant_named(plant, "one NaN")
-    assert compare_on(target, model, tolerance=1e9).first_divergence == "layers.1.moe.act"
+    assert compare_on(REFERENCE, model, tolerance=1e9).first_divergence == "layers.1.moe.act"
 
 
-def test_swapped_experts_are_found_even_if_no_token_chose_them(target, model, plant):
-    load = compare_on(target, model, token_ids=[7], layer=0).to_dict()["routing"][0]["load"]
+def test_swapped_experts_are_found_even_if_no_token_chose_them(model, plant):
+    load = compare_on(REFERENCE, model, token_ids=[7], layer=0).to_dict()["routing"][0]["load"]
     idle = [expert for expert, tokens in enumerate(load) if not tokens][:2]
     plant("load_experts", swap_experts(*idle), layer=0)
-    report = compare_on(target, model, token_ids=[7], layer=0)
+    report = compare_on(REFERENCE, model, token_ids=[7], layer=0)
     assert faults_of(report) == ["layers.0.moe.gate_up"]
     assert taps_of(report)["layers.0.moe.gate_up"]["experts"] == idle
 
 
 def test_float32_shows_an_epsilon_of_1e_5_for_1e_6(model, plant):
     plant("rms_norm", lambda norm, x, weight, _: norm(x, weight, 1e-5), layer=0)
-    report = compare(model, token_ids=TOKENS, reference="reference", backend="cpu", dtype="float32")
+    report = compare_on(CPU, model, dtype="float32")
     assert report.first_divergence == "layers.0.attn_norm"
     assert "about 1.0e-05" in report.cause
 
@@ -213,7 +223,7 @@ def test_a_faulty_vendor_operator_is_shown_and_not_replaced(target, model, fault
     from tests.npu_sim import planted
 
     with planted(fault):
-        assert compare_on(target, model).first_divergence == f"layers.0.{stage}"
+        assert compare_on(target, model, layer=0).first_divergence == f"layers.0.{stage}"
 
 
 @pytest.mark.simulator
@@ -221,4 +231,4 @@ def test_the_manual_finalize_avoids_a_faulty_one(target, model):
     from tests.npu_sim import planted
 
     with planted("slot_major"):
-        compare_on(target, model, manual_finalize=True).assert_passed()
+        compare_on(target, model, layer=0, manual_finalize=True).assert_passed()

@@ -7,6 +7,7 @@ import torch
 
 from ascend_llm.compare import dispatch, routing
 from ascend_llm.compare.metrics import difference, logit_agreement
+from ascend_llm.compare.rounding import Gauge, Precision
 from ascend_llm.compare.workload import Workload
 
 IDS = torch.tensor([[2, 0], [1, 2], [0, 2]])
@@ -68,3 +69,12 @@ def test_a_flip_is_a_tie_only_within_the_slack():
         torch.tensor([[1, 0], [0, 2], [0, 3], [0, 0]]), torch.tensor([[0, 1]]).expand(4, -1)
     )
     assert gaps.tolist() == pytest.approx([0, 0.1, 20, math.inf], abs=1e-4)
+
+
+def test_a_sum_that_cancels_gets_the_rounding_of_its_terms_however_lucky_the_measurement():
+    gauge = Gauge(Precision(torch.bfloat16), Workload((1, 2)), accumulates=False)
+    stream = torch.tensor([[3000.0, 0.0], [3.0, 4.0]])
+    exact = {"input": stream, "ffn_input": stream, "output": torch.tensor([[30.0, 0.0], [4.0, 3.0]])}
+    assert gauge.measure(exact, exact)["output"].flatten().tolist() == pytest.approx([100 * 2**-9, 2**-9])
+    head = {"final_input": exact["output"]}  # the same sum, made again by the next part
+    assert gauge.measure(head, head)["final_input"].flatten().tolist() == pytest.approx([100 * 2**-9, 2**-9])

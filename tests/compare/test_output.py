@@ -9,7 +9,8 @@ from pathlib import Path
 import pytest
 
 from ascend_llm import InvalidInputError, cli
-from ascend_llm.compare import compare
+from ascend_llm.backends.cpu import CpuBackend
+from ascend_llm.compare import compare, prompts
 from tests.compare.models import TOKENS, copy, edit_tensor
 from tests.compare.test_faults import plant_named
 from tests.tiny import edit_json
@@ -143,8 +144,16 @@ def test_bad_input_exits_2_with_one_message(run, model, arguments, message):
 def test_a_trace_takes_only_a_trace_as_its_reference(recorded):
     with pytest.raises(InvalidInputError, match="another trace"):
         compare(recorded)
-    with pytest.raises(InvalidInputError, match="runs nothing"):
-        compare(recorded, reference=recorded, dtype="float16")
+    assert "options are not used" in str(compare(recorded, reference=recorded, dtype="float16"))
+
+
+def test_too_little_memory_is_refused_before_loading(model, monkeypatch):
+    monkeypatch.setattr(CpuBackend, "memory", lambda backend: (1000, 1000))
+    with pytest.raises(InvalidInputError, match="One layer takes"):
+        compare(model, layer=0, backend="cpu")
+    monkeypatch.setattr(prompts, "host_memory", lambda: (1000, 1000))
+    with pytest.raises(InvalidInputError, match="Use fewer tokens"):
+        compare(model, layer=0)
 
 
 def test_ids_need_no_tokenizer(model, tmp_path):

@@ -28,7 +28,10 @@ def test_a_trace_holds_the_models_values_and_says_what_it_is(tiny_moe, tmp_path)
 
 def test_a_trace_is_the_reference_of_another_backend(target, model, recorded):
     compare_on(target, model, reference=recorded, token_ids=None).assert_passed()
-    report = compare_on(target, model, reference=recorded, layer=1)
+
+
+def test_one_layer_of_a_whole_trace_can_be_compared(model, recorded):
+    report = compare(model, reference=recorded, layer=1)
     assert report.passed and {tap["layer"] for tap in taps_of(report).values()} == {1}
 
 
@@ -136,6 +139,13 @@ def test_a_damaged_trace_is_refused(model, recorded, tmp_path, damage, message):
     for tested in (model, recorded):
         with pytest.raises(InvalidInputError, match=message):
             compare(tested, reference=damaged)
+
+
+def test_a_manifest_must_fit_its_tensors(model, recorded, tmp_path):
+    damaged = copy(recorded, tmp_path)
+    edit_manifest(token_ids=[1, 2])(damaged)
+    with pytest.raises(InvalidInputError, match=r"is BF16 \[23, 128\], but manifest.json .* \[12, 128\]"):
+        compare(model, reference=damaged)
 
 
 def test_a_trace_cannot_grant_itself_an_endless_tolerance(recorded, tmp_path):
