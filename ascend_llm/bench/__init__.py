@@ -1,0 +1,1 @@
+"""Measures a model's speed and memory, and sets them against what the hardware allows."""

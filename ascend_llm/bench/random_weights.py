@@ -1,0 +1,31 @@
+"""A folder from which a model loads with random weights."""
+
+import contextlib
+import json
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+
+from ascend_llm.checkpoint.fields import Fields, read_text
+from ascend_llm.checkpoint.source import ModelSource
+from ascend_llm.errors import check_integer
+from ascend_llm.models.families import family_of
+
+
+@contextlib.contextmanager
+def config_folder(model: str, layers: int | None = None, revision: str | None = None) -> Iterator[Path]:
+    """model: a config file, a folder or a hub name. Keeps the first `layers` layers."""
+    path = Path(model).expanduser()
+    path = path if path.is_file() else ModelSource.find(model, revision).folder / "config.json"
+    fields = Fields.read(path)
+    depth = family_of(fields).read_config(fields).num_layers  # errors name the user's file, not our copy
+    config = json.loads(read_text(path))
+    if layers is not None:
+        config["num_hidden_layers"] = check_integer("--layers", layers, 1, depth)
+        if config.get("layer_types"):
+            config["layer_types"] = config["layer_types"][:layers]
+        if config.get("mlp_only_layers"):
+            config["mlp_only_layers"] = [layer for layer in config["mlp_only_layers"] if layer < layers]
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "config.json").write_text(json.dumps(config))
+        yield Path(folder)

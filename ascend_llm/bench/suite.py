@@ -1,0 +1,168 @@
+"""Loads a model and measures it in each case."""
+
+import contextlib
+import logging
+import os
+import time
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from ascend_llm import __version__
+from ascend_llm.bench import memory
+from ascend_llm.bench.bandwidth import measure_bandwidth
+from ascend_llm.bench.internals import decoder_of
+from ascend_llm.bench.profile import profile_case, write_trace
+from ascend_llm.bench.prompts import PromptSource
+from ascend_llm.bench.random_weights import config_folder
+from ascend_llm.bench.results import Case, CaseResult, Report, Spread
+from ascend_llm.bench.timing import Run, head_start, run_batch
+from ascend_llm.bench.traffic import step_bytes
+from ascend_llm.checkpoint.source import ModelSource
+from ascend_llm.errors import InvalidInputError, check_integer
+from ascend_llm.llm import LLM
+from ascend_llm.models.stored import StoredModel
+
+logger = logging.getLogger(__name__)
+
+DEFAULTS = {"lookahead": None, "enable_prefix_caching": False, "max_num_batched_tokens": 512}
+TOKENIZER_FILES = ("tokenizer.json", "qwen.tiktoken", "vocab.json")
+HOST_WARM_UP_TOKENS = 512
+NPU_TRACE_FOLDER = Path("npu-trace")
+
+
+def benchmark(
+    model: str,
+    cases: Sequence[Case],
+    *,
+    rounds: int = 3,
+    random_weights: bool = False,
+    layers: int | None = None,
+    profile: bool = False,
+    trace: Path | None = None,
+    **options: Any,
+) -> Report:
+    """`options` are those of LLM. The trace is of the first case."""
+    check_integer("--rounds", rounds, 1)
+    if layers is not None and not random_weights:
+        raise InvalidInputError("--layers cuts a model with random weights. Add --random-weights.")
+    options = DEFAULTS | options
+    if profile and options["enable_prefix_caching"]:
+        raise InvalidInputError("--profile repeats its prompts, so it cannot be used with prefix caching.")
+    with _loaded(model, cases, random_weights, layers, options) as (llm, source, load_seconds):
+        decoder = decoder_of(llm)
+        if profile and trace is None and decoder.backend.device.type == "npu":
+            trace = NPU_TRACE_FOLDER
+        if trace:
+            _make_folder(trace)
+        results, bandwidths = [], []
+        for case in cases:
+            logger.info(
+                "Batch %d, prompt %d, output %d", case.batch_size, case.prompt_length, case.output_length
+            )
+            results.append(measure_case(llm, source, case, rounds))
+            bandwidths.append(measure_bandwidth(decoder.backend))
+        # After all the timings, because `forward` keeps a cache of its own, which would count as peak memory.
+        for result in results if profile else ():
+            prompts = source.take(result.case.batch_size, result.case.prompt_length)
+            if options["lookahead"]:  # plain steps may not have been captured yet
+                run_batch(llm, prompts, result.case.output_length, lookahead=None)
+            result.profile = profile_case(llm, prompts, result.case.output_length)
+        if trace:
+            write_trace(
+                llm, source.take(cases[0].batch_size, cases[0].prompt_length), cases[0].output_length, trace
+            )
+
+        bandwidth = max(bandwidths, key=lambda measured: measured.bytes_per_second)
+        for result in results:
+            if result.step_bytes and result.decode_step_seconds:
+                rate = result.step_bytes / result.decode_step_seconds.median
+                result.bandwidth_share = rate / bandwidth.bytes_per_second
+        return Report(
+            model=model,
+            random_weights=random_weights,
+            layers=decoder.config.num_layers,
+            prompts=source.kind,
+            hardware=decoder.backend.describe(),
+            options=options,
+            load_seconds=load_seconds,
+            bandwidth=bandwidth,
+            cases=results,
+            trace=str(trace) if trace else None,
+            ascend_llm=__version__,
+        )
+
+
+def measure_case(llm: LLM, source: PromptSource, case: Case, rounds: int) -> CaseResult:
+    device = decoder_of(llm).backend.device
+    memory.reset_peak(device)
+    # A device captures a graph for each context length. A recording on the host serves them all.
+    length = min(case.prompt_length, HOST_WARM_UP_TOKENS) if device.type == "cpu" else case.prompt_length
+    run_batch(llm, source.take(case.batch_size, length, seed=rounds), case.output_length)
+    runs = [
+        run_batch(llm, source.take(case.batch_size, case.prompt_length, seed), case.output_length)
+        for seed in range(rounds)
+    ]
+    decodes = case.output_length > 1
+    return CaseResult(
+        case,
+        prefill_tokens_per_second=Spread.of(run.prefill_rate for run in runs),
+        first_token_seconds=Spread.of(run.first_token_seconds for run in runs),
+        decode_tokens_per_second=Spread.of(run.decode_rate for run in runs) if decodes else None,
+        decode_step_seconds=Spread.of(run.step_seconds for run in runs) if decodes else None,
+        peak_memory_bytes=memory.peak_bytes(device),
+        step_bytes=step_bytes(llm, _median_run(runs)) if decodes else None,
+    )
+
+
+def _median_run(runs: list[Run]) -> Run:
+    return sorted(runs, key=lambda run: run.step_seconds)[len(runs) // 2]
+
+
+@contextlib.contextmanager
+def _loaded(
+    model: str, cases: Sequence[Case], random_weights: bool, layers: int | None, options: dict[str, Any]
+) -> Iterator[tuple[LLM, PromptSource, float]]:
+    with contextlib.ExitStack() as stack:
+        place: str | Path = model
+        if random_weights:
+            place = stack.enter_context(config_folder(model, layers, options.get("revision")))
+            options = options | {"load_format": "dummy", "revision": None}
+        stored = StoredModel(ModelSource.find(place, options.get("revision")))
+        options = _limits(cases, stored.config.max_positions, options) | options
+        has_text = any((stored.source.folder / name).exists() for name in TOKENIZER_FILES)
+        start = time.perf_counter()
+        llm = stack.enter_context(LLM(place, skip_tokenizer_init=not has_text, **options))
+        seconds = time.perf_counter() - start
+        yield llm, PromptSource(stored.config.vocab_size, llm.get_tokenizer() if has_text else None), seconds
+
+
+def _limits(cases: Sequence[Case], positions: int, options: dict[str, Any]) -> dict[str, int]:
+    """Sizes the KV cache for the cases. On a device it would otherwise fill the memory, and be the peak."""
+    for case in cases:
+        check_integer("--batch-size", case.batch_size, 1)
+        check_integer("--prompt-length", case.prompt_length, 1)
+        check_integer("--output-length", case.output_length, 1)
+    step = check_integer("max_num_batched_tokens", options["max_num_batched_tokens"], 1)
+    context = max(case.prompt_length + case.output_length + head_start(case, step) for case in cases)
+    if context > (allowed := options.get("max_model_len", positions)):
+        raise InvalidInputError(
+            f"The longest case needs a context of {context} tokens, but the limit is {allowed}. "
+            "Lower --prompt-length or --output-length."
+        )
+    batch = max(case.batch_size for case in cases)
+    if batch > (allowed := min(step, options.get("max_num_seqs", batch))):
+        raise InvalidInputError(
+            f"A batch of {batch} cannot run at once: the limit is {allowed}. "
+            "Raise --max-num-seqs and --max-num-batched-tokens."
+        )
+    return {"max_model_len": context, "max_num_seqs": batch}
+
+
+def _make_folder(folder: Path) -> None:
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise InvalidInputError(f"Cannot create the folder {folder}: {error.strerror}.") from None
+    if not os.access(folder, os.W_OK):
+        raise InvalidInputError(f"Cannot write in {folder}: permission denied. Choose another place.")
