@@ -55,7 +55,7 @@ def read(folder: Path, sizes: Sizes, layer: int, notes: list[str]) -> Reference:
         raise InvalidInputError(f"Cannot read {error.filename}: {error.strerror}. Copy it again.") from None
     if EXPERT_IDS in taps:
         routing.check_valid(taps[EXPERT_IDS], sizes.num_experts, paths[EXPERT_IDS])
-    description = f"the headerless folder {folder}, bfloat16"
+    description = f"the headerless folder {folder}, bfloat16, taken as layer {layer}"
     workload = Workload((0,) * tokens)  # the ids play no part after the embedding
     return Reference(
         "raw", description, torch.bfloat16, workload, [Part.of_layer(layer)], lambda _: taps, notes

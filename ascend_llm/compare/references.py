@@ -8,10 +8,12 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
+from ascend_llm.checkpoint.shards import Piece, Shards
 from ascend_llm.compare.runner import Runner, Stream
 from ascend_llm.compare.stages import COUNTS, EMBED, ROW_INDEX, Part, Taps
 from ascend_llm.compare.subject import Subject
 from ascend_llm.compare.workload import Workload
+from ascend_llm.errors import CheckpointError
 from ascend_llm.models.decoder import Hidden
 from ascend_llm.models.stored import StoredModel
 
@@ -55,12 +57,11 @@ def input_of(layer: int, stored: StoredModel, workload: Workload, notes: list[st
     config, shards = stored.config, stored.shards
     (table,) = stored.layout.ends().matrices["embedding"].parts
     pieces = [table, *(piece for index in range(layer) for piece in stored.layout.layer(index))]
-    if not all(piece.name in shards.files and os.path.isfile(shards.path(piece.name)) for piece in pieces):
+    if not _at_hand(shards, pieces):
         notes.append(
             f"Layer {layer}'s input is seeded noise, because the weights before it are not all here."
         )
         return torch.randn(len(workload), config.hidden_size, generator=torch.Generator().manual_seed(0))
-    shards.check(pieces)
     x = shards.read(table)[workload.tokens].float() * config.embedding_scale
     if layer:
         logger.info("Computing the input of layer %d from the layers before it, in float32.", layer)
@@ -69,3 +70,13 @@ def input_of(layer: int, stored: StoredModel, workload: Workload, notes: list[st
         runner.load(Part.of_layer(index))
         x = runner.run(Hidden(x))["output"]
     return x
+
+
+def _at_hand(shards: Shards, pieces: list[Piece]) -> bool:
+    if not all(piece.name in shards.files and os.path.isfile(shards.path(piece.name)) for piece in pieces):
+        return False
+    try:
+        shards.check(pieces)
+    except CheckpointError:  # such as a copy that is still under way
+        return False
+    return True

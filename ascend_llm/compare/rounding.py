@@ -69,6 +69,9 @@ class Gauge:
             errors = row_errors(stage, rounded[stage], exact[stage]).nan_to_num(0, 0) * self._precision.scale
             # A row may have been lucky, so none is held to less than the usual error, or half a rounding.
             errors = errors.clamp(min=max(float(errors.square().mean().sqrt()), least)).maximum(self._floor)
+            if stage == EXPERT_WEIGHTS:
+                # Fused gating also rounds the softmax and its sum, and so few values average nothing out.
+                errors = errors.clamp(min=self._precision.unit)
             if stage.endswith("_rope"):
                 # Frequencies differ in their last bit between libraries, and positions multiply that.
                 errors = errors + self._positions * 2.0**-25

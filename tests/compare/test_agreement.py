@@ -102,12 +102,14 @@ def test_one_layer_needs_only_its_own_shards(model, tmp_path):
 
     model = copy(model, tmp_path)
     files = shard_map(model)
-    for name in set(files.values()) - {file for name, file in files.items() if ".layers.1." in name}:
-        (model / name).unlink()
-    report = compare(model, token_ids=TOKENS, layer=1)
-    report.assert_passed()
-    assert {tap["layer"] for tap in taps_of(report).values()} == {1}
-    assert "seeded noise" in str(report)
+    others = set(files.values()) - {file for name, file in files.items() if ".layers.1." in name}
+    for spoil in (lambda path: path.write_bytes(b"cut short"), lambda path: path.unlink()):
+        for name in others:
+            spoil(model / name)
+        report = compare(model, token_ids=TOKENS, layer=1)
+        report.assert_passed()
+        assert {tap["layer"] for tap in taps_of(report).values()} == {1}
+        assert "seeded noise" in str(report)
     with pytest.raises(InvalidInputError, match="is missing"):
         compare(model, token_ids=TOKENS, layer=0)
 

@@ -1,6 +1,7 @@
 """Faults planted in layer 1 of the tested backend, in bfloat16, where rounding is at its largest."""
 
 import dataclasses
+import itertools
 
 import pytest
 import torch
@@ -175,6 +176,13 @@ def test_two_faults_are_both_found(model, plant):
     report = compare_on(REFERENCE, model)
     assert faults_of(report) == ["layers.0.moe.topk_w", "layers.1.moe.act"]
     assert taps_of(report)["logits"]["verdict"] == "inherited"
+
+
+def test_an_operator_that_is_right_only_at_first_shows_in_the_accumulated_error(model, plant):
+    calls = itertools.count()
+    plant("swiglu", lambda swiglu, x: swiglu(x) * (1 if next(calls) < 4 else 2))  # the isolated run's 4 steps
+    report = compare_on(CPU, model)
+    assert faults_of(report) == ["layers.1.moe.act"] and "not repeatable" in report.cause
 
 
 def test_a_fault_names_its_phase(model, plant):

@@ -10,7 +10,7 @@ import pytest
 
 from ascend_llm import InvalidInputError, cli
 from ascend_llm.backends.cpu import CpuBackend
-from ascend_llm.compare import compare, prompts
+from ascend_llm.compare import Report, compare, prompts
 from tests.compare.models import TOKENS, copy, edit_tensor
 from tests.compare.test_faults import plant_named
 from tests.tiny import edit_json
@@ -88,6 +88,14 @@ def test_a_report_is_an_assertion(recorded, tmp_path):
     assert not report and "layers.0.attn.out" in repr(report)
     with pytest.raises(AssertionError, match=r"(?s)layers\.0\.attn\.out.*2 times what it should be"):
         report.assert_passed()
+
+
+def test_a_report_with_no_judged_values_is_no_pass(recorded):
+    findings = compare(recorded, reference=recorded)._findings
+    for tap in findings.taps:
+        tap.verdict = "skipped" if tap.accumulated else "ok"
+    report = Report(findings)
+    assert not report.passed and str(report).startswith("FAIL: no tap could be compared")
 
 
 def test_the_moe_diagnosis_shows_how_finalize_reads_the_index(model, plant):
