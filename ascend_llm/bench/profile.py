@@ -20,7 +20,7 @@ from ascend_llm.bench.timing import run_batch
 from ascend_llm.engine.forward import KVCache
 from ascend_llm.llm import LLM
 
-NOT_OPERATORS = {"activate", "can_capture", "capture", "describe", "memory", "new_cache"}
+NOT_OPERATORS = {"activate", "can_capture", "capture", "clear_pages", "describe", "memory", "new_cache"}
 BY_SHAPE = {"linear", "grouped_matmul"}
 OPERATOR_STEPS = 8
 TRACED_TOKENS = 4

@@ -21,6 +21,7 @@ from ascend_llm.bench.traffic import step_bytes
 from ascend_llm.checkpoint.source import ModelSource
 from ascend_llm.errors import InvalidInputError, check_integer
 from ascend_llm.llm import LLM
+from ascend_llm.lookahead.config import LookaheadSetting
 from ascend_llm.models.stored import StoredModel
 
 logger = logging.getLogger(__name__)
@@ -93,14 +94,16 @@ def benchmark(
         )
 
 
-def measure_case(llm: LLM, source: PromptSource, case: Case, rounds: int) -> CaseResult:
+def measure_case(
+    llm: LLM, source: PromptSource, case: Case, rounds: int, lookahead: LookaheadSetting = "auto"
+) -> CaseResult:
     device = decoder_of(llm).backend.device
     memory.reset_peak(device)
     # A device captures a graph for each context length. A recording on the host serves them all.
     length = min(case.prompt_length, HOST_WARM_UP_TOKENS) if device.type == "cpu" else case.prompt_length
-    run_batch(llm, source.take(case.batch_size, length, seed=rounds), case.output_length)
+    run_batch(llm, source.take(case.batch_size, length, seed=rounds), case.output_length, lookahead)
     runs = [
-        run_batch(llm, source.take(case.batch_size, case.prompt_length, seed), case.output_length)
+        run_batch(llm, source.take(case.batch_size, case.prompt_length, seed), case.output_length, lookahead)
         for seed in range(rounds)
     ]
     decodes = case.output_length > 1

@@ -1,0 +1,119 @@
+// Times llama.cpp on given tokens. Its own benchmarks draw random ones, and an MoE's speed depends on them.
+//
+//   llama_cpp_driver MODEL THREADS FLASH UNIFIED BATCH LENGTH STEPS SAVE_TO LOAD_FROM < prompts' token ids
+//
+// SAVE_TO and LOAD_FROM name a file for the first prompt's KV cache, or are empty. Prints one JSON object.
+#include <algorithm>
+#include <cstdio>
+#include <cstdlib>
+#include <iostream>
+#include <vector>
+
+#include "ggml-cpu.h"
+#include "llama.h"
+
+namespace {
+
+void require(bool ok, const char* what) {
+  if (ok) return;
+  std::fprintf(stderr, "llama.cpp could not %s\n", what);
+  std::exit(1);
+}
+
+struct Entry {
+  llama_seq_id sequence;
+  llama_pos position;
+  llama_token token;
+  bool wants_logits;
+};
+
+// Appends the greedy tokens to `chosen`. Returns the seconds taken, without those of choosing.
+double run(llama_context* context, llama_batch_ext* batch, const std::vector<Entry>& entries,
+           std::vector<llama_token>& chosen) {
+  const int vocabulary = llama_vocab_n_tokens(llama_model_get_vocab(llama_get_model(context)));
+  int64_t microseconds = 0;
+  for (size_t first = 0; first < entries.size(); first += llama_n_batch(context)) {
+    const size_t last = std::min<size_t>(entries.size(), first + llama_n_batch(context));
+    const int64_t start = ggml_time_us();
+    llama_batch_ext_clear(batch);
+    for (size_t i = first; i < last; ++i) {
+      const int row = llama_batch_ext_add_token(batch, entries[i].sequence, entries[i].token);
+      require(row >= 0, "add a token");
+      llama_batch_ext_set_pos(batch, row, &entries[i].position);
+      llama_batch_ext_set_output_logits(batch, row, entries[i].wants_logits);
+    }
+    require(llama_process(context, LLAMA_PROCESS_TYPE_DECODE, batch) == 0, "run a step");
+    llama_synchronize(context);
+    microseconds += ggml_time_us() - start;
+    for (size_t i = first; i < last; ++i) {
+      if (!entries[i].wants_logits) continue;
+      const float* logits = llama_get_logits_ith(context, i - first);
+      chosen.push_back(std::max_element(logits, logits + vocabulary) - logits);
+    }
+  }
+  return microseconds * 1e-6;
+}
+
+}  // namespace
+
+int main(int argc, char** argv) {
+  require(argc == 10, "read its arguments");
+  const int threads = std::atoi(argv[2]), sequences = std::atoi(argv[5]);
+  const int length = std::atoi(argv[6]), steps = std::atoi(argv[7]);
+  const char *save_to = argv[8], *load_from = argv[9];
+
+  llama_backend_init();
+  llama_model* model = llama_model_load_from_file(argv[1], llama_model_default_params());
+  require(model, "load the model");
+  llama_context_params settings = llama_context_default_params();
+  settings.n_ctx = sequences * (length + steps + 1);
+  settings.n_seq_max = sequences;
+  settings.n_threads = settings.n_threads_batch = threads;
+  settings.flash_attn_type =
+      std::atoi(argv[3]) ? LLAMA_FLASH_ATTN_TYPE_ENABLED : LLAMA_FLASH_ATTN_TYPE_DISABLED;
+  settings.kv_unified = std::atoi(argv[4]);
+  llama_context* context = llama_init_from_model(model, settings);
+  require(context, "create a context");
+  ggml_threadpool_params pool = ggml_threadpool_params_default(threads);  // as llama-bench does
+  llama_attach_threadpool(context, ggml_threadpool_new(&pool), nullptr);
+  llama_batch_ext* batch = llama_batch_ext_init(context);
+
+  std::vector<Entry> prompts;
+  for (int i = 0; i < sequences * length; ++i) {
+    prompts.push_back({i / length, i % length, 0, i % length == length - 1});
+    require(bool(std::cin >> prompts.back().token), "read the prompts");
+  }
+
+  // A run that times only the prefill must first touch the buffers of a full step.
+  const size_t warm_up = std::min<size_t>(prompts.size(), steps ? 16 : llama_n_ubatch(context));
+  std::vector<llama_token> chosen;
+  run(context, batch, {prompts.begin(), prompts.begin() + warm_up}, chosen);
+  llama_memory_clear(llama_get_memory(context), false);
+  chosen.clear();
+
+  if (*load_from) {
+    llama_token unused;
+    size_t count;
+    require(llama_state_seq_load_file(context, load_from, 0, &unused, 1, &count), "load the KV cache");
+    llama_memory_seq_rm(llama_get_memory(context), 0, length - 1, -1);
+    prompts.erase(prompts.begin(), prompts.begin() + length - 1);
+  }
+  const double prefill = run(context, batch, prompts, chosen);
+  if (*save_to)
+    require(llama_state_seq_save_file(context, save_to, 0, chosen.data(), 1), "save the KV cache");
+
+  double decode = 0;
+  for (int step = 0; step < steps; ++step) {
+    std::vector<Entry> entries;
+    for (int i = 0; i < sequences; ++i)
+      entries.push_back({i, length + step, chosen[step * sequences + i], true});
+    decode += run(context, batch, entries, chosen);
+  }
+
+  std::printf("{\"prefill_seconds\": %.6f, \"decode_seconds\": %.6f, \"tokens\": [", prefill, decode);
+  for (int step = 0; step <= steps; ++step) std::printf("%s%d", step ? ", " : "", chosen[step * sequences]);
+  std::printf("]}\n");
+  llama_batch_ext_free(batch);
+  llama_free(context);
+  llama_model_free(model);
+}

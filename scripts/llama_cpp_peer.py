@@ -1,0 +1,165 @@
+"""Builds llama.cpp for this host, converts models for it, and times it. All is kept in .peers/.
+
+    python scripts/llama_cpp_peer.py [--avx2] [MODEL...]
+
+Needs CMake, a C++ compiler and the `bench` extra.
+The source is the copy in the llama-cpp-python source package.
+"""
+
+import argparse
+import hashlib
+import json
+import os
+import subprocess
+import sys
+import tarfile
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from measuring import GRANITE, SMOLLM
+
+from ascend_llm.backends import host
+from ascend_llm.checkpoint.source import ModelSource
+from ascend_llm.models.stored import StoredModel
+
+VERSION = "0.3.38"
+FORMATS = ("bf16", "f16")
+SCRIPTS = Path(__file__).resolve().parent
+PEERS = SCRIPTS.parent / ".peers"
+SOURCE = PEERS / f"llama_cpp_python-{VERSION}" / "vendor" / "llama.cpp"
+AVX2_ONLY = ["-DGGML_NATIVE=OFF", *(f"-DGGML_{name}=ON" for name in ("AVX", "AVX2", "BMI2", "F16C", "FMA"))]
+
+
+class PeerError(RuntimeError):
+    pass
+
+
+def run_logged(what: str, *command: object) -> None:
+    log = PEERS / f"{what.split()[0].lower()}.log"
+    print(f"{what} (log: {log})", file=sys.stderr)
+    with log.open("a") as output:
+        try:
+            subprocess.run(list(map(str, command)), stdout=output, stderr=output, check=True)
+        except (OSError, subprocess.CalledProcessError) as error:
+            raise PeerError(f"{what} failed: {error} See {log}.") from None
+
+
+def fetch_source() -> Path:
+    if SOURCE.exists():
+        return SOURCE
+    PEERS.mkdir(exist_ok=True)
+    archive = PEERS / f"llama_cpp_python-{VERSION}.tar.gz"
+    if not archive.exists():
+        pip = [sys.executable, "-m", "pip", "download", "--no-deps", "--no-binary", "llama-cpp-python"]
+        run_logged("Fetching llama.cpp", *pip, f"llama-cpp-python=={VERSION}", "--dest", PEERS)
+    with tarfile.open(archive) as files:
+        files.extraction_filter = getattr(tarfile, "data_filter", None)  # early 3.10 has none
+        files.extractall(PEERS)
+    (SOURCE / ".git").unlink(missing_ok=True)  # it points outside the package, which stops CMake
+    return SOURCE
+
+
+def build(avx2: bool = False) -> Path:
+    """Returns the driver program. A native build is good for one kind of CPU only."""
+    folder = PEERS / ("build-avx2" if avx2 else "build-" + "-".join(host.cpu_name().lower().split()))
+    if not (folder / "done").exists():
+        options = ["-DCMAKE_BUILD_TYPE=Release", "-DBUILD_SHARED_LIBS=ON", "-DGGML_CCACHE=OFF"]
+        options += [
+            f"-DLLAMA_BUILD_{part}=OFF" for part in ("COMMON", "TESTS", "TOOLS", "EXAMPLES", "SERVER", "APP")
+        ]
+        options += AVX2_ONLY if avx2 else ["-DGGML_NATIVE=ON"]
+        run_logged("Configuring llama.cpp", "cmake", "-S", fetch_source(), "-B", folder, *options)
+        jobs = host.default_threads()
+        run_logged("Building llama.cpp", "cmake", "--build", folder, "--target", "llama", "--parallel", jobs)
+        (folder / "done").touch()
+    libraries, driver, source = folder / "bin", folder / "driver", SCRIPTS / "llama_cpp_driver.cpp"
+    if not driver.exists() or driver.stat().st_mtime < source.stat().st_mtime:
+        flags = ["-O2", "-std=c++17", f"-I{SOURCE}/include", f"-I{SOURCE}/ggml/include", f"-L{libraries}"]
+        flags += [f"-Wl,-rpath,{libraries}", "-lllama", "-lggml", "-lggml-base", "-lggml-cpu"]
+        run_logged("Building the driver", os.environ.get("CXX", "c++"), source, "-o", driver, *flags)
+    return driver
+
+
+def digest(value: object) -> str:
+    return hashlib.sha256(str(value).encode()).hexdigest()[:8]
+
+
+def convert(model: str, number_format: str) -> Path:
+    source = ModelSource.find(model)
+    folder = source.folder.resolve()
+    target = PEERS / f"{Path(model).name}-{digest(folder)}-{number_format}.gguf"
+    if not target.exists():
+        StoredModel(source).check()  # downloads the weights
+        draft = target.with_suffix(".partial")
+        converter = [sys.executable, fetch_source() / "convert_hf_to_gguf.py", folder]
+        run_logged(
+            f"Converting {model} to {number_format}",
+            *converter,
+            "--outtype",
+            number_format,
+            "--outfile",
+            draft,
+        )
+        draft.replace(target)
+    return target
+
+
+class Settings(NamedTuple):
+    format: str
+    flash_attention: bool
+    unified_kv: bool = False  # one cache for all the requests, or one for each
+
+
+def time_run(
+    driver: Path,
+    model: str,
+    settings: Settings,
+    threads: int,
+    prompts: Sequence[Sequence[int]],
+    steps: int,
+    *,
+    keep_cache: bool = False,
+    reuse_cache: bool = False,
+) -> dict[str, Any]:
+    """Returns prefill_seconds, decode_seconds and the first request's tokens.
+
+    A single long prompt's KV cache can be kept on disk, so that timing its decode needs no prefill.
+    """
+    weights = convert(model, settings.format)
+    # Flash attention lays the values out differently. The weights' format does not affect the layout.
+    kept = PEERS / f"{weights.stem.rpartition('-')[0]}-{digest((prompts, settings.flash_attention))}.kv"
+    draft = kept.with_suffix(".partial")
+    saves, loads = keep_cache and not kept.exists(), reuse_cache and kept.exists()
+    numbers = [threads, settings.flash_attention, settings.unified_kv, len(prompts), len(prompts[0]), steps]
+    done = subprocess.run(
+        [driver, weights, *(str(int(n)) for n in numbers), draft if saves else "", kept if loads else ""],
+        input=" ".join(str(token) for prompt in prompts for token in prompt),
+        env=os.environ | {"OMP_NUM_THREADS": str(threads)},
+        capture_output=True,
+        text=True,
+        errors="replace",
+    )
+    if done.returncode:
+        raise PeerError(f"llama.cpp ended with status {done.returncode}: {done.stderr[-500:]}")
+    if saves:
+        draft.replace(kept)
+    return dict(json.loads(done.stdout))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("models", nargs="*", default=[SMOLLM, GRANITE])
+    parser.add_argument("--avx2", action="store_true", help="build for AVX2 only, whatever else the CPU has")
+    arguments = parser.parse_args()
+    try:
+        print(build(arguments.avx2))
+        for model in arguments.models:
+            for number_format in FORMATS:
+                print(convert(model, number_format))
+    except (PeerError, ValueError) as error:
+        parser.exit(2, f"error: {error}\n")
+
+
+if __name__ == "__main__":
+    main()

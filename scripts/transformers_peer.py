@@ -1,0 +1,25 @@
+"""Times transformers on given tokens."""
+
+import math
+import time
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+LEAST_STEPS = 4
+
+
+@torch.inference_mode()
+def time_run(
+    model: Any, prompts: Sequence[Sequence[int]], steps: int, limit: float = math.inf
+) -> dict[str, Any]:
+    """A bare greedy loop, which is quicker than `generate`. Decoding ends early after `limit` seconds."""
+    inputs, cache = torch.tensor(prompts, device=model.device), None
+    tokens, times = [], [time.perf_counter()]
+    while len(tokens) <= steps and (len(tokens) <= LEAST_STEPS or times[-1] - times[1] < limit):
+        output = model(inputs, past_key_values=cache, use_cache=True, logits_to_keep=1)
+        inputs, cache = output.logits.argmax(-1), output.past_key_values
+        tokens.append(inputs[0].item())  # waits for the device
+        times.append(time.perf_counter())
+    return {"prefill_seconds": times[1] - times[0], "decode_seconds": times[-1] - times[1], "tokens": tokens}
