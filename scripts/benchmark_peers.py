@@ -11,6 +11,7 @@ import dataclasses
 import importlib.metadata
 import itertools
 import json
+import operator
 import os
 import sys
 from collections import defaultdict
@@ -70,6 +71,10 @@ CASES = {
 
 def note(text: str) -> None:
     print(text, file=sys.stderr, flush=True)
+
+
+def leading_in_common(ours: list[int], theirs: list[int]) -> int:
+    return sum(itertools.takewhile(bool, map(operator.eq, ours, theirs)))
 
 
 class Contest:
@@ -142,7 +147,8 @@ class Contest:
 
     def _best_settings(self, name: str) -> Settings:
         file, case = PEERS / "settings.json", CASES[name]
-        key = f"{host.cpu_name()}, {self.driver.parent.name}, {self.options.threads} threads, {self.model}, {name}"
+        machine = f"{llama_cpp_peer.cpu_kind()}, {self.driver.parent.name}, {self.options.threads} threads"
+        key = f"{machine}, {self.model}, {name}"
         if known := (json.loads(file.read_text()) if file.exists() else {}).get(key):
             return Settings(*known)
         # The format decides the matmuls' speed, whatever the length, so a short prefill settles it.
@@ -199,8 +205,7 @@ def measure(model: str, options: argparse.Namespace) -> dict[str, Any]:
             "llama_cpp_settings": contest.settings[case]._asdict() if case in contest.settings else None,
             # Evidence that all sides ran the same model. Rounding parts them sooner or later.
             "leading_tokens_in_common": {
-                side: len(os.path.commonprefix([tokens[name, OURS], tokens[name, side]]))
-                for side in sides[1:]
+                side: leading_in_common(tokens[name, OURS], tokens[name, side]) for side in sides[1:]
             },
         }
     return results

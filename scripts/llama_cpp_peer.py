@@ -10,6 +10,8 @@ import argparse
 import hashlib
 import json
 import os
+import re
+import shutil
 import subprocess
 import sys
 import tarfile
@@ -60,10 +62,21 @@ def fetch_source() -> Path:
     return SOURCE
 
 
+def cpu_kind() -> str:
+    """Virtual machines give different generations the same name."""
+    features = re.search(r"^(flags|Features)\s*:.*", Path("/proc/cpuinfo").read_text(), re.MULTILINE)
+    return f"{host.cpu_name()} {digest(features and features[0])}"
+
+
 def build(avx2: bool = False) -> Path:
     """Returns the driver program. A native build is good for one kind of CPU only."""
-    folder = PEERS / ("build-avx2" if avx2 else "build-" + "-".join(host.cpu_name().lower().split()))
-    if not (folder / "done").exists():
+    folder = PEERS / (
+        "build-avx2" if avx2 else "build-" + "-".join(re.findall(r"\w+", host.cpu_name().lower()))
+    )
+    done = folder / "done"
+    if done.exists() and done.read_text() != cpu_kind():
+        shutil.rmtree(folder)
+    if not done.exists():
         options = ["-DCMAKE_BUILD_TYPE=Release", "-DBUILD_SHARED_LIBS=ON", "-DGGML_CCACHE=OFF"]
         options += [
             f"-DLLAMA_BUILD_{part}=OFF" for part in ("COMMON", "TESTS", "TOOLS", "EXAMPLES", "SERVER", "APP")
@@ -72,7 +85,7 @@ def build(avx2: bool = False) -> Path:
         run_logged("Configuring llama.cpp", "cmake", "-S", fetch_source(), "-B", folder, *options)
         jobs = host.default_threads()
         run_logged("Building llama.cpp", "cmake", "--build", folder, "--target", "llama", "--parallel", jobs)
-        (folder / "done").touch()
+        done.write_text(cpu_kind())
     libraries, driver, source = folder / "bin", folder / "driver", SCRIPTS / "llama_cpp_driver.cpp"
     if not driver.exists() or driver.stat().st_mtime < source.stat().st_mtime:
         flags = ["-O2", "-std=c++17", f"-I{SOURCE}/include", f"-I{SOURCE}/ggml/include", f"-L{libraries}"]

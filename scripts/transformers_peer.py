@@ -1,5 +1,6 @@
 """Times transformers on given tokens."""
 
+import inspect
 import math
 import time
 from collections.abc import Sequence
@@ -16,10 +17,11 @@ def time_run(
 ) -> dict[str, Any]:
     """A bare greedy loop, which is quicker than `generate`. Decoding ends early after `limit` seconds."""
     inputs, cache = torch.tensor(prompts, device=model.device), None
+    name = "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
     tokens, times = [], [time.perf_counter()]
     while len(tokens) <= steps and (len(tokens) <= LEAST_STEPS or times[-1] - times[1] < limit):
-        output = model(inputs, past_key_values=cache, use_cache=True, logits_to_keep=1)
-        inputs, cache = output.logits.argmax(-1), output.past_key_values
+        output = model(inputs, use_cache=True, logits_to_keep=1, **{name: cache})
+        inputs, cache = output.logits.argmax(-1), output[name]
         tokens.append(inputs[0].item())  # waits for the device
         times.append(time.perf_counter())
     return {"prefill_seconds": times[1] - times[0], "decode_seconds": times[-1] - times[1], "tokens": tokens}

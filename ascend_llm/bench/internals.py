@@ -2,18 +2,37 @@
 
 import contextlib
 from collections.abc import Iterator
-from typing import Any
 
 import torch
 
+from ascend_llm.backends.interface import Backend
+from ascend_llm.engine.executor import LocalExecutor, Traits
 from ascend_llm.llm import LLM
+from ascend_llm.models.config import ModelConfig
 from ascend_llm.models.decoder import Decoder
 
 
+def traits_of(llm: LLM) -> Traits:
+    return llm._open_engine().executor.traits
+
+
+def backend_of(llm: LLM) -> Backend | None:
+    """None for a model that is spread over several ranks or devices."""
+    executor = llm._open_engine().executor
+    if isinstance(executor, LocalExecutor) and len(executor.decoder.backends) == 1:
+        return executor.backend
+    return None
+
+
 def decoder_of(llm: LLM) -> Decoder:
-    engine: Any = llm._open_engine()
-    decoder: Decoder = getattr(engine, "executor", engine).decoder
-    return decoder
+    """For a model on one device."""
+    executor = llm._open_engine().executor
+    assert isinstance(executor, LocalExecutor)
+    return executor.decoder
+
+
+def config_of(llm: LLM) -> ModelConfig:
+    return llm._open_engine().executor.model
 
 
 def step_tokens(llm: LLM) -> int:

@@ -63,7 +63,8 @@ class CaseResult:
     first_token_seconds: Spread  # of the median request
     decode_tokens_per_second: Spread | None  # of all the requests together
     decode_step_seconds: Spread | None
-    peak_memory_bytes: int
+    # On several devices, these and the bandwidth are not measured.
+    peak_memory_bytes: int | None
     step_bytes: int | None  # weights and KV cache that a decode step reads
     bandwidth_share: float | None = None
     profile: dict[str, PhaseProfile] | None = None  # "prefill" and "decode"
@@ -78,7 +79,7 @@ class Report:
     hardware: dict[str, Any]
     options: dict[str, Any]
     load_seconds: float
-    bandwidth: Bandwidth
+    bandwidth: Bandwidth | None
     cases: list[CaseResult]
     trace: str | None
     ascend_llm: str

@@ -11,7 +11,7 @@ from typing import Any
 from ascend_llm import __version__
 from ascend_llm.bench import memory
 from ascend_llm.bench.bandwidth import measure_bandwidth
-from ascend_llm.bench.internals import decoder_of
+from ascend_llm.bench.internals import backend_of, config_of, traits_of
 from ascend_llm.bench.profile import profile_case, write_trace
 from ascend_llm.bench.prompts import PromptSource
 from ascend_llm.bench.random_weights import config_folder
@@ -45,14 +45,19 @@ def benchmark(
 ) -> Report:
     """`options` are those of LLM. The trace is of the first case."""
     check_integer("--rounds", rounds, 1)
+    random_weights = random_weights or options.get("load_format") == "dummy"
     if layers is not None and not random_weights:
         raise InvalidInputError("--layers cuts a model with random weights. Add --random-weights.")
     options = DEFAULTS | options
     if profile and options["enable_prefix_caching"]:
         raise InvalidInputError("--profile repeats its prompts, so it cannot be used with prefix caching.")
+    if (profile or trace) and (options.get("tensor_parallel_size", 1) != 1 or options.get("device_map")):
+        raise InvalidInputError(
+            "--profile and --trace need the model on one device. Try --random-weights --layers 4."
+        )
     with _loaded(model, cases, random_weights, layers, options) as (llm, source, load_seconds):
-        decoder = decoder_of(llm)
-        if profile and trace is None and decoder.backend.device.type == "npu":
+        backend = backend_of(llm)
+        if profile and trace is None and backend and backend.device.type == "npu":
             trace = NPU_TRACE_FOLDER
         if trace:
             _make_folder(trace)
@@ -62,7 +67,8 @@ def benchmark(
                 "Batch %d, prompt %d, output %d", case.batch_size, case.prompt_length, case.output_length
             )
             results.append(measure_case(llm, source, case, rounds))
-            bandwidths.append(measure_bandwidth(decoder.backend))
+            if backend:
+                bandwidths.append(measure_bandwidth(backend))
         # After all the timings, because `forward` keeps a cache of its own, which would count as peak memory.
         for result in results if profile else ():
             prompts = source.take(result.case.batch_size, result.case.prompt_length)
@@ -74,17 +80,17 @@ def benchmark(
                 llm, source.take(cases[0].batch_size, cases[0].prompt_length), cases[0].output_length, trace
             )
 
-        bandwidth = max(bandwidths, key=lambda measured: measured.bytes_per_second)
+        bandwidth = max(bandwidths, key=lambda measured: measured.bytes_per_second, default=None)
         for result in results:
-            if result.step_bytes and result.decode_step_seconds:
+            if bandwidth and result.step_bytes and result.decode_step_seconds:
                 rate = result.step_bytes / result.decode_step_seconds.median
                 result.bandwidth_share = rate / bandwidth.bytes_per_second
         return Report(
             model=model,
             random_weights=random_weights,
-            layers=decoder.config.num_layers,
+            layers=config_of(llm).num_layers,
             prompts=source.kind,
-            hardware=decoder.backend.describe(),
+            hardware=traits_of(llm).description,
             options=options,
             load_seconds=load_seconds,
             bandwidth=bandwidth,
@@ -97,10 +103,11 @@ def benchmark(
 def measure_case(
     llm: LLM, source: PromptSource, case: Case, rounds: int, lookahead: LookaheadSetting = "auto"
 ) -> CaseResult:
-    device = decoder_of(llm).backend.device
-    memory.reset_peak(device)
+    backend, on_host = backend_of(llm), traits_of(llm).on_host
+    if backend:
+        memory.reset_peak(backend.device)
     # A device captures a graph for each context length. A recording on the host serves them all.
-    length = min(case.prompt_length, HOST_WARM_UP_TOKENS) if device.type == "cpu" else case.prompt_length
+    length = min(case.prompt_length, HOST_WARM_UP_TOKENS) if on_host else case.prompt_length
     run_batch(llm, source.take(case.batch_size, length, seed=rounds), case.output_length, lookahead)
     runs = [
         run_batch(llm, source.take(case.batch_size, case.prompt_length, seed), case.output_length, lookahead)
@@ -113,8 +120,8 @@ def measure_case(
         first_token_seconds=Spread.of(run.first_token_seconds for run in runs),
         decode_tokens_per_second=Spread.of(run.decode_rate for run in runs) if decodes else None,
         decode_step_seconds=Spread.of(run.step_seconds for run in runs) if decodes else None,
-        peak_memory_bytes=memory.peak_bytes(device),
-        step_bytes=step_bytes(llm, _median_run(runs)) if decodes else None,
+        peak_memory_bytes=memory.peak_bytes(backend.device) if backend else None,
+        step_bytes=step_bytes(llm, _median_run(runs)) if decodes and backend else None,
     )
 
 

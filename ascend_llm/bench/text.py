@@ -16,12 +16,15 @@ def render(report: Report) -> str:
     details = [hardware[key] for key in ("chip", "instruction_set", "dtype") if key in hardware]
     details += [f"{hardware['threads']} threads"] if "threads" in hardware else []
     weights = f" with random weights, {report.layers} layers" if report.random_weights else ""
-    best = max(bandwidth.methods, key=bandwidth.methods.__getitem__)
+    limit = "Bandwidth and memory are measured only on a single device"
+    if bandwidth:
+        best = max(bandwidth.methods, key=bandwidth.methods.__getitem__)
+        limit = f"Read bandwidth {bandwidth.bytes_per_second / 1e9:.1f} GB/s ({best})"
     rounds = len(report.cases[0].first_token_seconds.samples)
     parts = [
         f"{report.model}{weights}, loaded in {report.load_seconds:.1f} s\n"
         f"{hardware['backend']} backend on {hardware['device']}: {', '.join(details)}\n"
-        f"Read bandwidth {bandwidth.bytes_per_second / 1e9:.1f} GB/s ({best})\n"
+        f"{limit}\n"
         f"Prompts of {report.prompts}. Rounds: {rounds}, shown as the median and the range."
     ]
     for result in report.cases:
@@ -43,7 +46,8 @@ def _case(result: CaseResult) -> str:
     if result.step_bytes:
         share = f"{result.bandwidth_share:.0%}, reading {result.step_bytes / 1e6:,.1f} MB a step"
         rows.append(("  share of bandwidth", share))
-    rows.append(("  peak memory", f"{result.peak_memory_bytes / 2**30:.2f} GiB"))
+    if result.peak_memory_bytes:
+        rows.append(("  peak memory", f"{result.peak_memory_bytes / 2**30:.2f} GiB"))
     return f"Batch {case.batch_size}, prompt {case.prompt_length}, output {case.output_length}\n{table(rows)}"
 
 

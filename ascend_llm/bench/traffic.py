@@ -1,12 +1,11 @@
 """Counts the bytes that a decode step must read."""
 
-import functools
 from collections import defaultdict
 
 import torch
 from torch import Tensor
 
-from ascend_llm.bench.internals import decoder_of, replaced
+from ascend_llm.bench.internals import decoder_of, replaced, traits_of
 from ascend_llm.bench.timing import Run
 from ascend_llm.llm import LLM
 from ascend_llm.models.config import ModelConfig
@@ -33,7 +32,7 @@ def step_bytes(llm: LLM, run: Run) -> int | None:
         experts = moe.top_k if len(run.results) == 1 else experts_in_use(llm, run)
     context = len(last.prompt_token_ids) + len(last.outputs[0].token_ids) / 2
     weights = weights_read(decoder.config, experts) * decoder.backend.dtype.itemsize
-    return round(weights + len(run.results) * context * decoder.kv_bytes_per_token)
+    return round(weights + len(run.results) * context * traits_of(llm).kv_bytes_per_token)
 
 
 def experts_in_use(llm: LLM, run: Run) -> float:
@@ -45,8 +44,8 @@ def experts_in_use(llm: LLM, run: Run) -> float:
         if name.endswith("moe.topk_idx"):
             chunks[name].append(tensor.to("cpu", copy=True))
 
-    routes = []
-    with replaced(decoder, "forward", functools.partial(decoder.forward, observer=observe)):
+    routes, forward = [], decoder.forward
+    with replaced(decoder, "forward", lambda step, caches, observer=None: forward(step, caches, observe)):
         for result in run.results:
             chunks.clear()
             llm.forward([result.prompt_token_ids + result.outputs[0].token_ids[:steps]], last_only=True)

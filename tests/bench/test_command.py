@@ -79,3 +79,11 @@ def test_bad_input_exits_2_with_one_message(cli, tiny_moe, arguments, message):
     outcome = cli("bench", tiny_moe[0], *QUICK, *arguments)
     assert (outcome.code, outcome.out, outcome.err.count("\n")) == (2, "", 1)
     assert message in outcome.err
+
+
+def test_several_ranks_give_rates_but_no_figures_of_one_device(bench, tiny_moe):
+    report, text = bench(tiny_moe[0], "--tensor-parallel-size", 2)
+    (case,) = report["cases"]
+    assert (report["bandwidth"], case["peak_memory_bytes"], case["bandwidth_share"]) == (None, None, None)
+    assert len(case["decode_tokens_per_second"]["samples"]) == 1
+    assert "decode, tokens/s" in text

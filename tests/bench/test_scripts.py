@@ -1,4 +1,4 @@
-"""The scripts that run us beside peers, at tiny sizes. llama.cpp takes minutes to build, so it is left out."""
+"""The scripts that run us beside peers, at tiny sizes. llama.cpp is left out: its build takes minutes."""
 
 import importlib
 import json
