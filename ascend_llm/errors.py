@@ -19,7 +19,7 @@ class GenerationError(RuntimeError):
 
 
 class DeviceError(RuntimeError):
-    """An accelerator is present but cannot be used, fails its self-check or has stopped responding."""
+    """A device or a worker cannot be used, fails its self-check or has stopped responding."""
 
 
 def check_integer(name: str, value: object, low: float = -math.inf, high: float = math.inf) -> int:
@@ -31,7 +31,8 @@ def check_integer(name: str, value: object, low: float = -math.inf, high: float 
 def check_number(
     name: str, value: object, low: float, high: float = math.inf, *, above_low: bool = False
 ) -> float:
-    number = float(value) if isinstance(value, Real) and not isinstance(value, bool) else math.nan
+    is_number = isinstance(value, Real) and not isinstance(value, bool)
+    number = float(value) if is_number and abs(value) < 1e308 else math.nan  # type: ignore[arg-type]
     if not math.isfinite(number) or not low <= number <= high or (above_low and number == low):
         limits = _describe_range(low, high, above_low)
         raise InvalidInputError(f"{name} must be a finite number{limits}, got {value!r}.")

@@ -1,34 +1,38 @@
 """LLM: text in, text out."""
 
+import contextlib
 import dataclasses
+import functools
 import os
 from collections import deque
-from collections.abc import Generator, Mapping, Sequence
+from collections.abc import Callable, Generator, Mapping, Sequence
 from numbers import Integral
 from typing import Any, TypeGuard, cast
 
 import torch
-from rich.progress import MofNCompleteColumn
+from rich.progress import MofNCompleteColumn, Progress, TaskID
 
-from ascend_llm.backends import select
-from ascend_llm.backends.interface import SELF_CHECKS, Backend, SelfCheck
+from ascend_llm.backends.interface import SelfCheck
 from ascend_llm.checkpoint.chat import Message
 from ascend_llm.checkpoint.generation import GenerationDefaults
 from ascend_llm.checkpoint.progress import progress_bar
 from ascend_llm.checkpoint.prompts import Prompter
-from ascend_llm.checkpoint.shards import INDEX_FILE
 from ascend_llm.checkpoint.source import ModelSource
 from ascend_llm.checkpoint.tokenizer import Tokenizer
-from ascend_llm.engine.config import GIB, EngineConfig
+from ascend_llm.engine.config import EngineConfig
 from ascend_llm.engine.engine import Engine
+from ascend_llm.engine.executor import Executor
 from ascend_llm.engine.forward import ForwardRunner, KVCache
 from ascend_llm.engine.forward_rows import read_rows, with_padding
+from ascend_llm.engine.loading import LoadSettings, load
 from ascend_llm.engine.outputs import RequestOutput, StreamDelta
+from ascend_llm.engine.parallel import torchrun
+from ascend_llm.engine.parallel.executor import ParallelExecutor
 from ascend_llm.engine.params import SamplingParams
 from ascend_llm.engine.request import Completion, request_output
 from ascend_llm.errors import GenerationError, InvalidInputError, check_choice, check_integer
 from ascend_llm.lookahead.config import LookaheadSetting
-from ascend_llm.models.decoder import Decoder
+from ascend_llm.models.layout import Rank
 from ascend_llm.models.stored import StoredModel
 
 Prompt = str | Mapping[str, Any]
@@ -45,12 +49,14 @@ class LLM:
         backend: "ascend" is the vendor's fused operators, "cpu" our kernels, "reference" plain PyTorch on any
             `device`. "auto" is "ascend" on a host with an NPU, and else "cpu".
         dtype: Of the weights and the KV cache: "bfloat16", "float16", "float32", or "auto" for as stored.
+        load_format: "dummy" makes up random weights, and needs only config.json.
         max_model_len: Prompt and output together. By default the model's limit, or what the KV cache holds.
         max_num_seqs: Completions that run at once. Others wait.
         max_num_batched_tokens: Tokens in one step. Longer prompts are read in chunks.
-        gpu_memory_utilization: The share of a device's memory to use; on the CPU, the share of the free
-            memory that the KV cache may grow to. `kv_cache_memory_bytes` sets the cache's size instead.
-        threads: By default, as many as the CPU quota allows.
+        gpu_memory_utilization: The share of a device's memory to use: 0.9, or 0.98 if the weights take over
+            four fifths. On the CPU, the share of the free memory that the KV cache may grow to.
+            `kv_cache_memory_bytes` sets the size of each rank's cache instead.
+        threads: For all ranks on a host together. By default, as many as the CPU quota allows.
         skip_tokenizer_init: Work with token ids only.
         lookahead: "auto" drafts tokens only where that pays, and None never. A `LookaheadConfig` runs as
             given, and is the most that a request may ask for.
@@ -60,6 +66,10 @@ class LLM:
             or run no trials ("off").
         manual_finalize: On Ascend, combine experts' outputs without the vendor's operator or its index.
         seed: Seeds the requests that have no seed of their own.
+        tensor_parallel_size: Ranks to split each layer over, each in a worker process with its own device.
+            Under torchrun, only rank 0 returns from this call: the others work for it and then exit.
+        enable_expert_parallel: Give each rank some experts whole, in place of a slice of every expert.
+        device_map: Each device's share of the layers, such as {"npu:0": 3, "cpu": 1}.
     """
 
     def __init__(
@@ -70,10 +80,11 @@ class LLM:
         device: str | torch.device | None = None,
         dtype: str | torch.dtype = "auto",
         revision: str | None = None,
+        load_format: str = "auto",
         max_model_len: int | None = None,
         max_num_seqs: int = 64,
         max_num_batched_tokens: int = 512,
-        gpu_memory_utilization: float = 0.9,
+        gpu_memory_utilization: float | None = None,
         kv_cache_memory_bytes: int | None = None,
         threads: int | None = None,
         skip_tokenizer_init: bool = False,
@@ -87,60 +98,68 @@ class LLM:
         enable_expert_parallel: bool = False,
         device_map: Mapping[str, int] | None = None,
     ) -> None:
-        if tensor_parallel_size != 1 or enable_expert_parallel or device_map is not None:
-            raise InvalidInputError(
-                "This release runs on one device. Leave tensor_parallel_size, enable_expert_parallel and "
-                "device_map at their defaults."
-            )
+        rank = Rank(
+            0, check_integer("tensor_parallel_size", tensor_parallel_size, 1), bool(enable_expert_parallel)
+        )
+        if rank.world_size > 1 and device_map is not None:
+            raise InvalidInputError("Give tensor_parallel_size or device_map, not both.")
+        if own_rank := torchrun.rank_under_torchrun(rank.world_size):
+            torchrun.follow(own_rank)
+        check_choice("load_format", load_format, ("auto", "safetensors", "dummy"))
         config = EngineConfig(
             max_model_len=max_model_len,
             max_num_seqs=max_num_seqs,
             max_num_batched_tokens=max_num_batched_tokens,
-            gpu_memory_utilization=gpu_memory_utilization,
             kv_cache_memory_bytes=kv_cache_memory_bytes,
             lookahead=lookahead,
             enable_prefix_caching=enable_prefix_caching,
-            enforce_eager=enforce_eager,
             seed=seed,
         )
-        threads = None if threads is None else check_integer("threads", threads, 1, 1024)
-        check_choice("self_check", self_check, SELF_CHECKS)
-        chosen_dtype = select.parse_dtype(dtype)
-        backend, device = select.resolve(backend, device)
+        settings = LoadSettings(
+            backend=backend,
+            device=None if device is None else str(device),
+            device_map=dict(device_map) if isinstance(device_map, Mapping) else device_map,
+            dtype=str(dtype),
+            threads=threads,
+            self_check=self_check,
+            manual_finalize=bool(manual_finalize),
+            enforce_eager=bool(enforce_eager),
+            gpu_memory_utilization=gpu_memory_utilization,
+            step_tokens=max_num_batched_tokens,
+            least_cache_tokens=0 if kv_cache_memory_bytes else max_model_len or 1,
+        )
+        settings.places(1)  # a missing device is refused before any download
 
-        # All that can be refused is refused before any weights are read.
-        stored = StoredModel(ModelSource.find(model, revision))
-        config.context_length(stored.config)
+        stored = StoredModel(ModelSource.find(model, revision), rank, random_weights=load_format == "dummy")
+        rank.check(stored.config)
+        settings = dataclasses.replace(settings, step_tokens=config.step_tokens(stored.config))
         folder = stored.source.folder
         self._defaults = GenerationDefaults.read(folder, stored.fields)
         self._prompter = Prompter(
             folder, self._defaults, stored.family.chat_format, with_tokenizer=not skip_tokenizer_init
         )
-        select.open_device(device, graphs=not enforce_eager)
-        if stored.source.repository and (folder / INDEX_FILE).exists():
-            stored.check_names()  # before any shard is downloaded
-        chosen_dtype = chosen_dtype or select.auto_dtype(device, stored.dtype())
-        hardware = select.create_backend(
-            backend, device, chosen_dtype, threads, manual_finalize=manual_finalize
-        )
-        _check_memory(stored, hardware)
-        stored.check()
-        hardware.fit(stored.config.operator_shapes(), self_check)
-
-        with progress_bar(MofNCompleteColumn()) as progress:
-            task = progress.add_task("Loading weights", total=stored.config.num_layers)
-            decoder = Decoder(stored, hardware, lambda: progress.advance(task))
-        self._engine: Engine | None = Engine(
-            decoder, config, self._prompter.tokenizer, self._prompter.end_tokens
-        )
+        with contextlib.ExitStack() as loading:
+            advance = _progress_on_first_use(loading, stored.config.num_layers)
+            executor: Executor
+            if rank.world_size == 1:
+                executor = load(stored, settings, advance)
+            else:
+                executor = ParallelExecutor(stored, (os.fspath(model), revision), settings, advance)
+        try:
+            self._engine: Engine | None = Engine(
+                executor, config, self._prompter.tokenizer, self._prompter.end_tokens
+            )
+        except BaseException:
+            executor.close()
+            raise
         self._forward: ForwardRunner | None = ForwardRunner(
-            decoder, self.max_model_len, max_num_batched_tokens
+            executor, self.max_model_len, max_num_batched_tokens
         )
 
     @property
     def backend(self) -> str:
         """The backend in use."""
-        return self._open_engine().backend.name
+        return self._open_engine().executor.traits.backend
 
     @property
     def max_model_len(self) -> int:
@@ -271,8 +290,10 @@ class LLM:
             return logits if _is_list(input_ids) and not last_only else torch.stack(logits)
 
     def close(self) -> None:
-        """Gives back the weights, the cache and the threads."""
-        self._engine = self._forward = None
+        """Gives back the weights, the cache, the threads and the workers."""
+        engine, self._engine, self._forward = self._engine, None, None
+        if engine:
+            engine.executor.close()
 
     def __enter__(self) -> "LLM":
         return self
@@ -342,10 +363,12 @@ def _is_list(value: object) -> TypeGuard[Sequence[Any]]:
     return isinstance(value, Sequence) and not isinstance(value, str | bytes)
 
 
-def _check_memory(stored: StoredModel, backend: Backend) -> None:
-    needed, (free, _) = stored.parameter_count() * backend.dtype.itemsize, backend.memory()
-    if needed > free:
-        raise InvalidInputError(
-            f"The weights need {needed / GIB:.1f} GiB in {str(backend.dtype).removeprefix('torch.')}, but "
-            f"{backend.device} has {free / GIB:.1f} GiB free. Free some, or use a smaller model or dtype."
-        )
+def _progress_on_first_use(stack: contextlib.ExitStack, layers: int) -> Callable[[], None]:
+    """A download has its own bar, and a terminal shows only one at a time."""
+
+    @functools.cache
+    def start() -> tuple[Progress, TaskID]:
+        progress = stack.enter_context(progress_bar(MofNCompleteColumn()))
+        return progress, progress.add_task("Loading weights", total=layers)
+
+    return lambda: Progress.advance(*start())

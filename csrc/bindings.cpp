@@ -215,6 +215,7 @@ PYBIND11_MODULE(_C, module) {
       .def("take_rows", method(take_rows))
       .def("gating", method(gating))
       .def("forward_permutation", method(forward_permutation))
+      .def("narrow_routing", method(narrow_routing))
       .def("expand_rows", method(expand_rows))
       .def("finalize", method(finalize))
       .def("write_kv", method(write_kv))

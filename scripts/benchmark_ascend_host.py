@@ -27,7 +27,7 @@ def main() -> None:
         write_tiny(Path(folder), head_dim=128, num_hidden_layers=LAYERS)
         runner = LLM(
             folder, lookahead=None, self_check="off", max_num_seqs=16, max_model_len=256
-        )._engine.runner
+        )._engine.executor.runners["engine"]
     rope = runner.decoder.config.rope
     for batch in (1, 16):
         segments = [Segment([1], 100, [page], rope, 1) for page in range(batch)]

@@ -22,7 +22,7 @@ def memory(model: str) -> None:
     imports = psutil.Process().memory_info().rss
     with LLM(model) as llm:
         llm.generate(random_prompt(512, 0), SamplingParams(temperature=0, max_tokens=64, ignore_eos=True))
-        pages = (512 + 64) * llm._engine.decoder.kv_bytes_per_token
+        pages = (512 + 64) * llm._engine.executor.traits.kv_bytes_per_token
     weights = sum(file.stat().st_size for file in Path(ModelSource.find(model).folder).glob("*.safetensors"))
     print(
         f"peak {peak() / MIB:.0f} MiB = imports {imports / MIB:.0f} + KV pages {pages / MIB:.0f} + "

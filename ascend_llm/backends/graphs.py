@@ -22,6 +22,9 @@ class DeviceGraph:
         self._finished = torch.get_device_module(result.device).Event()
 
     def replay(self, step: Step) -> Tensor:
+        return self.rerun()
+
+    def rerun(self) -> Tensor:
         self.graph.replay()
         self._finished.record()
         # A blocking wait on a stuck device cannot be interrupted, so the step's one long wait is a poll.

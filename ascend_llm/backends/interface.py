@@ -25,6 +25,9 @@ class Graph(Protocol):
     def replay(self, step: Step) -> Tensor:
         """Runs the recorded pass on the same tensors, refilled. The result lasts until any graph runs."""
 
+    def rerun(self) -> Tensor:
+        """The same for a record without attention."""
+
 
 class Backend(ABC):
     """Operations return new tensors. None may wait for the device, unless `can_capture` is false."""
@@ -128,16 +131,26 @@ class Backend(ABC):
         """[tokens, experts] to weights and int32 expert ids, both [tokens, top_k], heaviest first."""
 
     @abstractmethod
-    def init_routing(self, x: Tensor, expert_ids: Tensor, experts: int) -> tuple[Tensor, Tensor, Tensor]:
+    def init_routing(
+        self, x: Tensor, expert_ids: Tensor, experts: int, own: range | None = None
+    ) -> tuple[Tensor, Tensor, Tensor]:
         """Returns rows sorted by expert [tokens * top_k, hidden_size], the int32 row of each (token, slot)
-        in token-major order, and int64 rows for each expert."""
+        in token-major order, and int64 rows for each expert.
+
+        With `own`, only those experts get rows and counts. Other slots have the row -1, and the rows
+        left over at the end hold anything."""
 
     @abstractmethod
     def grouped_matmul(self, x: Tensor, experts: Experts, counts: Tensor) -> Tensor: ...
 
     @abstractmethod
     def finalize(
-        self, rows: Tensor, row_index: Tensor, weights: Tensor, expert_ids: Tensor | None = None
+        self,
+        rows: Tensor,
+        row_index: Tensor,
+        weights: Tensor,
+        expert_ids: Tensor | None = None,
+        own: range | None = None,
     ) -> Tensor:
         """Sums each token's rows by weight. A backend that distrusts `row_index` can use the ids."""
 
@@ -146,6 +159,14 @@ class Backend(ABC):
     @abstractmethod
     def sample(self, logits: Tensor, batch: SamplingBatch) -> Sampled:
         """The one place in a step where the host waits."""
+
+    def new_rows(self, like: Tensor, columns: int) -> Tensor:
+        """An unset [len(like), columns], for `between_kernels` to fill."""
+        return like.new_empty(len(like), columns)
+
+    def between_kernels(self, action: Callable[[], None]) -> None:
+        """Runs torch code that works in place, such as a collective, and keeps it in any recording."""
+        action()
 
     def can_capture(self) -> bool:
         return False

@@ -45,7 +45,7 @@ def resolve(backend: str, device: str | torch.device | None) -> tuple[str, torch
     if place.type == "cpu":
         return backend, torch.device("cpu")
     module = getattr(torch, place.type, None)
-    count = getattr(module, "device_count", lambda: 0)()
+    count = device_count(place.type)
     if (place.index or 0) >= count:
         raise InvalidInputError(f"torch sees {count} {place.type} devices, so {place} cannot be used.")
     if place.index is None:
@@ -54,8 +54,11 @@ def resolve(backend: str, device: str | torch.device | None) -> tuple[str, torch
     return backend, place
 
 
+def device_count(kind: str) -> int:
+    return int(getattr(getattr(torch, kind, None), "device_count", lambda: 0)())
+
+
 def open_device(device: torch.device, *, graphs: bool = True) -> None:
-    """Settings that depend on `graphs` take effect only if this is the process's first use of an NPU."""
     if device.type == "npu":
         ascend.open_npu(device.index)
 

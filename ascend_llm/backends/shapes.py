@@ -15,3 +15,9 @@ class OperatorShapes:
     experts: int = 0
     top_k: int = 0
     expert_size: int = 0
+    first_expert: int = 0  # with expert parallelism, this rank's run of experts
+    own_experts: int = 0  # 0 if it has them all
+
+    @property
+    def own(self) -> range | None:
+        return range(self.first_expert, self.first_expert + self.own_experts) or None

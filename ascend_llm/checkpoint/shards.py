@@ -27,6 +27,15 @@ class Piece:
     shape: tuple[int, ...]  # of the whole tensor, as the config implies it
     index: tuple[int | slice, ...] = ()
 
+    @property
+    def sliced_shape(self) -> tuple[int, ...]:
+        kept = [
+            len(range(size)[at])
+            for size, at in zip(self.shape, self.index, strict=False)
+            if isinstance(at, slice)
+        ]
+        return (*kept, *self.shape[len(self.index) :])
+
 
 class Shards:
     """A file is fetched and opened only when one of its tensors is wanted."""

@@ -22,8 +22,14 @@ BACKEND_OPTIONS: Group = {
     "revision": (str, "A hub model's branch, tag or commit."),
     "threads": (int, "By default, what the CPU quota allows."),
 }
+PARALLEL_OPTIONS: Group = {
+    "tensor_parallel_size": (int, "Ranks to split each layer over, each on its own device."),
+    "enable_expert_parallel": (bool, "Give each rank some experts whole."),
+}
 ENGINE_OPTIONS: Group = {
     **BACKEND_OPTIONS,
+    **PARALLEL_OPTIONS,
+    "device_map": (str, "Each device's share of the layers, such as npu:0=3,npu:1=3,cpu=1."),
     "max_model_len": (int, "Tokens of prompt and output together."),
     "max_num_seqs": (int, "Requests that run at once."),
     "max_num_batched_tokens": (int, "Tokens in one step."),
@@ -65,7 +71,14 @@ def parse_lookahead(text: str) -> LookaheadSetting:
     return LookaheadConfig(*map(int, numbers))
 
 
-PARSERS: dict[str, Callable[[Any], Any]] = {"lookahead": parse_lookahead}
+def parse_device_map(text: str) -> dict[str, int]:
+    pairs = [entry.partition("=") for entry in text.split(",")]
+    if not all(share.strip().isdecimal() for _, _, share in pairs):
+        raise InvalidInputError(f"--device-map must be like npu:0=3,cpu=1; got {text!r}.")
+    return {name.strip(): int(share) for name, _, share in pairs}
+
+
+PARSERS: dict[str, Callable[[Any], Any]] = {"device_map": parse_device_map, "lookahead": parse_lookahead}
 ON_BY_DEFAULT = ("enable_prefix_caching",)  # these also get a --no- form
 
 

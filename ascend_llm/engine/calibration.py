@@ -6,13 +6,10 @@ import math
 import random
 import time
 
-import numpy as np
-
 from ascend_llm import __version__
-from ascend_llm.backends.sampling import SamplingBatch
 from ascend_llm.backends.storage import KeptResult
-from ascend_llm.engine.runners import EagerRunner
-from ascend_llm.engine.sampling import GREEDY
+from ascend_llm.engine.executor import ENGINE, Executor
+from ascend_llm.engine.sampling import greedy_batch
 from ascend_llm.engine.steps import Segment
 from ascend_llm.lookahead.costs import StepCosts
 
@@ -26,18 +23,18 @@ STEADY = 1.25  # how far a size's two best times may differ on a quiet host
 Probe = tuple[int, int]  # new tokens, cached tokens
 
 
-def step_costs(runner: EagerRunner, context: int, max_tokens: int) -> StepCosts | None:
+def step_costs(executor: Executor, context: int, max_tokens: int) -> StepCosts | None:
     """Needs an idle cache. None if the limits leave no room for drafts."""
-    backend, model = runner.backend, runner.decoder.config
-    sizes = HOST_SIZES if backend.device.type == "cpu" else DEVICE_SIZES
+    traits, model = executor.traits, executor.model
+    sizes = HOST_SIZES if traits.on_host else DEVICE_SIZES
     fitting = [size for size in sizes if size <= min(max_tokens, context - 1)]
     if len(fitting) < 2:
         return None
     long_context = min(LONG_CONTEXT, context - LONG_QUERIES)
     key = {
-        **backend.describe(),
+        **traits.description,
         "version": __version__,
-        "runner": type(runner).__name__,
+        "replays": traits.replays,
         "model": [model.num_layers, model.vocab_size, *dataclasses.astuple(model.operator_shapes())],
         "probes": [fitting, long_context],
     }
@@ -45,9 +42,9 @@ def step_costs(runner: EagerRunner, context: int, max_tokens: int) -> StepCosts 
     if stored := kept.read():
         return StepCosts(**stored)
 
-    times = _Stopwatch(runner).measure(fitting, long_context)
+    times = _Stopwatch(executor).measure(fitting, long_context)
     costs = _fit({probe: min(samples) for probe, samples in times.items()}, long_context)
-    if not backend.batch_invariant:  # the costs shape the drafts, and those the rounding
+    if not traits.batch_invariant:  # the costs shape the drafts, and those the rounding
         return StepCosts(**kept.settle(dataclasses.asdict(costs)))
     if all(sorted(samples)[1] < STEADY * min(samples) for samples in times.values()):
         kept.write(dataclasses.asdict(costs))
@@ -65,8 +62,8 @@ def _fit(best: dict[Probe, float], long_context: int) -> StepCosts:
 
 
 class _Stopwatch:
-    def __init__(self, runner: EagerRunner) -> None:
-        self._runner, self._random = runner, random.Random(0)
+    def __init__(self, executor: Executor) -> None:
+        self._executor, self._random = executor, random.Random(0)
         self._times: dict[Probe, list[float]] = {}
         self._written: set[int] = set()
 
@@ -83,22 +80,22 @@ class _Stopwatch:
                 samples.append(self._time(probe))
             if sum(map(sum, times.values())) > SECONDS:
                 break
-        self._runner.backend.clear_pages(self._runner.caches, sorted(self._written))
+        self._executor.clear_pages(ENGINE, sorted(self._written))
         return times
 
     def _add(self, probe: Probe) -> float:
-        if self._runner.replays:
+        if self._executor.traits.replays:
             self._time(probe)  # records the step
         self._times[probe] = [self._time(probe)]
         return self._times[probe][0]
 
     def _time(self, probe: Probe) -> float:
-        (size, cached), backend, model = probe, self._runner.backend, self._runner.decoder.config
+        (size, cached), traits, model = probe, self._executor.traits, self._executor.model
         # Low ids are common tokens, which spread over experts about as text does.
         tokens = [self._random.randrange(min(model.vocab_size, 4000)) for _ in range(size)]
-        pages = list(range(math.ceil((cached + size) / backend.page_size)))
-        self._written.update(pages[cached // backend.page_size :])
-        batch = SamplingBatch(np.array([GREEDY] * size, np.float32))
+        pages = list(range(math.ceil((cached + size) / traits.page_size)))
+        self._written.update(pages[cached // traits.page_size :])
+        batch = greedy_batch(size)
         start = time.perf_counter()
-        backend.sample(self._runner.run([Segment(tokens, cached, pages, model.rope_for(1), size)]), batch)
+        self._executor.sample(ENGINE, [Segment(tokens, cached, pages, model.rope_for(1), size)], batch)
         return time.perf_counter() - start

@@ -9,27 +9,24 @@ from collections.abc import Iterable, Iterator
 from operator import attrgetter
 from typing import NamedTuple
 
-import torch
-
 from ascend_llm.backends.sampling import NOT_FINITE, Sampled
 from ascend_llm.checkpoint.tokenizer import Tokenizer
 from ascend_llm.engine.calibration import step_costs
 from ascend_llm.engine.config import EngineConfig
 from ascend_llm.engine.drafting import plan_drafts
-from ascend_llm.engine.graphs import GraphRunner
+from ascend_llm.engine.executor import ENGINE, Executor
+from ascend_llm.engine.graphs import padded_size
 from ascend_llm.engine.outputs import FinishReason, Logprob, TokenLogprobs
 from ascend_llm.engine.pages import PagePool
 from ascend_llm.engine.params import SamplingParams
 from ascend_llm.engine.request import Completion, Request
-from ascend_llm.engine.runners import EagerRunner, RecordingRunner
-from ascend_llm.engine.sampling import SamplingRows
+from ascend_llm.engine.sampling import SamplingRows, greedy_batch
 from ascend_llm.engine.scheduler import Scheduler
 from ascend_llm.engine.steps import Segment, slots_of
 from ascend_llm.engine.text import OutputText
 from ascend_llm.errors import InvalidInputError
 from ascend_llm.lookahead.budget import Budget
 from ascend_llm.lookahead.tree import ROOT, DraftTree
-from ascend_llm.models.decoder import Decoder
 
 logger = logging.getLogger(__name__)
 
@@ -52,29 +49,27 @@ class Engine:
     """Any thread may submit, abort and advance. Whoever advances runs everyone's requests."""
 
     def __init__(
-        self, decoder: Decoder, config: EngineConfig, tokenizer: Tokenizer | None, end_tokens: frozenset[int]
+        self,
+        executor: Executor,
+        config: EngineConfig,
+        tokenizer: Tokenizer | None,
+        end_tokens: frozenset[int],
     ) -> None:
-        self.decoder, self.backend, self.model = decoder, decoder.backend, decoder.config
+        self.executor, self.model, traits = executor, executor.model, executor.traits
         self.config, self.tokenizer, self.end_tokens = config, tokenizer, end_tokens
-        on_host, page_size = self.backend.device.type == "cpu", self.backend.page_size
-        replays = not config.enforce_eager and self.backend.can_capture()
-        # A recording with the same bits at any size needs no padding.
-        runner = (
-            (RecordingRunner if self.backend.batch_invariant else GraphRunner) if replays else EagerRunner
-        )
-        pages, self.max_model_len = config.size_cache(decoder, graphs=runner is GraphRunner)
-        most_idle = IDLE_HOST_CACHE_BYTES // (decoder.kv_bytes_per_token * page_size) if on_host else None
-        self.pages = PagePool(pages, page_size, most_idle)
+        pages, self.max_model_len = config.size_cache(executor)
+        most_idle = IDLE_HOST_CACHE_BYTES // (traits.kv_bytes_per_token * traits.page_size)
+        self.pages = PagePool(pages, traits.page_size, most_idle if traits.on_host else None)
         self.scheduler = Scheduler(self.pages, config)
-        self.runner = runner(decoder, pages)
+        executor.open_cache(ENGINE, pages, traits.replays)
         self._seeds = random.Random(config.seed)
         self._lock = threading.Lock()
         self._half_updated: Completion | None = None
         self._warm_up()
         self.budget: Budget | None = None
         max_tokens = config.max_num_batched_tokens
-        if config.lookahead == "auto" and (costs := step_costs(self.runner, self.max_model_len, max_tokens)):
-            self.budget = Budget(costs, self.runner.step_size, max_tokens)
+        if config.lookahead == "auto" and (costs := step_costs(executor, self.max_model_len, max_tokens)):
+            self.budget = Budget(costs, padded_size if traits.pads else None, max_tokens)
 
     def prepare(self, prompt: str | None, token_ids: list[int], params: SamplingParams) -> list[Completion]:
         """Checks a request and returns its completions, not yet submitted."""
@@ -109,9 +104,8 @@ class Engine:
 
     @contextlib.contextmanager
     def exclusive(self) -> Iterator[None]:
-        """For other users of the decoder: no step runs meanwhile."""
+        """For other users of the executor: no step runs meanwhile."""
         with self._lock:
-            self.backend.activate()
             yield
 
     def advance(self) -> None:
@@ -134,13 +128,11 @@ class Engine:
         chosen = self.scheduler.schedule()
         if not chosen:
             return
-        self.backend.activate()
         trees = plan_drafts(chosen, self.pages, self.budget)
         works = sorted((Work(c, count, trees.get(c)) for c, count in chosen), key=attrgetter("branches"))
         rows = SamplingRows(self.model.vocab_size)
         segments = [self._segment(work, rows) for work in works]
-        logits = self.runner.run(segments)
-        sampled = self.backend.sample(logits, rows.batch()) if len(logits) else Sampled([], [], None, None)
+        sampled = self.executor.sample(ENGINE, segments, rows.batch())
 
         first_row, moves = 0, list[tuple[int, int]]()
         for (completion, count, tree), segment in zip(works, segments, strict=True):
@@ -154,7 +146,7 @@ class Engine:
             first_row = own_rows.stop
         if moves:
             sources, targets = zip(*moves, strict=True)
-            self.backend.move_kv(self.runner.caches, sources, targets)
+            self.executor.move_kv(ENGINE, sources, targets)
         self.scheduler.drop_finished()
 
     def _segment(self, work: Work, rows: SamplingRows) -> Segment:
@@ -239,7 +231,9 @@ class Engine:
 
     def _fail_not_finite(self, completion: Completion, position: int) -> None:
         overflow = (
-            'float16 overflows easily: try dtype="bfloat16". ' if self.backend.dtype == torch.float16 else ""
+            'float16 overflows easily: try dtype="bfloat16". '
+            if self.executor.traits.dtype == "float16"
+            else ""
         )
         message = (
             f"The logits at position {position} are not finite. {overflow}"
@@ -252,7 +246,7 @@ class Engine:
     def _discard_cache(self, completion: Completion) -> None:
         completion.cached = 0
         if unshared := self.pages.discard(completion.pages):
-            self.backend.clear_pages(self.runner.caches, unshared)
+            self.executor.clear_pages(ENGINE, unshared)
 
     def _check(self, token_ids: list[int], params: SamplingParams) -> None:
         if not token_ids:
@@ -286,5 +280,7 @@ class Engine:
         """A short prefill and a decode step, so that the first request does not pay for first calls."""
         tokens = [token % self.model.vocab_size for token in range(3)]
         for cached, new in ((0, tokens[:2]), (2, tokens[2:])):
-            self.runner.run([Segment(new, cached, [0], self.model.rope_for(2), logit_count=1)])
-        self.backend.clear_pages(self.runner.caches, [0])
+            self.executor.sample(
+                ENGINE, [Segment(new, cached, [0], self.model.rope_for(2), 1)], greedy_batch(1)
+            )
+        self.executor.clear_pages(ENGINE, [0])

@@ -8,11 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ascend_llm.backends.interface import LayerCache
+from ascend_llm.backends.reference.attention import join
+from ascend_llm.engine.executor import FORWARD, Executor
 from ascend_llm.engine.forward_rows import Row
-from ascend_llm.engine.steps import Segment, build_step
+from ascend_llm.engine.steps import Segment
 from ascend_llm.errors import InvalidInputError, check_integer
-from ascend_llm.models.decoder import Decoder
 from ascend_llm.models.rope import Rope
 
 # Host pages cost nothing until they are written.
@@ -75,12 +75,11 @@ class KVCache:
 class ForwardRunner:
     """Has pages apart from the engine's, because a caller's cache cannot be preempted. Not thread-safe."""
 
-    def __init__(self, decoder: Decoder, max_length: int, max_step_tokens: int) -> None:
-        self._decoder, self._backend = decoder, decoder.backend
+    def __init__(self, executor: Executor, max_length: int, max_step_tokens: int) -> None:
+        self._executor, self._model, self._page_size = executor, executor.model, executor.traits.page_size
         self._max_length, self._max_step_tokens = max_length, max_step_tokens
         self._identity = object()
         self._books = _Pages()
-        self._layers: list[LayerCache] = []
 
     def run(self, rows: Sequence[Row], caches: object, last_only: bool) -> list[Tensor]:
         """Returns each row's logits, [real tokens or 1, vocab_size]. A failure changes no cache."""
@@ -97,15 +96,8 @@ class ForwardRunner:
             offsets = [position - start for position in cache._positions[start:] + positions[i]]
             tokens = cache._tokens[start:] + rows[i].tokens
             segments.append(Segment(tokens, start, cache._pages, ropes[i], counts[i], offsets))
-        logits = torch.empty(
-            sum(counts), self._decoder.config.vocab_size, dtype=torch.float32, device=self._backend.device
-        )
-        done = 0
-        for chunk in _chunks(segments, self._max_step_tokens):
-            step = build_step(chunk, self._backend.page_size, self._backend.device)
-            part = self._decoder.forward(step, self._layers)
-            logits[done : done + len(part)] = part
-            done += len(part)
+        parts = [self._executor.logits(FORWARD, chunk) for chunk in _chunks(segments, self._max_step_tokens)]
+        logits = join(parts) if parts else torch.empty(0, self._model.vocab_size, dtype=torch.float32)
 
         for i in active:
             cache = held[i]
@@ -141,7 +133,7 @@ class ForwardRunner:
             )
         start = cache._positions[-1] + 1 if len(cache) else 0
         positions = row.positions or list(range(start, start + len(row.tokens)))
-        config = self._decoder.config
+        config = self._model
         for name, values, end in (
             ("token id", row.tokens, config.vocab_size),
             ("position", positions, config.max_positions),
@@ -157,10 +149,10 @@ class ForwardRunner:
     def _rope(self, cache: KVCache, new_tokens: int) -> Rope:
         if len(cache) and cache._rope:
             return cache._rope
-        return self._decoder.config.rope_for(cache._prompt_length or new_tokens)
+        return self._model.rope_for(cache._prompt_length or new_tokens)
 
     def _reserve(self, lengths: dict[KVCache, int]) -> None:
-        wanted = {cache: math.ceil(length / self._backend.page_size) for cache, length in lengths.items()}
+        wanted = {cache: math.ceil(length / self._page_size) for cache, length in lengths.items()}
         missing = sum(
             max(0, count - len(cache._pages)) if cache._books is self._books else count
             for cache, count in wanted.items()
@@ -173,27 +165,25 @@ class ForwardRunner:
             fresh = [self._books.free.pop() for _ in range(count - len(cache._pages))]
             cache._pages += fresh
             if fresh:
-                self._backend.clear_pages(self._layers, fresh)
+                self._executor.clear_pages(FORWARD, fresh)
 
     def _allocate(self, needed: int) -> None:
         """Replaces the pages by at least twice as many. A backend's layout is its own and cannot be copied,
         so each cache is computed again at its next use; doubling keeps the total cost linear."""
-        backend, config = self._backend, self._decoder.config
-        page_bytes = self._decoder.kv_bytes_per_token * backend.page_size
-        first = FIRST_HOST_TOKENS if backend.device.type == "cpu" else FIRST_DEVICE_TOKENS
-        most = max(
-            self._books.count, int(MEMORY_SHARE * (backend.memory()[0] // page_bytes + self._books.count))
-        )
+        config = self._model
+        first = FIRST_HOST_TOKENS if self._executor.traits.on_host else FIRST_DEVICE_TOKENS
+        free_pages = self._executor.free_tokens() // self._page_size
+        most = max(self._books.count, int(MEMORY_SHARE * (free_pages + self._books.count)))
         # Vendor attention takes caches of under 2^31 elements.
-        most = min(most, (2**31 - 1) // (config.num_kv_heads * config.head_size * backend.page_size))
+        most = min(most, (2**31 - 1) // (config.num_kv_heads * config.head_size * self._page_size))
         if needed > most:
             raise InvalidInputError(
-                f"These rows need a cache of {needed * backend.page_size} tokens, but the free memory holds "
-                f"{most * backend.page_size}. Pass fewer rows, or lower gpu_memory_utilization to leave more."
+                f"These rows need a cache of {needed * self._page_size} tokens, but the free memory holds "
+                f"{most * self._page_size}. Pass fewer rows, or lower gpu_memory_utilization to leave more."
             )
-        count = min(most, max(2 * needed, 2 * self._books.count, first // backend.page_size))
-        self._books, self._layers = _Pages(), []  # the old memory goes before the new comes
-        self._layers = self._decoder.new_caches(count)
+        count = min(most, max(2 * needed, 2 * self._books.count, first // self._page_size))
+        self._books = _Pages()  # in case the new memory cannot be had
+        self._executor.open_cache(FORWARD, count, False)
         self._books = _Pages(count, list(reversed(range(count))))
 
 

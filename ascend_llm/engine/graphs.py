@@ -33,14 +33,22 @@ def _padded_queries(longest: int) -> int:
     return 1 if longest == 1 else max(4, next_power_of_two(longest))
 
 
+def padded_size(sequences: int, longest: int, tokens: int) -> int:
+    """The tokens that a decode step computes. One past the largest graph is not padded, but pays for its
+    launches instead."""
+    return next_power_of_two(sequences) * _padded_queries(longest)
+
+
+class _BadGraphError(Exception):
+    """All ranks raise it together."""
+
+
 class GraphRunner(EagerRunner):
     """A bucket is captured when it is first needed, and its first replay is compared with an eager run.
 
     Padding tokens write to spare pages that nobody reads, and read a blank page that nobody writes. So
     they cannot carry one request's NaN to another.
     """
-
-    replays = True
 
     def __init__(self, decoder: Decoder, pages: int) -> None:
         size = decoder.backend.page_size
@@ -60,11 +68,6 @@ class GraphRunner(EagerRunner):
     @staticmethod
     def spare_pages(page_size: int) -> int:
         return 1 + math.ceil(MAX_TOKENS / page_size)
-
-    def step_size(self, sequences: int, longest: int, tokens: int) -> int:
-        padded = next_power_of_two(sequences) * _padded_queries(longest)
-        # A step past the largest graph also pays for its launches, so it counts as no less than padded.
-        return padded if self._enabled else tokens
 
     def run(self, segments: Sequence[Segment]) -> Tensor:
         if self._hang:
@@ -87,6 +90,8 @@ class GraphRunner(EagerRunner):
             self._hang = hang
             raise
         except Exception as error:
+            if self.decoder.group.size > 1 and not isinstance(error, _BadGraphError):
+                raise  # the other ranks would not follow
             logger.warning(
                 "Graph replay is off, and steps run eagerly, which is slower: %s",
                 " ".join(str(error).split()),
@@ -142,15 +147,23 @@ class GraphRunner(EagerRunner):
         # Capturing padding alone gives the first replay other lengths, so its check covers their update.
         blank_step = buffers.fill(self._pad([], bucket))
         decoder, caches, result = self.decoder, self.caches, self._logits[: shape.tokens]
-        graph, _ = self.backend.capture(lambda: result.copy_(decoder.forward(blank_step, caches)))
+        graph, problem = None, None
+        try:
+            graph, _ = self.backend.capture(lambda: result.copy_(decoder.forward(blank_step, caches)))
+        except Exception as error:
+            problem = str(error)
+        self._agree(problem)
+        assert graph is not None
         step = buffers.fill(padded, logit_rows)
         replayed = graph.replay(step).nan_to_num(0, 0, 0)
         logits = self.decoder.forward(step, self.caches)
         eager = logits.nan_to_num(0, 0, 0)
         difference = float(((replayed - eager).norm(dim=1) / eager.norm(dim=1).clamp(min=1e-6)).max())
-        if not difference <= MAX_DIFFERENCE:
-            raise RuntimeError(
-                f"the first replay of {bucket} differs from the eager step by {difference:.2g}"
-            )
+        problem = f"the first replay of {bucket} differs from the eager step by {difference:.2g}"
+        self._agree(None if difference <= MAX_DIFFERENCE else problem)
         self._graphs[bucket] = buffers, graph
         return logits
+
+    def _agree(self, problem: str | None) -> None:
+        if not self.decoder.group.all_agree(problem is None):
+            raise _BadGraphError(problem or "it failed on another rank")

@@ -68,4 +68,7 @@ class StreamDelta:
     token_ids: list[int]
     logprobs: list[TokenLogprobs] | None
     finish_reason: FinishReason | None
+    logits: Tensor | None = field(
+        default=None, repr=False
+    )  # with output_logits: [len(token_ids), vocab_size]
     result: RequestOutput | None = None  # on the stream's last delta

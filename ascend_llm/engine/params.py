@@ -1,6 +1,6 @@
 """How one request is sampled and ended."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TypeVar
 
@@ -93,6 +93,6 @@ class SamplingParams:
 
 
 def _as_list(name: str, values: Iterable[T] | None) -> list[T]:
-    if values is not None and not isinstance(values, Iterable):
+    if values is not None and (not isinstance(values, Iterable) or isinstance(values, Mapping)):
         raise InvalidInputError(f"{name} must be a list, got {values!r}.")
     return [] if values is None else list(values)

@@ -121,7 +121,8 @@ class Completion:
             text = self.text.release(final=finish_reason is not None) if self.text else ""
             logprobs = None if self.params.logprobs is None else self.logprobs[start:]
             tokens = self.tokens[self.prompt_length + start :]
-            self.request.deltas.append(StreamDelta(self.index, text, tokens, logprobs, finish_reason))
+            logits = torch.from_numpy(np.stack(self.logits[start:])) if self.logits[start:] else None
+            self.request.deltas.append(StreamDelta(self.index, text, tokens, logprobs, finish_reason, logits))
         if finish_reason:
             self.finish_reason = finish_reason
 

@@ -17,15 +17,9 @@ def next_power_of_two(count: int) -> int:
 
 
 class EagerRunner:
-    replays = False
-
     def __init__(self, decoder: Decoder, pages: int) -> None:
         self.decoder, self.backend = decoder, decoder.backend
         self.caches = decoder.new_caches(pages)
-
-    def step_size(self, sequences: int, longest: int, tokens: int) -> int:
-        """The tokens that a decode step computes, padding included."""
-        return tokens
 
     def run(self, segments: Sequence[Segment]) -> Tensor:
         """Returns the segments' logits, [rows, vocab_size], valid until the next run."""
@@ -35,12 +29,17 @@ class EagerRunner:
         step = build_step(segments, self.backend.page_size, self.backend.device)
         return self.decoder.forward(step, self.caches, observer)
 
+    def move_kv(self, sources: Sequence[int], targets: Sequence[int]) -> None:
+        self.backend.move_kv(self.caches, sources, targets)
+
+    def clear_pages(self, pages: Sequence[int]) -> None:
+        self.backend.clear_pages(self.caches, pages)
+
 
 class RecordingRunner(EagerRunner):
     """For the cpu backend, where a recording costs no more than the step that it records and padding would
     cost real work. Each small shape is recorded exactly as it comes."""
 
-    replays = True
     MAX_TOKENS = 64  # above this, Python's share of a step is too small to matter
     MAX_RECORDINGS = 192
 

@@ -19,6 +19,10 @@ def uniform(seed: int, index: int, position: int) -> float:
     return int.from_bytes(digest, "little") / (1 << 24)
 
 
+def greedy_batch(rows: int) -> SamplingBatch:
+    return SamplingBatch(np.array([GREEDY] * rows, np.float32))
+
+
 class SamplingRows:
     """Collects a step's rows in order."""
 
@@ -51,7 +55,9 @@ class SamplingRows:
             self._top_logprobs.append(params.logprobs)
         self._return_logits |= params.output_logits
 
-    def batch(self) -> SamplingBatch:
+    def batch(self) -> SamplingBatch | None:
+        if not self._settings:
+            return None
         penalties = NO_PENALTIES
         if self._penalties:
             penalties = Penalties(

@@ -27,7 +27,7 @@ class Bid:
 
 
 class Budget:
-    def __init__(self, costs: StepCosts, step_size: StepSize, max_tokens: int) -> None:
+    def __init__(self, costs: StepCosts, step_size: StepSize | None, max_tokens: int) -> None:
         self._costs, self._step_size, self._max_tokens = costs, step_size, max_tokens
         self._seconds = [costs.of_size(size) for size in range(2 * max_tokens + 1)]
         self._cheapest_tokens: dict[tuple[int, int, int], float] = {}
@@ -72,7 +72,7 @@ class Budget:
                 bids[index].chain.append(token)
 
     def _cost(self, sequences: int, longest: int, tokens: int) -> float:
-        size = self._step_size(sequences, longest, tokens)
+        size = self._step_size(sequences, longest, tokens) if self._step_size else tokens
         return self._seconds[size] if size < len(self._seconds) else self._costs.of_size(size)
 
     def _cheapest_token(self, sequences: int, longest: int, tokens: int) -> float:

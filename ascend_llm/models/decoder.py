@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+from ascend_llm.backends.group import ALONE, Group
 from ascend_llm.backends.interface import Backend, LayerCache, PreparedStep
 from ascend_llm.backends.step import Step
 from ascend_llm.models.blocks import Attention, Mlp, Moe
@@ -38,13 +39,15 @@ def add_and_norm(
 class Layer:
     """Needs only its own tensors, and has its own backend."""
 
-    def __init__(self, stored: StoredModel, index: int, backend: Backend) -> None:
+    def __init__(self, stored: StoredModel, index: int, backend: Backend, group: Group = ALONE) -> None:
         self.config, self.backend = stored.config, backend
         self.prefix = f"layers.{index}."
         self.weights = stored.load(stored.layout.layer(index), backend)
-        self.attention = Attention(self.config, stored.rank, self.weights, backend)
+        self.attention = Attention(self.config, stored.rank, self.weights, backend, group)
         moe = self.config.moe_in(index)
-        self.feed_forward = Moe(moe, self.weights, backend) if moe else Mlp(self.weights, backend)
+        self.feed_forward = (
+            Moe(moe, stored.rank, self.weights, backend, group) if moe else Mlp(self.weights, backend, group)
+        )
 
     def new_cache(self, pages: int) -> LayerCache:
         return self.backend.new_cache(pages, self.attention.kv_heads, self.config.head_size)
@@ -66,13 +69,13 @@ class Layer:
 class Ends:
     """What comes before the first layer and after the last."""
 
-    def __init__(self, stored: StoredModel, backend: Backend) -> None:
-        self.config, self.backend = stored.config, backend
+    def __init__(self, stored: StoredModel, backend: Backend, group: Group = ALONE) -> None:
+        self.config, self.backend, self.rank, self.group = stored.config, backend, stored.rank, group
         self.weights = stored.load(stored.layout.ends(), backend)
 
     def embed(self, step: Step, observer: Observer | None = None) -> Hidden:
         rows = self.backend.embed(self.weights["embedding"], step.token_ids, self.config.embedding_scale)
-        return Hidden(tap_for(observer)("embed", rows))
+        return Hidden(tap_for(observer)("embed", self._joined(rows, self.config.hidden_size)))
 
     def logits(self, hidden: Hidden, step: Step, observer: Observer | None = None) -> Tensor:
         backend, config, weights, tap = self.backend, self.config, self.weights, tap_for(observer)
@@ -80,29 +83,40 @@ class Ends:
             backend, config, hidden, weights["final_norm"], tap, ("final_input", "final_norm")
         )
         head = weights.get("head", weights["embedding"])
-        return tap("logits", backend.logits(x, step.logit_rows, head, config.logits_divisor))
+        logits = backend.logits(x, step.logit_rows, head, config.logits_divisor)
+        return tap("logits", self._joined(logits, config.vocab_size))
+
+    def _joined(self, part: Tensor, columns: int) -> Tensor:
+        return self.group.join_columns(self.backend, part, self.rank.share(columns), columns)
 
 
 class Decoder:
     def __init__(
-        self, stored: StoredModel, backend: Backend, on_layer: Callable[[], object] = lambda: None
+        self,
+        stored: StoredModel,
+        backend: Backend,
+        on_layer: Callable[[], object] = lambda: None,
+        group: Group = ALONE,
+        layer_backends: Sequence[Backend] = (),
     ) -> None:
-        self.config, self.backend = stored.config, backend
-        self.ends = Ends(
-            stored, backend
-        )  # first, so that the largest mapping does not come on top of all layers
+        """`backend` has the ends and, unless `layer_backends` says otherwise, the layers."""
+        self.config, self.backend, self.group = stored.config, backend, group
+        self.backends = list(dict.fromkeys([backend, *layer_backends]))
+        self.page_size = max(each.page_size for each in self.backends)
+        backend.activate()
+        self.ends = Ends(stored, backend, group)  # first, so that its large mapping comes before the layers
         self.layers = []
-        for index in range(self.config.num_layers):
-            self.layers.append(Layer(stored, index, backend))
+        for index, own in enumerate(layer_backends or [backend] * self.config.num_layers):
+            own.activate()
+            self.layers.append(Layer(stored, index, own, group))
             on_layer()
 
-    @property
-    def kv_bytes_per_token(self) -> int:
-        kv_heads = sum(layer.attention.kv_heads for layer in self.layers)
-        return 2 * kv_heads * self.config.head_size * self.backend.dtype.itemsize
+    def kv_bytes_per_token(self, backend: Backend) -> int:
+        kv_heads = sum(layer.attention.kv_heads for layer in self.layers if layer.backend is backend)
+        return 2 * kv_heads * self.config.head_size * backend.dtype.itemsize
 
     def new_caches(self, pages: int) -> list[LayerCache]:
-        return [layer.new_cache(pages) for layer in self.layers]
+        return [layer.new_cache(pages * self.page_size // layer.backend.page_size) for layer in self.layers]
 
     def forward(self, step: Step, caches: Sequence[LayerCache], observer: Observer | None = None) -> Tensor:
         """Returns float32 logits [len(step.logit_rows), vocab_size]."""

@@ -14,10 +14,12 @@ ALL = slice(None)
 
 @dataclass(frozen=True)
 class Rank:
-    """A share of a tensor-parallel split: some heads, and part of the width of every MLP and expert."""
+    """A share of a split: some heads, part of the width of every MLP, and either part of the width of every
+    expert or, with `splits_experts`, some experts whole."""
 
     index: int = 0
     world_size: int = 1
+    splits_experts: bool = False
 
     def share(self, size: int) -> slice:
         return slice(self.index * size // self.world_size, (self.index + 1) * size // self.world_size)
@@ -27,15 +29,31 @@ class Rank:
         first = self.index * count // self.world_size
         return range(first, first + max(1, count // self.world_size))
 
+    def experts(self, moe: MoeConfig) -> range | None:
+        """None if it has a part of every expert."""
+        return (
+            range(moe.num_experts)[self.share(moe.num_experts)]
+            if self.splits_experts and self.world_size > 1
+            else None
+        )
+
+    def expert_width(self, moe: MoeConfig) -> slice:
+        return slice(0, moe.expert_size) if self.splits_experts else self.share(moe.expert_size)
+
+    def legal_sizes(self, config: ModelConfig) -> list[int]:
+        heads, kv_heads, shapes = config.num_heads, config.num_kv_heads, config.operator_shapes()
+        divided = (shapes.mlp_size, shapes.experts if self.splits_experts else shapes.expert_size)
+        most = min(size for size in (heads, *divided) if size)
+        return [n for n in range(1, most + 1) if heads % n == 0 and (kv_heads % n == 0 or n % kv_heads == 0)]
+
     def check(self, config: ModelConfig) -> None:
-        heads, kv_heads = config.num_heads, config.num_kv_heads
-        sizes = [
-            n for n in range(1, heads + 1) if heads % n == 0 and (kv_heads % n == 0 or n % kv_heads == 0)
-        ]
-        if self.world_size not in sizes:
+        if self.splits_experts and not config.operator_shapes().experts:
+            raise InvalidInputError("This model has no experts. Drop enable_expert_parallel.")
+        if self.world_size > 1 and self.world_size not in (sizes := self.legal_sizes(config)):
+            experts = f" and {config.moe.num_experts} experts" if config.moe and self.splits_experts else ""
             raise InvalidInputError(
-                f"Cannot split {heads} query heads and {kv_heads} KV heads over {self.world_size} ranks. "
-                f"Use one of {sizes}."
+                f"Cannot split {config.num_heads} query heads and {config.num_kv_heads} KV heads{experts} "
+                f"over {self.world_size} ranks. Use one of {sizes}."
             )
 
 
@@ -68,15 +86,22 @@ class Layout:
         self._stored = stored
 
     def ends(self) -> Pieces:
-        """The embedding, the final norm and, unless it is tied, the head."""
+        """The embedding, the final norm and, unless it is the same matrix, the head."""
         config, names = self.config, self.names
         pieces = Pieces(vectors={"final_norm": Piece(f"{names.final_norm}.weight", (config.hidden_size,))})
         tables = {"embedding": names.embedding, "head": names.head}
         if config.tied_embeddings:  # a tied pair may be saved under either name
             saved = names.head if f"{names.embedding}.weight" not in self._stored else names.embedding
-            tables = {"embedding": saved if f"{saved}.weight" in self._stored else names.embedding}
-        for role, name in tables.items():
-            pieces.matrices[role] = self._by_rows([(name, config.vocab_size, ALL)])
+            tables = dict.fromkeys(tables, saved if f"{saved}.weight" in self._stored else names.embedding)
+        # Ranks split the embedding by its width, so that no rank has to test whose token it is.
+        shape, columns = (config.vocab_size, config.hidden_size), self.rank.share(config.hidden_size)
+        pieces.matrices["embedding"] = MatrixPieces(
+            [Piece(f"{tables['embedding']}.weight", shape, (ALL, columns))]
+        )
+        if not config.tied_embeddings or self.rank.world_size > 1:
+            pieces.matrices["head"] = self._by_rows(
+                [(tables["head"], config.vocab_size, self.rank.share(config.vocab_size))]
+            )
         return pieces
 
     def layer(self, index: int) -> Pieces:
@@ -125,8 +150,8 @@ class Layout:
         router = fused.router if fused else f"{names.router}.weight"
         pieces.matrices["router"] = MatrixPieces([Piece(prefix + router, (count, hidden))])
         gate_up, down = pieces.experts.setdefault("gate_up", []), pieces.experts.setdefault("down", [])
-        share = self.rank.share(size)
-        for expert in range(count):
+        share = self.rank.expert_width(moe)
+        for expert in self.rank.experts(moe) or range(count):
             if fused:
                 halves = (share, slice(size + share.start, size + share.stop))
                 gate_up.append(
@@ -141,12 +166,14 @@ class Layout:
                     prefix + name.format(expert)
                     for name in (names.expert_gate, names.expert_up, names.expert_down)
                 )
-                first, second = self._mlp(gate, up, out, size, bias=False)
+                first, second = self._mlp(gate, up, out, size, False, share)
                 gate_up.append(first.parts)
                 down.append(second.parts)
 
-    def _mlp(self, gate: str, up: str, down: str, size: int, bias: bool) -> tuple[MatrixPieces, MatrixPieces]:
-        share = self.rank.share(size)
+    def _mlp(
+        self, gate: str, up: str, down: str, size: int, bias: bool, share: slice | None = None
+    ) -> tuple[MatrixPieces, MatrixPieces]:
+        share = share or self.rank.share(size)
         return self._by_rows([(gate, size, share), (up, size, share)], bias), self._by_columns(
             down, size, share, bias
         )

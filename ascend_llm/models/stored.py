@@ -1,5 +1,6 @@
 """A model on disk: checked first, then loaded one tensor at a time."""
 
+import dataclasses
 import math
 from collections.abc import Iterable
 from functools import cached_property
@@ -8,8 +9,10 @@ from typing import Any
 import torch
 
 from ascend_llm.backends.interface import Backend
+from ascend_llm.backends.shapes import OperatorShapes
 from ascend_llm.checkpoint.fields import Fields
-from ascend_llm.checkpoint.shards import Piece, Shards
+from ascend_llm.checkpoint.random_shards import RandomShards
+from ascend_llm.checkpoint.shards import INDEX_FILE, Piece, Shards
 from ascend_llm.checkpoint.source import ModelSource
 from ascend_llm.errors import CheckpointError
 from ascend_llm.models.families import family_of
@@ -19,15 +22,18 @@ from ascend_llm.models.layout import Layout, Pieces, Rank
 class StoredModel:
     """Making one reads only config.json."""
 
-    def __init__(self, source: ModelSource, rank: Rank = Rank()) -> None:  # noqa: B008
-        self.source, self.rank = source, rank
+    def __init__(self, source: ModelSource, rank: Rank = Rank(), *, random_weights: bool = False) -> None:  # noqa: B008
+        self.source, self.rank, self.random_weights = source, rank, random_weights
         self.fields = Fields.read(source.folder / "config.json")
         self.family = family_of(self.fields)
         self.config = self.family.read_config(self.fields)
 
     @cached_property
     def shards(self) -> Shards:
-        return Shards(self.source)
+        if not self.random_weights:
+            return Shards(self.source)
+        layout = Layout(self.config, self.family.names, (), Rank())
+        return RandomShards((piece.name for piece in self._pieces(layout)), self.declared_dtype())
 
     @cached_property
     def layout(self) -> Layout:
@@ -41,6 +47,11 @@ class StoredModel:
         self.check_names()
         self.shards.check(self._pieces(self.layout))
         self._refuse_false_tie()
+
+    def check_index(self) -> None:
+        """Refuses what it can of a hub model before any shard is downloaded."""
+        if self.source.repository and (self.source.folder / INDEX_FILE).exists():
+            self.check_names()
 
     def check_names(self) -> None:
         """Refuses missing and unused tensors. Of a sharded model it needs only the index."""
@@ -75,16 +86,45 @@ class StoredModel:
         self.shards.check([piece])
         return self.shards.dtype(piece.name)
 
+    def declared_dtype(self) -> torch.dtype:
+        """What config.json says, for use without the weights."""
+        declared = self.fields.values.get("dtype") or self.fields.values.get("torch_dtype")
+        return {"float16": torch.float16, "float32": torch.float32}.get(str(declared), torch.bfloat16)
+
     def parameter_count(self) -> int:
         """Of the whole model, from config.json alone."""
-        forms = self.family.names.fused_experts[:1]  # a stacked form is the quickest to count
-        fused = {
-            self.family.names.layer.format(i) + f.gate_up
-            for f in forms
-            for i in range(self.config.num_layers)
+        return self._count(Rank(), range(self.config.num_layers), ends=True)
+
+    def own_parameters(self, layers: Iterable[int], *, ends: bool) -> int:
+        """This rank's share of those parts, from config.json alone."""
+        return self._count(self.rank, layers, ends=ends)
+
+    def _count(self, rank: Rank, layers: Iterable[int], *, ends: bool) -> int:
+        def size(pieces: Pieces) -> int:
+            return sum(math.prod(piece.sliced_shape) for piece in pieces)
+
+        layout, layers = Layout(self.config, self.family.names, (), rank), list(layers)
+        kinds = [
+            self.config.moe_in(index) is None for index in layers
+        ]  # layers of one kind are equally large
+        sizes = {
+            kind: size(layout.layer(index)) for kind, index in dict(zip(kinds, layers, strict=True)).items()
         }
-        pieces = self._pieces(Layout(self.config, self.family.names, fused, Rank()))
-        return sum(math.prod(shape) for shape in {piece.name: piece.shape for piece in pieces}.values())
+        return sum(sizes[kind] for kind in kinds) + ends * size(layout.ends())
+
+    def operator_shapes(self) -> OperatorShapes:
+        """On this rank."""
+        rank, moe, whole = self.rank, self.config.moe, self.config.operator_shapes()
+        own = (rank.experts(moe) if moe else None) or range(0)
+        return dataclasses.replace(
+            whole,
+            heads=len(rank.heads(whole.heads)),
+            kv_heads=len(rank.heads(whole.kv_heads)),
+            mlp_size=len(range(whole.mlp_size)[rank.share(whole.mlp_size)]),
+            expert_size=len(range(whole.expert_size)[rank.expert_width(moe)]) if moe else 0,
+            first_expert=own.start,
+            own_experts=len(own),
+        )
 
     def load(self, pieces: Pieces, backend: Backend) -> dict[str, Any]:
         read = self.shards.read

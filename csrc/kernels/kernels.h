@@ -52,7 +52,14 @@ void gating(Context&, Tensor logits, bool renormalize, Output weights, Output ex
 // row_index[t * K + k] is the rank of (t, k) in a stable sort by expert; counts is int64 [experts].
 void forward_permutation(Context&, Tensor expert_ids, Output row_index, Output counts);
 
-// expanded[row_index[t * K + k]] = x[t]; row_index is a permutation.
+// In a row index, stands for an expert on another rank. Such entries are skipped.
+constexpr int32_t kElsewhere = -1;
+
+// The routing as seen by a rank that holds the experts from `first` on, one for each of own_counts.
+void narrow_routing(Context&, Tensor row_index, Tensor counts, int64_t first, Output own_index,
+                    Output own_counts);
+
+// expanded[row_index[t * K + k]] = x[t]; no row may be named twice, and those not named become zero.
 void expand_rows(Context&, Tensor x, Tensor row_index, Output expanded);
 
 // out[t] = sum over k of weights[t, k] * rows[row_index[t * K + k]]

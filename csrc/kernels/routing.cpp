@@ -58,31 +58,59 @@ void forward_permutation(Context&, Tensor expert_ids, Output row_index, Output c
   for (int64_t i = 0; i < rows; ++i) row_index.at<int32_t>()[i] = next_row[ids[i]]++;
 }
 
+void narrow_routing(Context&, Tensor row_index, Tensor counts, int64_t first, Output own_index,
+                    Output own_counts) {
+  counts.expect("counts", DType::kInt64, {kAny});
+  own_counts.expect("own_counts", DType::kInt64, {kAny});
+  row_index.expect("row_index", DType::kInt32, {kAny});
+  own_index.expect("own_index", DType::kInt32, {row_index.shape[0]});
+  const int64_t own = own_counts.shape[0], rows = row_index.shape[0];
+  require(first >= 0 && first <= counts.shape[0] - own, own, " experts from ", first, " on are not among ",
+          counts.shape[0]);
+  int64_t start = 0, end = 0;
+  for (int64_t expert = 0; expert < first + own; ++expert) {
+    const int64_t count = counts.at<int64_t>()[expert];
+    require(count >= 0 && count <= rows - end, "counts[", expert, "] is ", count, ", but ", rows - end,
+            " rows are left");
+    end += count;
+    if (expert < first) start = end;
+  }
+  std::copy_n(counts.at<int64_t>() + first, own, own_counts.at<int64_t>());
+  for (int64_t i = 0; i < rows; ++i) {
+    const int32_t row = row_index.at<int32_t>()[i];
+    own_index.at<int32_t>()[i] = row >= start && row < end ? row - start : kElsewhere;
+  }
+}
+
 void expand_rows(Context& context, Tensor x, Tensor row_index, Output expanded) {
   x.expect("x", DType::kFloat32, {kAny, kAny});
   const int64_t tokens = x.shape[0], size = x.shape[1], top_k = slots_per_token(row_index, tokens);
   expanded.expect("expanded", DType::kFloat32, {tokens * top_k, size});
-  const int32_t* index = row_index.expect_indices("row_index", tokens * top_k, 0, tokens * top_k);
+  const int32_t* index = row_index.expect_indices("row_index", tokens * top_k, kElsewhere, tokens * top_k);
   bool* taken = context.scratch.reserve<bool>(tokens, top_k);
   std::fill_n(taken, tokens * top_k, false);
   for (int64_t i = 0; i < tokens * top_k; ++i) {
+    if (index[i] == kElsewhere) continue;
     require(!taken[index[i]], "row_index names row ", index[i], " twice");
     taken[index[i]] = true;
   }
-  context.for_rows(tokens * top_k, size,
-                   [&](int64_t i) { std::copy_n(x.at(i / top_k), size, expanded.at(index[i])); });
+  context.for_rows(tokens * top_k, size, [&](int64_t i) {
+    if (index[i] != kElsewhere) std::copy_n(x.at(i / top_k), size, expanded.at(index[i]));
+    if (!taken[i]) std::fill_n(expanded.at(i), size, 0.f);
+  });
 }
 
 void finalize(Context& context, Tensor rows, Tensor row_index, Tensor weights, Output out) {
   rows.expect("rows", DType::kFloat32, {kAny, kAny});
   weights.expect("weights", DType::kFloat32, {kAny, kAny});
   const int64_t tokens = weights.shape[0], top_k = weights.shape[1], size = rows.shape[1];
-  const int32_t* index = row_index.expect_indices("row_index", tokens * top_k, 0, rows.shape[0]);
+  const int32_t* index = row_index.expect_indices("row_index", tokens * top_k, kElsewhere, rows.shape[0]);
   out.expect("out", DType::kFloat32, {tokens, size});
   context.for_rows(tokens, top_k * size, [&](int64_t token) {
     float* sum = out.at(token);
     std::fill_n(sum, size, 0.f);
     for (int64_t k = 0; k < top_k; ++k) {
+      if (index[token * top_k + k] == kElsewhere) continue;
       context.math.add_scaled(sum, rows.at(index[token * top_k + k]), weights.at(token)[k], size, sum);
     }
   });

@@ -172,6 +172,26 @@ def test_the_stages_of_a_mixture_equal_a_loop_over_experts(rig, tokens, renormal
     )
 
 
+@pytest.mark.parametrize("tokens", TOKENS)
+def test_each_ranks_experts_add_up_to_the_mixture(rig, tokens):
+    backend, x, experts, weights = (
+        rig.backend,
+        rig.noise(tokens, 64),
+        rig.noise(7, 48, 64),
+        rig.noise(tokens, 2).abs(),
+    )
+    chosen = torch.rand(tokens, 5).topk(2).indices
+    expert_ids = rig.up(chosen.int())
+    for own in (range(1), range(1, 5), range(5, 7)):  # the last gets no token
+        rows, row_index, counts = backend.init_routing(rig.up(x), expert_ids, 7, own)
+        rows = backend.grouped_matmul(
+            rows, backend.load_experts(len(own), ([experts[e]] for e in own)), counts
+        )
+        shares = weights * ((chosen >= own.start) & (chosen < own.stop))
+        expected = torch.einsum("tk,tkoi,ti->to", shares, experts[chosen], x)
+        rig.check(backend.finalize(rows, row_index, rig.up(weights), expert_ids, own), expected)
+
+
 def test_sampling_draws_by_the_uniform_number(target):
     backend, chances = target.backend(), torch.tensor([0.1, 0.4, 0.2, 0.3])
     cases = [  # temperature, top_k, top_p, min_p, uniform: token

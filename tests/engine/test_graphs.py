@@ -46,7 +46,7 @@ def test_padded_replays_agree_with_transformers(graphed, tiny_moe, lookahead):
     llm = graphed(lookahead=lookahead)
     results = llm.generate(PROMPTS, [greedy(10 + 6 * i, **LOOPING) for i in range(5)])
     assert_right(results, tiny_moe[1])
-    buckets = llm._engine.runner._graphs
+    buckets = llm._engine.executor.runners["engine"]._graphs
     assert {bucket.sequences for bucket in buckets} == {1, 2, 4, 8}
     assert Rerun.replays > max(result.metrics.steps for result in results)  # every decode step, and warm-up
     assert bool(accepted(results)) == bool(lookahead) == any(bucket.queries > 1 for bucket in buckets)
@@ -56,7 +56,7 @@ def test_past_the_limit_on_graphs_new_buckets_run_eagerly(graphed, tiny_moe, mon
     monkeypatch.setattr("ascend_llm.engine.graphs.MAX_GRAPHS", 2)
     llm = graphed()
     assert_right(llm.generate(PROMPTS, [greedy(2 + i) for i in range(5)]), tiny_moe[1])
-    assert len(llm._engine.runner._graphs) == 2
+    assert len(llm._engine.executor.runners["engine"]._graphs) == 2
 
 
 class Wrong(Rerun):
@@ -94,4 +94,4 @@ def test_a_stuck_device_is_not_called_again(graphed, monkeypatch):
 def test_enforce_eager_captures_nothing(graphed):
     llm = graphed(enforce_eager=True)
     llm.generate(PROMPTS[0], greedy())
-    assert not isinstance(llm._engine.runner, GraphRunner) and not Rerun.replays
+    assert not isinstance(llm._engine.executor.runners["engine"], GraphRunner) and not Rerun.replays

@@ -53,7 +53,7 @@ def test_mixed_settings_give_the_bits_of_plain_decoding(
 def test_verified_trees_agree_with_transformers(target, steady_moe, monkeypatch):
     folder, model = steady_moe
     llm = target.llm(folder, lookahead=LookaheadConfig(3, 4, 3))
-    backend, moves = llm._engine.backend, []
+    backend, moves = llm._engine.executor.backend, []
     move_kv = backend.move_kv
     monkeypatch.setattr(
         backend, "move_kv", lambda *given: moves.extend(zip(*given[1:], strict=True)) or move_kv(*given)

@@ -79,7 +79,7 @@ def test_ctrl_c_ends_its_own_call_and_no_other(cpu_llm, plain, monkeypatch, oper
     llm = cpu_llm()
     other = llm.stream(random_prompt(35, seed=1), greedy(20))
     next(other)
-    backend, calls = llm._engine.backend, []
+    backend, calls = llm._engine.executor.backend, []
     original = getattr(backend, operation)
 
     def interrupt(*arguments):

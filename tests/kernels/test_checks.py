@@ -54,6 +54,10 @@ CALLS = {
         {"expert_ids": ints([2, 0, 2, 1])},
         {"row_index": unset(4), "counts": unset(3, dtype=np.int64)},
     ),
+    "narrow_routing": (
+        {"row_index": ints([3, 0, 2, 1]), "counts": np.int64([1, 2, 1]), "first": 1},
+        {"own_index": unset(4), "own_counts": unset(2, dtype=np.int64)},
+    ),
     "expand_rows": ({"x": ones(3, 5), "row_index": ints([5, 0, 2, 1, 3, 4])}, {"expanded": nans(6, 5)}),
     "finalize": (
         {"rows": ones(4, 5), "row_index": ints([3, 0, 2, 1]), "weights": ones(2, 2)},
@@ -197,6 +201,7 @@ def test_an_output_that_is_read_only_or_overlaps_itself_is_refused(kernel, name)
         ("take_rows", "rows", 4),
         ("grouped_matmul", "counts", 3),
         ("forward_permutation", "expert_ids", 3),
+        ("narrow_routing", "counts", 5),
         ("expand_rows", "row_index", 6),
         ("finalize", "row_index", 4),
         ("write_kv", "slots", 48),
@@ -213,7 +218,12 @@ def test_an_output_that_is_read_only_or_overlaps_itself_is_refused(kernel, name)
 def test_an_index_out_of_range_is_refused_wherever_it_lies(kernel, name, end):
     valid = valid_arguments(kernel)[name]
     for place in np.ndindex(valid.shape):
-        for index in (-1, end, np.iinfo(valid.dtype).min, np.iinfo(valid.dtype).max):
+        for index in (
+            -2 if name == "row_index" else -1,
+            end,
+            np.iinfo(valid.dtype).min,
+            np.iinfo(valid.dtype).max,
+        ):
             indices = valid.copy()
             indices[place] = index
             assert_refused(kernel, **{name: indices})

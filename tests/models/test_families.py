@@ -150,7 +150,7 @@ def test_a_tensors_header_outranks_the_configs_dtype(target, tmp_path, stored):
     expected, _ = logits_and_margins(model, tokens)
     logits = target.llm(tmp_path, self_check="off").forward([tokens])[0].cpu()
     assert (logits - expected).abs().max() < target.tolerance
-    assert target.llm(tmp_path, self_check="off", dtype="auto")._engine.backend.dtype == stored
+    assert target.llm(tmp_path, self_check="off", dtype="auto")._engine.executor.backend.dtype == stored
 
 
 def test_end_tokens_are_the_union_of_both_configs(target, tmp_path):

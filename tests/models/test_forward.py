@@ -111,7 +111,7 @@ def test_a_failed_call_leaves_the_cache_as_it_was(llm, check, monkeypatch):
         raise KeyboardInterrupt
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(llm._engine.decoder.ends, "logits", interrupt)  # after the keys were written
+        patch.setattr(llm._engine.executor.decoder.ends, "logits", interrupt)  # after the keys were written
         llm.forward([[1, 2, 3]], caches=cache)
     check(llm.forward([[4]], caches=cache)[0], [*ROWS[0], 4])
 
@@ -180,6 +180,6 @@ def test_a_cache_serves_only_the_open_model_that_filled_it(dense):
 
 def test_rows_that_cannot_fit_in_memory_are_refused(dense, monkeypatch):
     llm = LLM(dense[0], backend="cpu")
-    monkeypatch.setattr(llm._engine.backend, "memory", lambda: (100_000, 1 << 30))
+    monkeypatch.setattr(llm._engine.executor.backend, "memory", lambda: (100_000, 1 << 30))
     with pytest.raises(InvalidInputError, match="Pass fewer rows"):
         llm.forward(ROWS)

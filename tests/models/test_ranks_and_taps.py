@@ -10,17 +10,15 @@ from ascend_llm.models.decoder import Decoder
 from ascend_llm.models.layout import Rank
 from ascend_llm.models.stored import StoredModel
 from tests.conftest import TARGETS
-from tests.models.alibaba import write_qwen1
 from tests.tiny import random_prompt, write_tiny
 
 TOKENS = random_prompt(11)["prompt_token_ids"]
-BRANCHES = ("attn.out", "mlp.out", "moe.out")
 on_the_host = pytest.mark.parametrize("host", TARGETS["cpu"], ids=lambda target: target.name)
 
 
-def run(folder, host, rank=Rank(), replacements=None):  # noqa: B008
+def run(folder, host, replacements=None):
     """Returns every tap of one prefill, as it was before any replacement."""
-    stored, backend, taps = StoredModel(ModelSource.find(folder), rank), host.backend(), {}
+    stored, backend, taps = StoredModel(ModelSource.find(folder)), host.backend(), {}
     stored.check()
     decoder = Decoder(stored, backend)
 
@@ -33,28 +31,6 @@ def run(folder, host, rank=Rank(), replacements=None):  # noqa: B008
     taps["returned"] = decoder.forward(step, decoder.new_caches(1), observe)
     taps["unobserved"] = decoder.forward(step, decoder.new_caches(1))
     return taps
-
-
-@on_the_host
-@pytest.mark.parametrize(
-    ("write", "world_size"),
-    [
-        pytest.param(write_tiny, 2, id="per expert"),
-        pytest.param(lambda f: write_tiny(f, save={"save_original_format": False}), 4, id="fused, shared KV"),
-        pytest.param(lambda f: write_tiny(f, "granitemoe", intermediate_size=50), 4, id="uneven width"),
-        pytest.param(lambda f: write_tiny(f, "llama", attention_bias=True, mlp_bias=True), 2, id="biases"),
-        pytest.param(write_qwen1, 2, id="fused qkv"),
-    ],
-)
-def test_the_ranks_shares_of_each_branch_sum_to_the_whole(host, tmp_path, write, world_size):
-    write(tmp_path)
-    whole = run(tmp_path, host)
-    sums = {name: tensor for name, tensor in whole.items() if name.endswith(BRANCHES)}
-    ranks = [run(tmp_path, host, Rank(index, world_size), sums) for index in range(world_size)]
-    assert len(sums) == 4
-    for name, expected in sums.items():
-        torch.testing.assert_close(sum(rank[name] for rank in ranks), expected, atol=1e-5, rtol=0)
-    assert ranks[0]["layers.0.attn.q"].shape[1] * world_size == whole["layers.0.attn.q"].shape[1]
 
 
 def test_qwen3_235b_splits_as_usual():

@@ -52,8 +52,9 @@ def simulated() -> Iterator[None]:
     faults.load()
     with _without_task_queue(), _without_missing_cann_notice():
         yield
-    from npu_sim import dispatch, graphs, recording
+    from npu_sim import collectives, dispatch, graphs, recording
 
+    collectives.install()
     dispatch.install()
     graphs.install()
     recording.install()

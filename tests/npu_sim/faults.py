@@ -14,6 +14,7 @@ _PLAIN = (
     "replay_wrong",
     "replay_hangs",
     "oldest_schemas",
+    "aiv_hangs",
 )
 _PER_OPERATOR = ("missing", "raises", "kills", "hangs", "wrong", "slot_major")
 _COMBINES = ("npu_moe_token_unpermute", "npu_moe_finalize_routing")

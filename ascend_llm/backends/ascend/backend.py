@@ -132,7 +132,9 @@ class AscendBackend(ReferenceBackend):
         weights, expert_ids, _ = torch_npu.npu_moe_gating_top_k_softmax(logits, None, top_k)
         return weights / weights.sum(-1, keepdim=True) if renormalize else weights, expert_ids
 
-    def init_routing(self, x: Tensor, expert_ids: Tensor, experts: int) -> tuple[Tensor, Tensor, Tensor]:
+    def init_routing(
+        self, x: Tensor, expert_ids: Tensor, experts: int, own: range | None = None
+    ) -> tuple[Tensor, Tensor, Tensor]:
         form, (tokens, top_k) = self._form("routing"), expert_ids.shape
         if form == "npu_moe_init_routing_v2":
             rows, row_index, counts, _ = torch_npu.npu_moe_init_routing_v2(
@@ -140,7 +142,8 @@ class AscendBackend(ReferenceBackend):
                 expert_ids,
                 active_num=tokens * top_k,
                 expert_num=experts,
-                active_expert_range=[0, experts],  # the default is frozen at the process's first call
+                # Always given: the default is frozen at the process's first call.
+                active_expert_range=[own.start, own.stop] if own else [0, experts],
                 expert_tokens_num_flag=True,
                 expert_tokens_num_type=1,
                 row_idx_type=0,
@@ -149,7 +152,7 @@ class AscendBackend(ReferenceBackend):
             # A 310P runs an older kernel, which returns int32 running sums whatever is asked for.
             return rows, row_index, _counts(counts) if counts.dtype == torch.int32 else counts
         if form == PLAIN or x.numel() >= 1 << 24:  # the older operator's limit
-            return super().init_routing(x, expert_ids, experts)
+            return super().init_routing(x, expert_ids, experts, own)
         # This one numbers (token, slot) slot-major, both in what it takes and in what it returns.
         numbering = (
             torch.arange(tokens * top_k, dtype=torch.int32, device=x.device)
@@ -176,18 +179,25 @@ class AscendBackend(ReferenceBackend):
         return out
 
     def finalize(
-        self, rows: Tensor, row_index: Tensor, weights: Tensor, expert_ids: Tensor | None = None
+        self,
+        rows: Tensor,
+        row_index: Tensor,
+        weights: Tensor,
+        expert_ids: Tensor | None = None,
+        own: range | None = None,
     ) -> Tensor:
         form = PLAIN if self.manual_finalize else self._form("finalize")
         out: Tensor
         if form == "npu_moe_token_unpermute":
+            if own is not None:  # it never loads a row whose weight is 0, but does not check for -1
+                row_index, weights = row_index.clamp(min=0), weights * (row_index >= 0).view_as(weights)
             out = torch_npu.npu_moe_token_unpermute(rows, row_index, weights)
         elif form == "npu_moe_finalize_routing":
             # Mode 2 reads the index token-major. The default, 0, would read it slot-major.
             out = torch_npu.npu_moe_finalize_routing(rows, None, None, None, weights, row_index, None, 2)
         else:
-            own_index = row_index if expert_ids is None else forward_permutation(expert_ids)[1]
-            out = super().finalize(rows, own_index, weights)
+            own_index = row_index if expert_ids is None else forward_permutation(expert_ids, own)[1]
+            out = super().finalize(rows, own_index, weights, own=own)
         return out
 
     def can_capture(self) -> bool:

@@ -36,9 +36,11 @@ KNOWN_CAUSES = {
 }
 
 
-def likely_cause(error: str) -> str:
+def likely_cause(
+    error: str, otherwise: str = "Check the driver with `npu-smi info`, and CANN's log in ~/ascend/log."
+) -> str:
     causes = [cause for words, cause in KNOWN_CAUSES.items() if any(word in error for word in words)]
-    return " ".join(causes) or "Check the driver with `npu-smi info`, and CANN's log in ~/ascend/log."
+    return " ".join(causes) or otherwise
 
 
 def describe_error(error: BaseException) -> str:

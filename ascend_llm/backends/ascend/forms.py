@@ -39,6 +39,8 @@ def forms_for(shapes: OperatorShapes, dtype: str) -> dict[str, list[str]]:
         ruled_out.add(PACKED_CAUSAL)
     if dtype == "float32" or shapes.head_size % 16:
         ruled_out |= {PACKED_CAUSAL, BATCHED_CAUSAL, FULL_MASK, SCORE_BIAS}
+    if shapes.own:  # one takes no range of experts, and the other multiplies a stale row by zero
+        ruled_out |= {"npu_moe_init_routing", "npu_moe_finalize_routing"}
     return {
         operator: [*(form for form in forms if form not in ruled_out), PLAIN]
         for operator, forms in VENDOR_FORMS.items()

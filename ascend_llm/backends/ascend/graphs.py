@@ -15,7 +15,7 @@ class NpuGraph(DeviceGraph):
     def replay(self, step: Step) -> Tensor:
         # Attention lengths are host values, frozen at capture. The graph waits for this update each time.
         self.graph.update(cpu_update_input=[{"actual_seq_lengths_kv": list(step.host_kv_lengths)}])
-        return super().replay(step)
+        return self.rerun()
 
 
 def capture(forward: Callable[[], Tensor], pool: Any, stream: Any) -> tuple[NpuGraph, Tensor]:

@@ -104,14 +104,19 @@ class Probes:
                 self._noise(tokens, self.shapes.hidden_size),
                 self._on_device(self._expert_ids(tokens)),
             )
-            outputs += self.backend.init_routing(x, expert_ids, self.shapes.experts)
+            rows, row_index, counts = self.backend.init_routing(
+                x, expert_ids, self.shapes.experts, self.shapes.own
+            )
+            outputs += [rows[: max(int(counts.cpu().sum()), 0)], row_index, counts]
         return outputs
 
     def grouped_matmul(self) -> list[Tensor]:
-        experts, hidden, width = self.shapes.experts, self.shapes.hidden_size, self.shapes.expert_size
+        experts = self.shapes.own_experts or self.shapes.experts
+        hidden, width = self.shapes.hidden_size, self.shapes.expert_size
         used = sorted(
             {1 % experts, experts // 2, max(experts - 2, 0)}
         )  # empty ones before, between and after
+        spare = bool(self.shapes.own)  # rows of other ranks' experts, which may be all of them
         outputs = []
         for inputs, width_out in ((hidden, 2 * width), (width, hidden)):
             stack = torch.empty(
@@ -119,11 +124,13 @@ class Probes:
             )
             for expert in used:
                 stack[expert].copy_(self._noise(inputs, width_out) * 2**-5)
-            for sizes in ((1, 1, 1), TOKEN_COUNTS):
+            for sizes in ((1, 1, 1), TOKEN_COUNTS, *[(0, 0, 0)] * spare):
                 counts = torch.zeros(experts, dtype=torch.int64)
                 counts[used] = torch.tensor(sizes[: len(used)])
-                x = self._noise(int(counts.sum()), inputs)
-                outputs.append(self.backend.grouped_matmul(x, stack, self._on_device(counts)))
+                x = self._noise(int(counts.sum()) + 5 * spare, inputs)
+                outputs.append(
+                    self.backend.grouped_matmul(x, stack, self._on_device(counts))[: int(counts.sum())]
+                )
             del stack
         return outputs
 
@@ -131,12 +138,15 @@ class Probes:
         outputs = []
         for tokens in TOKEN_COUNTS:
             expert_ids = self._expert_ids(tokens)
-            row_index = self._on_device(forward_permutation(expert_ids)[1])
+            row_index = self._on_device(forward_permutation(expert_ids, self.shapes.own)[1])
             rows, weights = (
                 self._noise(len(row_index), self.shapes.hidden_size),
                 self._noise(*expert_ids.shape).abs(),
             )
-            outputs.append(self.backend.finalize(rows, row_index, weights, self._on_device(expert_ids)))
+            rows[int((row_index.cpu() >= 0).sum()) :].fill_(torch.nan)  # no expert of this rank wrote them
+            outputs.append(
+                self.backend.finalize(rows, row_index, weights, self._on_device(expert_ids), self.shapes.own)
+            )
         return outputs
 
     def _attend(self, step: StepViews) -> Tensor:
@@ -230,7 +240,7 @@ def disagreement(got: list[Tensor], expected: list[Tensor], dtype: torch.dtype) 
     for ours, right in zip(got, expected, strict=True):
         if ours.shape != right.shape or (not right.is_floating_point() and ours.dtype != right.dtype):
             return f"returned {ours.dtype} {list(ours.shape)} in place of {right.dtype} {list(right.shape)}"
-        if not right.is_floating_point():
+        if not right.is_floating_point() or not right.numel():
             if wrong := int((ours != right).sum()):
                 return f"disagrees with the reference in {wrong} of {right.numel()} indices"
             continue

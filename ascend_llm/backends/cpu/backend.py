@@ -1,5 +1,6 @@
 """The cpu backend: float32 activations through our own kernels."""
 
+import functools
 import math
 import os
 from collections.abc import Callable, Iterable, Sequence
@@ -39,13 +40,16 @@ class PagedCache:
 
 @dataclass(frozen=True)
 class RecordedStep:
-    kernels: _C.Kernels
-    recording: _C.Recording
+    actions: list[Callable[[], None]]  # runs of kernels, with any collectives between them
     forward: Callable[[], Tensor]  # keeps alive the weights, caches and inputs that the recording points at
     result: Tensor
 
     def replay(self, step: Step) -> Tensor:
-        self.kernels.replay(self.recording)
+        return self.rerun()
+
+    def rerun(self) -> Tensor:
+        for action in self.actions:
+            action()
         return self.result
 
 
@@ -65,7 +69,7 @@ class CpuBackend(Backend):
         self._kernels = _C.Kernels(self.instruction_set, self.threads)
         self._arena = WeightArena()
         self._pool = RecordingPool()
-        self._recording = False
+        self._recording: list[Callable[[], None]] | None = None
 
     def describe(self) -> dict[str, object]:
         return {
@@ -181,11 +185,20 @@ class CpuBackend(Backend):
         self._kernels.gating(logits.numpy(), renormalize, weights.numpy(), expert_ids.numpy())
         return weights, expert_ids
 
-    def init_routing(self, x: Tensor, expert_ids: Tensor, experts: int) -> tuple[Tensor, Tensor, Tensor]:
+    def init_routing(
+        self, x: Tensor, expert_ids: Tensor, experts: int, own: range | None = None
+    ) -> tuple[Tensor, Tensor, Tensor]:
         row_index = self._empty(expert_ids.numel(), dtype=torch.int32)
         counts = self._empty(experts, dtype=torch.int64)
         expanded = self._empty(expert_ids.numel(), x.shape[1])
         self._kernels.forward_permutation(expert_ids.numpy().reshape(-1), row_index.numpy(), counts.numpy())
+        if own is not None:
+            whole = row_index.numpy(), counts.numpy()
+            row_index, counts = (
+                self._empty(len(row_index), dtype=torch.int32),
+                self._empty(len(own), dtype=torch.int64),
+            )
+            self._kernels.narrow_routing(*whole, own.start, row_index.numpy(), counts.numpy())
         self._kernels.expand_rows(x.numpy(), row_index.numpy(), expanded.numpy())
         return expanded, row_index, counts
 
@@ -195,7 +208,12 @@ class CpuBackend(Backend):
         return out
 
     def finalize(
-        self, rows: Tensor, row_index: Tensor, weights: Tensor, expert_ids: Tensor | None = None
+        self,
+        rows: Tensor,
+        row_index: Tensor,
+        weights: Tensor,
+        expert_ids: Tensor | None = None,
+        own: range | None = None,
     ) -> Tensor:
         out = self._empty(weights.shape[0], rows.shape[1])
         self._kernels.finalize(rows.numpy(), row_index.numpy(), weights.numpy(), out.numpy())
@@ -218,23 +236,34 @@ class CpuBackend(Backend):
         tokens, argmax = chosen.T.tolist()
         return Sampled(tokens, argmax, scores, values if batch.return_logits else None)
 
+    def new_rows(self, like: Tensor, columns: int) -> Tensor:
+        return self._empty(len(like), columns)
+
+    def between_kernels(self, action: Callable[[], None]) -> None:
+        action()
+        if self._recording is not None:
+            self._recording += [self._end_run(), action]
+            self._kernels.start_recording()
+
     def can_capture(self) -> bool:
         return True
 
     def capture(self, forward: Callable[[], Tensor]) -> tuple[Graph, Tensor]:
         self._pool.start_recording()
+        actions: list[Callable[[], None]] = []
         try:
             self._kernels.start_recording()
-            self._recording = True
+            self._recording = actions
             result = forward()
         finally:
-            self._recording = False
-            recording = self._kernels.stop_recording()
-        return RecordedStep(self._kernels, recording, forward, result), result
+            self._recording = None
+            actions.append(self._end_run())
+        return RecordedStep(actions, forward, result), result
+
+    def _end_run(self) -> Callable[[], None]:
+        return functools.partial(self._kernels.replay, self._kernels.stop_recording())
 
     def _empty(self, *shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
-        return (
-            self._pool.empty(shape, dtype)
-            if self._recording
-            else torch.empty(shape, dtype=dtype, device="cpu")
-        )
+        if self._recording is None:
+            return torch.empty(shape, dtype=dtype, device="cpu")
+        return self._pool.empty(shape, dtype)

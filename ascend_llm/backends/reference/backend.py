@@ -1,5 +1,6 @@
 """The reference backend: plain PyTorch on any device, rounding where transformers does."""
 
+import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -26,12 +27,15 @@ class Linear:
     bias: Tensor | None
 
 
-def forward_permutation(expert_ids: Tensor) -> tuple[Tensor, Tensor]:
+def forward_permutation(expert_ids: Tensor, own: range | None = None) -> tuple[Tensor, Tensor]:
     """The flat (token, slot) of each expanded row, and its inverse, the row of each (token, slot)."""
     # An NPU sorts integers on its slow control CPU. float32 holds these exactly.
-    order = expert_ids.flatten().float().sort(stable=True).indices
+    keys = expert_ids.flatten().float()
+    elsewhere = None if own is None else (keys < own.start) | (keys >= own.stop)
+    order = (keys if elsewhere is None else keys.masked_fill(elsewhere, math.inf)).sort(stable=True).indices
     rows = torch.arange(len(order), dtype=torch.int32, device=order.device)
-    return order, torch.empty_like(rows).scatter_(0, order, rows)
+    row_index = torch.empty_like(rows).scatter_(0, order, rows)
+    return order, row_index if elsewhere is None else row_index.masked_fill(elsewhere, -1)
 
 
 class ReferenceBackend(Backend):
@@ -171,10 +175,13 @@ class ReferenceBackend(Backend):
             weights = weights / weights.sum(-1, keepdim=True)
         return weights.to(logits.dtype), expert_ids.int()
 
-    def init_routing(self, x: Tensor, expert_ids: Tensor, experts: int) -> tuple[Tensor, Tensor, Tensor]:
-        order, row_index = forward_permutation(expert_ids)
+    def init_routing(
+        self, x: Tensor, expert_ids: Tensor, experts: int, own: range | None = None
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        order, row_index = forward_permutation(expert_ids, own)
+        own = own or range(experts)
         # bincount would wait for the device.
-        counts = (expert_ids.reshape(-1, 1) == torch.arange(experts, device=x.device)).sum(0)
+        counts = (expert_ids.reshape(-1, 1) == torch.arange(own.start, own.stop, device=x.device)).sum(0)
         return x.index_select(0, order // expert_ids.shape[1]), row_index, counts
 
     def grouped_matmul(self, x: Tensor, experts: Tensor, counts: Tensor) -> Tensor:
@@ -187,9 +194,18 @@ class ReferenceBackend(Backend):
         return out
 
     def finalize(
-        self, rows: Tensor, row_index: Tensor, weights: Tensor, expert_ids: Tensor | None = None
+        self,
+        rows: Tensor,
+        row_index: Tensor,
+        weights: Tensor,
+        expert_ids: Tensor | None = None,
+        own: range | None = None,
     ) -> Tensor:
-        gathered = rows.index_select(0, row_index).view(*weights.shape, -1)  # [tokens, top_k, hidden_size]
+        if own is None:
+            gathered = rows.index_select(0, row_index)
+        else:
+            gathered = rows.index_select(0, row_index.clamp(min=0)).masked_fill(row_index[:, None] < 0, 0)
+        gathered = gathered.view(*weights.shape, -1)  # [tokens, top_k, hidden_size]
         return (gathered.float() * weights[..., None]).sum(1).to(rows.dtype)
 
     def sample(self, logits: Tensor, batch: SamplingBatch) -> Sampled:

@@ -76,7 +76,7 @@ def test_the_manual_finalize_needs_neither_the_combine_operator_nor_the_routing_
     npu_llm, moe_128, monkeypatch
 ):
     llm = npu_llm(self_check="off", manual_finalize=True, enforce_eager=True)
-    backend = llm._engine.backend
+    backend = llm._engine.executor.backend
     route = backend.init_routing
 
     def misroute(*arguments):

@@ -124,6 +124,6 @@ def test_the_cache_takes_what_the_weights_and_the_largest_step_leave(npu_llm):
     share = (total - free + (256 << 20)) / total
     llm = npu_llm(gpu_memory_utilization=share, max_num_seqs=4096)
     llm.generate([{"prompt_token_ids": [i] * 500} for i in range(2)])
-    assert llm._engine.pages.count * 128 * llm._engine.decoder.kv_bytes_per_token > 128 << 20
+    assert llm._engine.pages.count * 128 * llm._engine.executor.traits.kv_bytes_per_token > 128 << 20
     torch.npu.empty_cache()
     assert total - torch.npu.mem_get_info()[0] < share * total + (64 << 20)  # the allocator rounds up

@@ -1,0 +1,144 @@
+"""All that the engine asks of a loaded model. `LocalExecutor` does it in this process."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+from torch import Tensor
+
+from ascend_llm.backends.interface import Backend
+from ascend_llm.backends.sampling import Sampled, SamplingBatch
+from ascend_llm.engine.device_map import MappedRunner
+from ascend_llm.engine.graphs import GraphRunner
+from ascend_llm.engine.runners import EagerRunner, RecordingRunner
+from ascend_llm.engine.steps import Segment
+from ascend_llm.engine.workspace import workspace_bytes
+from ascend_llm.models.config import ModelConfig
+from ascend_llm.models.decoder import Decoder
+
+ENGINE, FORWARD = "engine", "forward"  # the names of the two KV caches
+
+
+@dataclass(frozen=True)
+class Traits:
+    backend: str
+    device: str
+    dtype: str
+    page_size: int
+    kv_bytes_per_token: int  # on one rank
+    batch_invariant: bool
+    replays: bool
+    description: dict[str, Any]  # what speed and rounding depend on
+
+    @property
+    def on_host(self) -> bool:
+        return self.device == "cpu"
+
+    @property
+    def pads(self) -> bool:
+        """A recording with the same bits at any size needs no padding, and a device's graph does."""
+        return self.replays and not self.batch_invariant
+
+
+class Executor(Protocol):
+    """One call at a time, from any thread."""
+
+    model: ModelConfig
+    traits: Traits
+
+    def free_tokens(self) -> int:
+        """How many tokens of KV cache the free memory would hold."""
+
+    def spare_tokens(self, step_tokens: int) -> int:
+        """The same, less the user's reserve and what a step of that size needs."""
+
+    def open_cache(self, cache: str, pages: int, replay: bool) -> None:
+        """Frees any cache of that name first."""
+
+    def sample(self, cache: str, segments: Sequence[Segment], batch: SamplingBatch | None) -> Sampled:
+        """Runs a step. `batch` is None if it has no logits."""
+
+    def logits(self, cache: str, segments: Sequence[Segment]) -> Tensor:
+        """Runs a step. The result lasts until the next one."""
+
+    def move_kv(self, cache: str, sources: Sequence[int], targets: Sequence[int]) -> None: ...
+
+    def clear_pages(self, cache: str, pages: Sequence[int]) -> None: ...
+
+    def close(self) -> None: ...
+
+
+class LocalExecutor:
+    def __init__(
+        self, decoder: Decoder, shares: Mapping[Backend, float], *, replays: bool, ranks_on_host: int = 1
+    ) -> None:
+        """shares: of each device's memory, the part to use."""
+        self.decoder, self.backend, self.model = decoder, decoder.backend, decoder.config
+        self.runners: dict[str, EagerRunner] = {}
+        self._shares, self._ranks_on_host = shares, ranks_on_host
+        self._is_mapped = len(decoder.backends) > 1
+        description = self.backend.describe()
+        if self._is_mapped:
+            description["layers"] = [str(layer.backend.device) for layer in decoder.layers]
+        self.traits = Traits(
+            backend=self.backend.name,
+            device=str(self.backend.device),
+            dtype=str(description["dtype"]),
+            page_size=decoder.page_size,
+            kv_bytes_per_token=sum(map(decoder.kv_bytes_per_token, decoder.backends)),
+            batch_invariant=all(backend.batch_invariant for backend in decoder.backends),
+            replays=replays and not self._is_mapped and self.backend.can_capture(),
+            description=description,
+        )
+
+    def free_tokens(self) -> int:
+        return min(self._tokens_in(backend, backend.memory()[0]) for backend in self.decoder.backends)
+
+    def spare_tokens(self, step_tokens: int) -> int:
+        return min(
+            self._tokens_in(backend, self._spare_bytes(backend, step_tokens))
+            for backend in self.decoder.backends
+        )
+
+    def open_cache(self, cache: str, pages: int, replay: bool) -> None:
+        self.runners.pop(cache, None)
+        self.backend.activate()
+        kind = MappedRunner if self._is_mapped else EagerRunner
+        if replay:
+            kind = GraphRunner if self.traits.pads else RecordingRunner
+        self.runners[cache] = kind(self.decoder, pages)
+
+    def sample(self, cache: str, segments: Sequence[Segment], batch: SamplingBatch | None) -> Sampled:
+        logits = self.logits(cache, segments)
+        return Sampled([], [], None, None) if batch is None else self.backend.sample(logits, batch)
+
+    def logits(self, cache: str, segments: Sequence[Segment]) -> Tensor:
+        return self._runner(cache).run(segments)
+
+    def move_kv(self, cache: str, sources: Sequence[int], targets: Sequence[int]) -> None:
+        self._runner(cache).move_kv(sources, targets)
+
+    def clear_pages(self, cache: str, pages: Sequence[int]) -> None:
+        self._runner(cache).clear_pages(pages)
+
+    def close(self) -> None:
+        """Its memory goes with the last reference, which may be that of a step in another thread."""
+
+    def _runner(self, cache: str) -> EagerRunner:
+        self.backend.activate()
+        return self.runners[cache]
+
+    def _tokens_in(self, backend: Backend, size: int) -> int:
+        sharers = self._ranks_on_host if backend.device.type == "cpu" else 1
+        return max(0, size) // (sharers * self.decoder.kv_bytes_per_token(backend))
+
+    def _spare_bytes(self, backend: Backend, step_tokens: int) -> int:
+        share = self._shares[backend]
+        if backend.device.type == "cpu":
+            return int(backend.memory()[0] * share)  # other programs share the host
+        reserved = workspace_bytes(self.decoder, backend, step_tokens)
+        if self.traits.pads:  # graphs keep a pool of their own
+            padding = GraphRunner.spare_pages(backend.page_size) * backend.page_size
+            reserved = 2 * reserved + padding * self.traits.kv_bytes_per_token
+        free, total = backend.memory()
+        return free - int(total * (1 - share)) - reserved

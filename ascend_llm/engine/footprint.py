@@ -1,0 +1,73 @@
+"""What a model will take of a device, from config.json alone."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from ascend_llm.backends.reference.sampler import ROWS_AT_ONCE
+from ascend_llm.engine.workspace import COPIES_OF_LOGITS
+from ascend_llm.errors import InvalidInputError
+from ascend_llm.models.stored import StoredModel
+
+GIB = 1 << 30
+USUAL_SHARE, CROWDED_SHARE = 0.9, 0.98
+SORTING_COPIES = 8  # float32 copies of a row of logits while top-p sorts it
+
+
+@dataclass(frozen=True)
+class Footprint:
+    """Bytes, on one rank's device. The weights are counted; the workspace is an estimate."""
+
+    weights: int
+    kv_per_token: int
+    workspace: int
+
+    @classmethod
+    def of(
+        cls,
+        stored: StoredModel,
+        itemsize: int,
+        step_tokens: int,
+        *,
+        on_host: bool,
+        layers: Sequence[int] | None = None,
+        ends: bool = True,
+    ) -> "Footprint":
+        model, shapes = stored.config, stored.operator_shapes()
+        layers = range(model.num_layers) if layers is None else layers
+        feed_forward = max(
+            3 * shapes.mlp_size, shapes.top_k * (2 * shapes.hidden_size + 3 * shapes.expert_size)
+        )
+        attention = 3 * (shapes.heads + shapes.kv_heads) * shapes.head_size
+        row = (4 * shapes.hidden_size + max(feed_forward, attention)) * (4 if on_host else itemsize)
+        # The host allocates logits as they are needed. A device must have room for a step of nothing else.
+        sampled = min(step_tokens, ROWS_AT_ONCE)
+        logit_rows = sampled if on_host else COPIES_OF_LOGITS * step_tokens + SORTING_COPIES * sampled
+        workspace = step_tokens * row + ends * logit_rows * model.vocab_size * 4
+        return cls(
+            weights=stored.own_parameters(layers, ends=ends) * itemsize,
+            kv_per_token=2 * len(layers) * shapes.kv_heads * shapes.head_size * itemsize,
+            workspace=workspace if on_host else 2 * workspace,  # graphs keep a pool of their own
+        )
+
+    def share(self, total: int, utilization: float | None) -> float:
+        """By default a device keeps a tenth free, unless the weights alone nearly fill it."""
+        return utilization or (CROWDED_SHARE if self.weights > 0.8 * total else USUAL_SHARE)
+
+    def cache_bytes(self, free: int, total: int, utilization: float | None, *, on_host: bool) -> int:
+        """What will be left for the KV cache, given the memory before loading. Negative if too little."""
+        left = free - self.weights - self.workspace
+        if on_host:  # other programs share it
+            return int(left * (utilization or USUAL_SHARE))
+        return left - int(total * (1 - self.share(total, utilization)))
+
+    def check(self, place: str, free: int, cache_bytes: int, tokens: int) -> None:
+        """Refuses a device that cannot hold the model and a cache of `tokens`."""
+        cache = tokens * self.kv_per_token
+        if cache_bytes < cache:
+            raise InvalidInputError(
+                f"{place} has {free / GIB:.1f} GiB free, which leaves {cache_bytes / GIB:.1f} GiB for the KV "
+                f"cache after the weights ({self.weights / GIB:.1f} GiB), the workspace "
+                f"({self.workspace / GIB:.1f} GiB) and the reserve; {tokens} tokens need "
+                f"{cache / GIB:.1f} GiB. Free some memory, use more devices, lower max_model_len or raise "
+                "gpu_memory_utilization: `ascend-llm plan` shows what fits."
+            )
