@@ -114,6 +114,8 @@ FREE_SIZES = {
     ("gating", "logits", 1, 1),
     ("expand_rows", "x", 0, -1),
     ("forward_permutation", "counts", 0, 1),
+    ("narrow_routing", "counts", 0, 1),
+    ("narrow_routing", "own_counts", 0, -1),
     ("finalize", "rows", 0, 1),
     ("attention", "page_table", 1, 1),
     ("attention", "tree_mask", 1, 1),
