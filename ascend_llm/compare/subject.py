@@ -61,7 +61,7 @@ class Subject:
     def open_backend(self, parts: list[Part]) -> Backend:
         """Also fetches and checks the shards of those parts, and no others."""
         choice, layers = self._choice, [part.layer for part in parts if part.layer is not None]
-        select.open_device(self._device, graphs=False)
+        select.open_device(self._device)
         dtype = select.parse_dtype(choice.dtype) or select.auto_dtype(
             self._device, self.stored.dtype(layers[0])
         )
