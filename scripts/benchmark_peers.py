@@ -99,9 +99,10 @@ class Contest:
             run_batch(self.llm, self.source.take(case.batch, min(case.length, 512)), 3)
         if LLAMA_CPP in options.peers:
             self.driver = llama_cpp_peer.build(options.avx2)
+            # Backwards, so that the long prefill leaves its KV cache for the long decode.
             self.settings = {
                 CASES[name]: self._best_settings(name)
-                for name in options.cases
+                for name in reversed(options.cases)
                 if LLAMA_CPP in self.sides(name)
             }
         if any(TRANSFORMERS in self.sides(name) for name in options.cases):

@@ -42,7 +42,7 @@ def draw(report: dict[str, Any], path: Path) -> None:
             panel.spines[["top", "right", "bottom"]].set_visible(False)
         figure.legend(legend.values(), legend, loc="outside upper center", ncols=len(legend), frameon=False)
         figure.supxlabel(
-            f"Tokens a second with 16-bit weights: median and range of {report['rounds']}.\n"
+            f"Tokens a second with 16-bit weights: median and range. Rounds: {report['rounds']}.\n"
             f"{report['cpu']}, {report['instruction_set']}, {report['threads']} threads.",
             fontsize=8,
             color="#555555",
