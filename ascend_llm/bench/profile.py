@@ -46,7 +46,7 @@ class Clock:
                 if not name.startswith("_") and name not in NOT_OPERATORS:
                     stack.enter_context(replaced(backend, name, self._operator(name, method)))
             # Recordings hold their own references, so these are replaced on the classes.
-            stack.enter_context(replaced(DeviceGraph, "replay", self._kernel(DeviceGraph.replay)))
+            stack.enter_context(replaced(DeviceGraph, "rerun", self._kernel(DeviceGraph.rerun)))
             for name in list(vars(_C.Kernels)) if self._has_kernels else ():
                 if not name.startswith("_"):
                     stack.enter_context(replaced(_C.Kernels, name, self._kernel(getattr(_C.Kernels, name))))

@@ -6,8 +6,8 @@ import torch
 
 from ascend_llm import _C
 from ascend_llm.bench import memory
-from ascend_llm.bench.internals import decoder_of
-from ascend_llm.bench.profile import profile_case
+from ascend_llm.bench.internals import decoder_of, traits_of
+from ascend_llm.bench.profile import Clock, profile_case
 from ascend_llm.bench.prompts import PromptSource
 from ascend_llm.bench.timing import Run, run_batch
 from ascend_llm.bench.traffic import experts_in_use, step_bytes, weights_read
@@ -96,3 +96,13 @@ def test_the_peak_remembers_memory_that_was_freed():
     before = memory.peak_bytes(host)
     np.ones(2 * size, np.uint8)
     assert memory.peak_bytes(host) > before + size
+
+
+def test_a_replayed_step_counts_as_kernel_time_not_as_python(tiny_moe, target):
+    llm, prompts = target.llm(tiny_moe[0], max_model_len=64, **PLAIN), SOURCE.take(1, 12)
+    run_batch(llm, prompts, 4)
+    clock = Clock(decoder_of(llm).backend)
+    with clock.running():
+        run_batch(llm, prompts, 4)
+    outside_operators = clock.kernel_seconds - sum(clock.seconds.values())
+    assert (outside_operators > 1e-9) == traits_of(llm).replays
