@@ -24,80 +24,117 @@ int32_t first_equal(const float* values, int64_t count, float wanted) {
   return std::find(values + first, values + count - 1, wanted) - values;
 }
 
-// The tokens still in the draw, in vocabulary order, with weights in (0, 1].
+// The tokens still in the draw: those whose weight, in [0, 1], is at least a threshold. Cuts only raise
+// the threshold, which they find by vectorised passes, so the vocabulary is neither sorted nor moved.
 class Candidates {
  public:
-  Candidates(float* weights, int32_t* tokens, float* spare, int64_t vocab_size, float least_weight)
-      : weights_(weights), tokens_(tokens), spare_(spare) {
-    for (int64_t token = 0; token < vocab_size; ++token)
-      keep_if_at_least(least_weight, weights[token], token);
-  }
+  Candidates(const Arithmetic& math, const float* weights, float* spare, int64_t vocab_size, float least)
+      : math_(math),
+        weights_(weights),
+        spare_(spare),
+        size_(vocab_size),
+        least_(least),
+        mass_(mass_from(least)) {}
 
-  int64_t size() const { return size_; }
-
-  double total() const {
-    double sums[4] = {};
-    for (int64_t i = 0; i < size_; ++i) sums[i % 4] += weights_[i];
-    return sums[0] + sums[1] + sums[2] + sums[3];
-  }
+  const Mass& mass() const { return mass_; }
 
   // Keeps the fewest heaviest tokens whose measures reach the target, and those tied with the last.
-  // A histogram over the weights' leading bits finds that last one, so only its bucket is sorted.
-  template <class Measure>
-  void keep_heaviest(double target, Measure measure) {
-    constexpr int kShift = 19, kBuckets = (0x3f800000 >> kShift) + 1;
-    const auto bucket_of = [](float weight) {
-      return std::min<uint32_t>(bit_cast<uint32_t>(weight) >> kShift, kBuckets - 1);
-    };
-    double histogram[kBuckets] = {};
-    for (int64_t i = 0; i < size_; ++i) histogram[bucket_of(weights_[i])] += measure(weights_[i]);
-    uint32_t bucket = kBuckets - 1;
-    for (; bucket > 0 && histogram[bucket] < target; --bucket) target -= histogram[bucket];
-
-    float* end =
-        std::copy_if(weights_, weights_ + size_, spare_, [&](float w) { return bucket_of(w) == bucket; });
-    std::sort(spare_, end, std::greater<>());
-    float least = 0;
-    for (const float* weight = spare_; weight < end; ++weight) {
-      least = *weight;
-      if ((target -= measure(least)) <= 0) break;
+  void keep_heaviest(double Mass::* measure, double target) {
+    // Positive floats order as their bits do. The last token kept has bits in [low, high).
+    constexpr uint32_t kFirstStride = 6 << 23;  // six octaves
+    constexpr double kFewEnoughToSort = 512;
+    uint32_t low = bit_cast<uint32_t>(least_), high = bit_cast<uint32_t>(1.f) + 1;
+    Mass from_low = mass_, from_high{};
+    while (high - low > 1 && from_low.count - from_high.count > kFewEnoughToSort) {
+      const uint32_t middle =
+          high - std::min((high - low) / 2, std::max(kFirstStride, bit_cast<uint32_t>(1.f) + 1 - high));
+      const Mass from_middle = mass_from(bit_cast<float>(middle));
+      const bool enough = from_middle.*measure >= target;
+      (enough ? low : high) = middle;
+      (enough ? from_low : from_high) = from_middle;
     }
-    const int64_t count = size_;
-    size_ = 0;
-    for (int64_t i = 0; i < count; ++i) keep_if_at_least(least, weights_[i], tokens_[i]);
+    least_ = bit_cast<float>(low);
+    if (high - low > 1) {
+      float* end = collect(least_, bit_cast<float>(high));
+      std::sort(spare_, end, std::greater<>());
+      double rest = target - from_high.*measure;
+      for (const float* weight = spare_; weight < end; ++weight) {
+        least_ = *weight;
+        if ((rest -= Mass{least_, 1}.*measure) <= 0) break;
+      }
+    }
+    mass_ = mass_from(least_);
   }
 
   int32_t draw(float uniform) const {
-    double rest = uniform * total();
-    int64_t i = 0;
-    while (i < size_ - 1 && (rest -= weights_[i]) >= 0) ++i;
-    return tokens_[i];
+    double rest = uniform * mass_.sum;
+    int64_t block = 0;
+    double passed = 0;
+    for (int64_t first = 0; first < size_ && passed <= rest; first += kBlock) {
+      if (const Mass own = block_mass(first, least_); own.count > 0) {
+        rest -= passed;
+        block = first;
+        passed = own.sum;
+      }
+    }
+    int32_t token = 0;
+    for (int64_t i = block; i < std::min(block + kBlock, size_) && rest >= 0; ++i) {
+      if (weights_[i] < least_) continue;
+      token = i;
+      rest -= weights_[i];
+    }
+    return token;
   }
 
  private:
-  void keep_if_at_least(float least, float weight, int32_t token) {
-    weights_[size_] = weight;
-    tokens_[size_] = token;
-    size_ += weight >= least;
+  static constexpr int64_t kBlock = 512;
+
+  Mass block_mass(int64_t first, float least) const {
+    return math_.mass_from(weights_ + first, std::min(kBlock, size_ - first), least);
   }
 
-  float* weights_;
-  int32_t* tokens_;
-  float* spare_;
-  int64_t size_ = 0;
+  Mass mass_from(float least) const {
+    Mass total{};
+    for (int64_t first = 0; first < size_; first += kBlock) {
+      const Mass own = block_mass(first, least);
+      total = {total.sum + own.sum, total.count + own.count};
+    }
+    return total;
+  }
+
+  // Copies the weights in [low, high) to the spare memory, and returns their end.
+  float* collect(float low, float high) const {
+    constexpr int64_t kRun = 32;  // a test without an early exit vectorises
+    const auto within = [=](float weight) { return (weight >= low) & (weight < high); };
+    float* end = spare_;
+    int64_t first = 0;
+    for (; first + kRun < size_; first += kRun) {
+      int hits = 0;
+#pragma GCC unroll 1
+      for (int64_t i = first; i < first + kRun; ++i) hits += within(weights_[i]);
+      if (hits) end = std::copy_if(weights_ + first, weights_ + first + kRun, end, within);
+    }
+    return std::copy_if(weights_ + first, weights_ + size_, end, within);
+  }
+
+  const Arithmetic& math_;
+  const float* const weights_;
+  float* const spare_;
+  const int64_t size_;
+  float least_;
+  Mass mass_;
 };
 
 int32_t draw(const Arithmetic& math, const float* logits, int64_t vocab_size, float peak,
-             const Settings& settings, float* weights, int32_t* tokens, float* spare) {
+             const Settings& settings, float* weights, float* spare) {
   // The inverse of a subnormal is infinite, which would turn the peak's 0 into NaN.
   math.exp_and_sum(logits, peak, 1 / std::max(settings.temperature, FLT_MIN), vocab_size, weights);
-  Candidates candidates(weights, tokens, spare, vocab_size, std::max(settings.min_p, FLT_MIN));
-  if (settings.top_k >= 1 && settings.top_k < candidates.size()) {
-    candidates.keep_heaviest(settings.top_k, [](float) { return 1.0; });
+  Candidates candidates(math, weights, spare, vocab_size, std::max(settings.min_p, FLT_MIN));
+  if (settings.top_k >= 1 && settings.top_k < candidates.mass().count) {
+    candidates.keep_heaviest(&Mass::count, settings.top_k);
   }
   if (settings.top_p < 1) {
-    candidates.keep_heaviest(settings.top_p * candidates.total(),
-                             [](float weight) { return double{weight}; });
+    candidates.keep_heaviest(&Mass::sum, std::max<double>(settings.top_p * candidates.mass().sum, FLT_MIN));
   }
   return candidates.draw(settings.uniform);
 }
@@ -133,10 +170,9 @@ void sample(Context& context, Tensor logits, Tensor settings, Tensor penalty_row
   tokens.expect("tokens", DType::kInt32, {rows, 2});
 
   const int64_t threads = context.pool.threads();
-  float* memory = context.scratch.reserve(3 * threads, vocab_size);
+  float* memory = context.scratch.reserve(2 * threads, vocab_size);
   context.pool.run(rows, [&](int64_t row, int thread) {
     float *weights = memory + 2 * thread * vocab_size, *spare = weights + vocab_size;
-    int32_t* candidates = reinterpret_cast<int32_t*>(memory + (2 * threads + thread) * vocab_size);
     int32_t* result = tokens.at<int32_t>(row);
     const float* values = logits.at(row);
     float peak = context.math.finite_max(values, vocab_size);
@@ -157,8 +193,7 @@ void sample(Context& context, Tensor logits, Tensor settings, Tensor penalty_row
       result[0] = first_equal(values, vocab_size, peak);
     }
     const Settings own = read_settings(settings.at(row));
-    if (own.temperature > 0)
-      result[0] = draw(context.math, values, vocab_size, peak, own, weights, candidates, spare);
+    if (own.temperature > 0) result[0] = draw(context.math, values, vocab_size, peak, own, weights, spare);
   });
 }
 

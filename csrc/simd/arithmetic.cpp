@@ -11,7 +11,7 @@ namespace ascend_llm::SIMD {
 
 extern const Arithmetic kArithmetic = {
     QUOTED(SIMD), kProducts<float>, kProducts<Half>, kProducts<BFloat16>, add_scaled,
-    rms_norm,     swiglu,           finite_max,      exp_and_sum,
+    rms_norm,     swiglu,           finite_max,      exp_and_sum,         mass_from,
 };
 
 }  // namespace ascend_llm::SIMD

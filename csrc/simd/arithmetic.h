@@ -60,6 +60,11 @@ struct Products {
   void (*add_weighted)(const WeightedSum<T>&);
 };
 
+// Of some values: their sum, and how many they are.
+struct Mass {
+  double sum, count;
+};
+
 struct Arithmetic {
   const char* name;
   Products<float> float32;
@@ -74,6 +79,8 @@ struct Arithmetic {
   float (*finite_max)(const float* x, int64_t count);
   // out = exp((x - peak) * scale); returns the sum.
   float (*exp_and_sum)(const float* x, float peak, float scale, int64_t count, float* out);
+  // Of the values that are at least `least`, which must be positive. Sums in float, so keep count small.
+  Mass (*mass_from)(const float* x, int64_t count, float least);
 };
 
 static inline const Products<float>& products(const Arithmetic& table, float) { return table.float32; }

@@ -4,6 +4,7 @@
 
 #include <type_traits>
 
+#include "arithmetic.h"
 #include "vector.h"
 
 namespace ascend_llm {
@@ -100,6 +101,22 @@ float exp_and_sum(const float* x, float peak, float scale, int64_t count, float*
     sums += values;
   });
   return sum_lanes(sums);
+}
+
+Mass mass_from(const float* x, int64_t count, float least) {
+  Vec sums = {}, other_sums = {};  // two chains, which take turns
+  Bits hits = {};
+  for_vectors(count, [&](int64_t i, auto lanes) {
+    const Vec values = load_some(x + i, lanes);
+    const Bits kept = Bits(values >= least);
+    const Vec added = sums + Vec(Bits(values) & kept);
+    sums = other_sums;
+    other_sums = added;
+    hits -= kept;
+  });
+  uint32_t total = 0;
+  for (int lane = 0; lane < kLanes; ++lane) total += hits[lane];
+  return {sum_lanes(sums + other_sums), static_cast<double>(total)};
 }
 
 }  // namespace
