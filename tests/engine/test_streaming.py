@@ -1,6 +1,7 @@
 import gc
 
 import pytest
+import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -38,6 +39,7 @@ def test_a_stream_adds_up_to_the_result(plain):
         assert "".join(delta.text for delta in own) == output.text
         assert [token for delta in own for token in delta.token_ids] == output.token_ids
         assert [entry for delta in own for entry in delta.logprobs] == output.logprobs
+        assert torch.equal(torch.cat([delta.logits for delta in own]), output.logits)
         assert [delta.finish_reason for delta in own] == [None] * 39 + ["length"]
 
 

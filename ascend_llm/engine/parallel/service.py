@@ -59,6 +59,9 @@ class RankService:
             torch.get_device_module(self.device).set_device(self.device)
         self.group.connect(self.device, store, self.place.seconds)
 
+    def ping(self, *payload: object) -> None:
+        """Does nothing, so that the cost of a call can be measured."""
+
     def collectives(self) -> int:
         return self.group.collectives
 
