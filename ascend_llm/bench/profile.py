@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from ascend_llm import _C
+from ascend_llm.backends.cpu.backend import RecordedStep
 from ascend_llm.backends.graphs import DeviceGraph
 from ascend_llm.backends.interface import Backend
 from ascend_llm.bench.internals import decoder_of, replaced, synchronize
@@ -46,7 +47,8 @@ class Clock:
                 if not name.startswith("_") and name not in NOT_OPERATORS:
                     stack.enter_context(replaced(backend, name, self._operator(name, method)))
             # Recordings hold their own references, so these are replaced on the classes.
-            stack.enter_context(replaced(DeviceGraph, "rerun", self._kernel(DeviceGraph.rerun)))
+            for graph in (DeviceGraph, RecordedStep):
+                stack.enter_context(replaced(graph, "rerun", self._kernel(graph.rerun)))
             for name in list(vars(_C.Kernels)) if self._has_kernels else ():
                 if not name.startswith("_"):
                     stack.enter_context(replaced(_C.Kernels, name, self._kernel(getattr(_C.Kernels, name))))
@@ -59,11 +61,11 @@ class Clock:
         device = self._backend.device
 
         def timed(*arguments: Any, **options: Any) -> Any:
-            start = time.perf_counter()
+            start, before = time.perf_counter(), self.kernel_seconds  # a call within a call counts once
             result = call(*arguments, **options)
             if not self._has_kernels:
                 synchronize(device)
-            self.kernel_seconds += time.perf_counter() - start
+            self.kernel_seconds = before + time.perf_counter() - start
             return result
 
         return timed
