@@ -11,7 +11,7 @@ import typer
 
 import ascend_llm
 from ascend_llm.backends.ascend.environment import describe_error, likely_cause
-from ascend_llm.cli import bench, chat, compare, doctor, generate, trace
+from ascend_llm.cli import bench, chat, compare, doctor, generate, plan, trace
 from ascend_llm.cli.terminal import NoteHandler, note
 from ascend_llm.errors import DeviceError, GenerationError, InvalidInputError
 
@@ -21,6 +21,7 @@ app.command()(chat.chat)
 app.command()(compare.compare)
 app.command()(trace.trace)
 app.command()(doctor.doctor)
+app.command()(plan.plan)
 app.command()(bench.bench)
 
 

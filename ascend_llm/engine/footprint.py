@@ -10,6 +10,7 @@ from ascend_llm.models.stored import StoredModel
 
 GIB = 1 << 30
 USUAL_SHARE, CROWDED_SHARE = 0.9, 0.98
+COLLECTIVE_BUFFERS = 400 << 20  # HCCL's default of 200 MB, to send and again to receive
 SORTING_COPIES = 8  # float32 copies of a row of logits while top-p sorts it
 
 
@@ -43,10 +44,12 @@ class Footprint:
         sampled = min(step_tokens, ROWS_AT_ONCE)
         logit_rows = sampled if on_host else COPIES_OF_LOGITS * step_tokens + SORTING_COPIES * sampled
         workspace = step_tokens * row + ends * logit_rows * model.vocab_size * 4
+        if not on_host:  # graphs keep a pool of their own
+            workspace = 2 * workspace + (stored.rank.world_size > 1) * COLLECTIVE_BUFFERS
         return cls(
             weights=stored.own_parameters(layers, ends=ends) * itemsize,
             kv_per_token=2 * len(layers) * shapes.kv_heads * shapes.head_size * itemsize,
-            workspace=workspace if on_host else 2 * workspace,  # graphs keep a pool of their own
+            workspace=workspace,
         )
 
     def share(self, total: int, utilization: float | None) -> float:

@@ -1,0 +1,159 @@
+"""ascend-llm plan"""
+
+import dataclasses
+import json
+import os
+import re
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from ascend_llm.cli.options import ENGINE_OPTIONS, PARALLEL_OPTIONS, Options, with_options
+from ascend_llm.cli.terminal import printable
+from ascend_llm.errors import check_choice, check_number
+from ascend_llm.files import check_writable, write_whole
+
+if TYPE_CHECKING:
+    from ascend_llm.engine.plan import Hardware
+
+FORMAT_VERSION = 1
+GIB = 1 << 30
+A2_MEMORY_GIB, A2_BANDWIDTH_GB_S = 60.96, 1600.0  # what a 64 GB card is reported to show; an assumed rate
+SETTINGS = ("dtype", "max_model_len", "max_num_seqs", "max_num_batched_tokens", "gpu_memory_utilization")
+HEADINGS = ("ranks", "split", "weights", "workspace", "KV", "KV tokens", "context", "batch", "tok/s", "fits")
+LEGEND = """\
+Sizes are GiB on each rank. The workspace is an estimate, and KV is what is left.
+batch: requests of that context at once. More fit if they are shorter.
+tok/s: an estimate of the limit that reading the weights sets for one request.
+It leaves out launches, collectives and the KV cache, so real speed is lower."""
+
+
+@with_options(split=PARALLEL_OPTIONS, engine={name: ENGINE_OPTIONS[name] for name in SETTINGS})
+def plan(
+    model: Annotated[
+        str, typer.Argument(help="A folder, a config.json, or a hub name (only config.json is fetched).")
+    ],
+    split: Options,
+    engine: Options,
+    device: Annotated[str, typer.Option(help="npu (a 64 GB A2 card a rank), or cpu (this host).")] = "npu",
+    memory_gib: Annotated[
+        float | None, typer.Option(help=f"Usable memory: {A2_MEMORY_GIB} a card, or what this host has free.")
+    ] = None,
+    bandwidth_gb_s: Annotated[
+        float | None, typer.Option(help=f"Memory's speed: {A2_BANDWIDTH_GB_S:g} a card, or measured here.")
+    ] = None,
+    revision: Annotated[str | None, typer.Option(help=ENGINE_OPTIONS["revision"][1])] = None,
+    json_file: Annotated[Path | None, typer.Option("--json", help="Also write the plan here.")] = None,
+) -> None:
+    """Say whether a model fits, on how many cards, and with what context. Exits 1 if no split shown fits."""
+    check_choice("--device", device, ("npu", "cpu"))
+    for name, value in (("--memory-gib", memory_gib), ("--bandwidth-gb-s", bandwidth_gb_s)):
+        if value is not None:
+            check_number(name, value, 0, 10**9, above_low=True)
+    if json_file:
+        check_writable(json_file)
+
+    from ascend_llm.bench.random_weights import config_folder
+    from ascend_llm.checkpoint.source import ModelSource
+    from ascend_llm.engine.plan import PlanSettings, plan_split, ranks_to_plan
+    from ascend_llm.models.stored import StoredModel
+
+    settings = PlanSettings(**engine)
+    with config_folder(_local_path(model, revision), revision=revision) as folder:
+        stored = StoredModel(ModelSource(folder))
+        ranks = ranks_to_plan(stored, split.get("tensor_parallel_size"), "enable_expert_parallel" in split)
+        context = settings.engine_config().context_length(stored.config)
+        hardware, bandwidth_source = _hardware(device, memory_gib, bandwidth_gb_s)
+        splits = [plan_split(stored, rank, hardware, settings) for rank in ranks]
+    report = {
+        "format_version": FORMAT_VERSION,
+        "model": model,
+        "parameters": stored.parameter_count(),
+        "dtype": str(settings.dtype_for(stored, hardware)).removeprefix("torch."),
+        "context": context,
+        "settings": dataclasses.asdict(settings),
+        "device": device,
+        "memory_bytes": hardware.memory_bytes,
+        "bytes_per_second": hardware.bytes_per_second,
+        "bandwidth_source": bandwidth_source,
+        "fits": any(each.fits for each in splits),
+        "splits": [dataclasses.asdict(each) for each in splits],
+    }
+    print(printable(_heading(report)), _table(report["splits"]), LEGEND, _verdict(report), sep="\n\n")
+    if json_file:
+        write_whole(json_file, json.dumps(report, indent=2) + "\n")
+    raise typer.Exit(0 if report["fits"] else 1)
+
+
+def _local_path(model: str, revision: str | None) -> str:
+    from ascend_llm.checkpoint.hubs import repository
+
+    if os.path.exists(model) or not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", model, re.ASCII):
+        return model
+    return str(repository(model, revision).open(["config.json"]))
+
+
+def _hardware(device: str, memory_gib: float | None, gb_s: float | None) -> tuple["Hardware", str]:
+    """Also says where the bandwidth comes from."""
+    import torch
+
+    from ascend_llm.backends.cpu import CpuBackend
+    from ascend_llm.backends.host import host_memory
+    from ascend_llm.bench.bandwidth import measure_bandwidth
+    from ascend_llm.engine.plan import Hardware
+
+    on_host = device == "cpu"
+    memory = host_memory()[0] if on_host and not memory_gib else int((memory_gib or A2_MEMORY_GIB) * GIB)
+    if gb_s:
+        return Hardware(on_host, memory, gb_s * 1e9), "given"
+    if on_host:
+        return Hardware(
+            True, memory, measure_bandwidth(CpuBackend(torch.bfloat16)).bytes_per_second
+        ), "measured"
+    return Hardware(False, memory, A2_BANDWIDTH_GB_S * 1e9), "assumed"
+
+
+def _heading(report: dict[str, Any]) -> str:
+    place = "The host, shared by all ranks" if report["device"] == "cpu" else "Each card"
+    return (
+        f"{report['model']}: {report['parameters'] / 1e9:.2f} billion parameters, {report['dtype']}\n"
+        f"{place}: {report['memory_bytes'] / GIB:.2f} GiB, "
+        f"{report['bytes_per_second'] / 1e9:g} GB/s ({report['bandwidth_source']})"
+    )
+
+
+def _table(splits: list[dict[str, Any]]) -> str:
+    rows: list[tuple[str, ...]] = [HEADINGS]
+    for split in splits:
+        kind = "expert" if split["enable_expert_parallel"] else "tensor"
+        sizes = (split[name] for name in ("weight_bytes", "workspace_bytes", "kv_cache_bytes"))
+        rows.append(
+            (
+                str(split["tensor_parallel_size"]),
+                kind if split["tensor_parallel_size"] > 1 else "-",
+                *(f"{size / GIB:.2f}" if size > 0 else "-" for size in sizes),
+                *(str(split[name] or "-") for name in ("kv_cache_tokens", "context", "batch")),
+                f"{split['estimated_tokens_per_second_limit']:.0f}" if split["fits"] else "-",
+                "yes" if split["fits"] else "no",
+            )
+        )
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return "\n".join("  ".join(map(str.rjust, row, widths)) for row in rows)
+
+
+def _verdict(report: dict[str, Any]) -> str:
+    fitting = [split for split in report["splits"] if split["fits"]]
+    split = fitting[0] if fitting else max(report["splits"], key=lambda split: int(split["kv_cache_bytes"]))
+    flags = f"--tensor-parallel-size {split['tensor_parallel_size']}"
+    flags += " --enable-expert-parallel" * split["enable_expert_parallel"]
+    if fitting:
+        shortened = f" (of {report['context']})" if split["context"] < report["context"] else ""
+        return f"It fits with {flags}, and a context of {split['context']}{shortened}."
+    advice = "Use more ranks or more memory"
+    if split["context"]:
+        advice = f"Lower --max-model-len to {split['context']}, or use more memory"
+    return (
+        f"It does not fit. With {flags} and a context of {report['context']}, a rank needs "
+        f"{split['total_bytes'] / GIB:.2f} GiB besides the reserve. {advice}."
+    )

@@ -1,0 +1,125 @@
+import dataclasses
+import inspect
+import json
+import shutil
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+
+from ascend_llm import LLM
+from ascend_llm.backends.cpu import CpuBackend
+from ascend_llm.bench import bandwidth
+from ascend_llm.checkpoint import hubs
+from ascend_llm.engine.plan import PlanSettings
+
+GIB = 1 << 30
+QWEN = Path(__file__).parents[2] / "data/configs/Qwen3-235B-A22B.json"
+
+
+@pytest.fixture
+def plan(cli, tmp_path):
+    def run(*arguments):
+        outcome = cli("plan", *arguments, "--json", tmp_path / "plan.json")
+        return outcome, json.loads((tmp_path / "plan.json").read_text())
+
+    return run
+
+
+def test_the_235b_model_needs_eight_cards(plan):
+    outcome, report = plan(QWEN)
+    assert (outcome.code, report["format_version"]) == (0, 1)
+    splits = {(s["tensor_parallel_size"], s["enable_expert_parallel"]): s for s in report["splits"]}
+    assert set(splits) == {(1, False), *((2**n, experts) for n in range(1, 7) for experts in (False, True))}
+    assert all(split["fits"] == (size >= 8) for (size, _), split in splits.items())
+
+    assert round(splits[1, False]["weight_bytes"] / 8 / GIB, 1) == 54.7
+    # Every rank has the routers and the norms, and each KV head is on two ranks.
+    on_all = 94 * (128 * 4096 + 2 * 4096 + 2 * 128) + 4096
+    copies = 7 * on_all + 94 * 2 * 4 * 128 * 4096
+    for eight in (splits[8, False], splits[8, True]):
+        assert eight["weight_bytes"] == 2 * (report["parameters"] + copies) // 8
+        assert eight["kv_bytes_per_token"] == 94 * 2 * 128 * 2
+        assert (eight["context"], eight["batch"]) == (40960, 1)
+        # About 22 billion parameters are active.
+        assert eight["estimated_tokens_per_second_limit"] == pytest.approx(8 * 1.6e12 / 44e9, rel=0.03)
+    assert "It fits with --tensor-parallel-size 8, and" in outcome.out and "estimate" in outcome.out
+
+
+@pytest.mark.parametrize(
+    ("options", "code", "words"),
+    [
+        ("4", 1, "Use more ranks"),
+        ("8 --dtype float32", 1, "does not fit"),
+        ("8 --gpu-memory-utilization 0.9", 1, "does not fit"),
+        ("8 --max-num-batched-tokens 4096", 1, "does not fit"),
+        ("8 --memory-gib 60", 0, "(of 40960)"),
+        ("8 --memory-gib 60 --max-model-len 40960", 1, "Lower --max-model-len to"),
+        ("16 --enable-expert-parallel --bandwidth-gb-s 800", 0, "800 GB/s (given)"),
+    ],
+)
+def test_one_split_is_a_check(plan, options, code, words):
+    outcome, report = plan(QWEN, "--tensor-parallel-size", *options.split())
+    assert outcome.code == code and words in outcome.out
+    assert [split["fits"] for split in report["splits"]] == [code == 0]
+
+
+def test_the_longest_context_is_the_one_that_llm_accepts(plan, model, monkeypatch):
+    def planned(memory, *options):
+        host = ("--device", "cpu", "--bandwidth-gb-s", 10, "--memory-gib", memory / GIB)
+        return plan(model, *host, "--tensor-parallel-size", 1, "--max-num-batched-tokens", 8, *options)
+
+    (roomy,) = planned(GIB)[1]["splits"]
+    memory = roomy["weight_bytes"] + roomy["workspace_bytes"] + 80 * roomy["kv_bytes_per_token"]
+    assert planned(memory)[1]["splits"][0]["context"] == 64  # nine tenths of 80, in pages of 16
+    assert [planned(memory, "--max-model-len", length)[0].code for length in (64, 80)] == [0, 1]
+
+    monkeypatch.setattr(CpuBackend, "memory", lambda self: (memory, memory))
+    options = {"backend": "cpu", "max_num_batched_tokens": 8, "lookahead": None}
+    assert LLM(model, max_model_len=64, **options).max_model_len == 64
+    with pytest.raises(ValueError, match="ascend-llm plan"):
+        LLM(model, max_model_len=80, **options)
+
+
+def test_ranks_on_a_host_share_its_memory_and_its_measured_bandwidth(plan, monkeypatch):
+    monkeypatch.setattr(bandwidth, "measure_bandwidth", lambda _: SimpleNamespace(bytes_per_second=44e9))
+    outcome, report = plan(QWEN, "--device", "cpu", "--memory-gib", 400, "--tensor-parallel-size", 2)
+    assert (outcome.code, report["bandwidth_source"]) == (1, "measured")
+    assert report["splits"][0]["estimated_tokens_per_second_limit"] == pytest.approx(1, rel=0.03)
+
+
+def test_the_defaults_are_those_of_llm():
+    parameters = inspect.signature(LLM).parameters
+    defaults = dataclasses.asdict(PlanSettings())
+    assert defaults == {name: parameters[name].default for name in defaults}
+
+
+def test_of_a_hub_model_only_the_config_is_fetched(plan, tmp_path, monkeypatch):
+    shutil.copy(QWEN, tmp_path / "config.json")
+    asked = []
+    monkeypatch.setattr(hubs.Repository, "open", lambda self, names: asked.extend(names) or tmp_path)
+    outcome, report = plan("owner/large", "--tensor-parallel-size", 8)
+    assert (outcome.code, report["model"], asked) == (0, "owner/large", ["config.json"])
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        ((QWEN, "--tensor-parallel-size", 3), "Use one of [1, 2, 4, 8, 16, 32, 64]"),
+        ((QWEN, "--tensor-parallel-size", 0), "at least 1"),
+        ((QWEN, "--max-model-len", 50000), "40960 positions"),
+        ((QWEN, "--max-num-batched-tokens", 0), "at least 1"),
+        ((QWEN, "--memory-gib", "nan"), "--memory-gib"),
+        ((QWEN, "--bandwidth-gb-s", 0), "--bandwidth-gb-s"),
+        ((QWEN, "--gpu-memory-utilization", 2), "at most 1"),
+        ((QWEN, "--dtype", "int8"), "dtype must be"),
+        ((QWEN, "--device", "tpu"), "npu, cpu"),
+        ((QWEN, "--json", QWEN.parent), "is a folder"),
+        ((QWEN.parent,), "has no config.json"),
+        ((QWEN.parent / "absent.json",), "absent.json"),
+        ((__file__,), "not valid JSON"),
+    ],
+)
+def test_bad_input_exits_2_with_one_message(cli, arguments, words):
+    code, out, err = cli("plan", *arguments)
+    assert (code, out, err.count("\n")) == (2, "", 1) and words in err
