@@ -27,7 +27,7 @@ def doctor(
     ] = None,
     json_file: Annotated[Path | None, typer.Option("--json", help="Also write the report here.")] = None,
 ) -> None:
-    """Check this host: versions, devices, settings and each Ascend operator."""
+    """Check this host: versions, devices, links, settings and each Ascend operator."""
     if dtype is not None:
         check_choice("--dtype", dtype, ("bfloat16", "float16"))
     if json_file:
@@ -62,6 +62,7 @@ def _print(report: diagnosis.Diagnosis) -> None:
         rows.append((f"npu:{device['index']}", state))
     if not report.devices:
         rows.append(("npu", 'none, so backend="auto" uses the CPU' if report.passed else "none usable"))
+    rows += [(f"link {link.device}", link.describe()) for link in report.links]
     rows += report.settings.items()
     for operator, trials in (report.self_check or {}).get("operators", {}).items():
         form = passing_form(trials)

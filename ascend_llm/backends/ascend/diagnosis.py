@@ -8,9 +8,10 @@ from typing import Any, Literal
 
 from ascend_llm import _C, __version__
 from ascend_llm.backends import host
-from ascend_llm.backends.ascend import environment, forms, self_check
+from ascend_llm.backends.ascend import environment, forms, links, self_check
 from ascend_llm.backends.ascend.child import Child, ChildLostError
 from ascend_llm.backends.ascend.environment import likely_cause
+from ascend_llm.backends.ascend.links import Link
 from ascend_llm.backends.shapes import OperatorShapes
 from ascend_llm.errors import DeviceError
 
@@ -35,7 +36,7 @@ SLOW_SETTINGS = {
 REPORTED_SETTINGS = (
     *SLOW_SETTINGS,
     *("ASCEND_HOME_PATH", "ASCEND_RT_VISIBLE_DEVICES", "CPU_AFFINITY_CONF", "PYTORCH_NPU_ALLOC_CONF"),
-    *("TORCH_DEVICE_BACKEND_AUTOLOAD", host.INSTRUCTION_SET_VARIABLE),
+    *("TORCH_DEVICE_BACKEND_AUTOLOAD", "GLOO_SOCKET_IFNAME", host.INSTRUCTION_SET_VARIABLE),
 )
 
 
@@ -55,6 +56,7 @@ class Diagnosis:
     pairing: str | None = None
     cpu: dict[str, Any] = field(default_factory=dict)
     devices: list[dict[str, Any]] = field(default_factory=list)
+    links: list[Link] = field(default_factory=list)
     settings: dict[str, str] = field(default_factory=dict)
     self_check: dict[str, Any] | None = None
     problems: list[Problem] = field(default_factory=list)
@@ -77,6 +79,7 @@ def diagnose(
     check_pairing(report)
     _check_cpu(report)
     _check_settings(report)
+    _check_links(report)
     usable = [device for device in report.devices if not device["error"] and index in (None, device["index"])]
     if usable:
         chip = usable[0]["chip"]
@@ -171,6 +174,7 @@ def _check_cpu(report: Diagnosis) -> None:
 
 def _check_settings(report: Diagnosis) -> None:
     report.settings = {name: os.environ[name] for name in REPORTED_SETTINGS if name in os.environ}
+    report.settings |= {name: os.environ[name] for name in sorted(os.environ) if name.startswith("HCCL_")}
     for name, (values, effect) in SLOW_SETTINGS.items():
         if report.settings.get(name) in values:
             report.warn(f"{name}={report.settings[name]} {effect}.", f"Run `unset {name}`.")
@@ -178,6 +182,13 @@ def _check_settings(report: Diagnosis) -> None:
         report.warn(
             "pin_memory_expandable_segments rules out graph replay.", "Remove it from PYTORCH_NPU_ALLOC_CONF."
         )
+
+
+def _check_links(report: Diagnosis) -> None:
+    if tool := links.find_tool():
+        report.links = links.read_links(tool, len(report.devices))
+        for what, fix in links.find_problems(report.links):
+            report.warn(what, fix)
 
 
 def _check_operators(report: Diagnosis, subject: self_check.Subject) -> None:
