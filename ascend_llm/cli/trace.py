@@ -6,7 +6,15 @@ from typing import Annotated
 
 import typer
 
-from ascend_llm.cli.options import BACKEND_OPTIONS, ENGINE_OPTIONS, Group, Model, Options, with_options
+from ascend_llm.cli.options import (
+    BACKEND_OPTIONS,
+    ENGINE_OPTIONS,
+    PARALLEL_OPTIONS,
+    Group,
+    Model,
+    Options,
+    with_options,
+)
 from ascend_llm.cli.terminal import note
 from ascend_llm.errors import InvalidInputError
 
@@ -16,6 +24,7 @@ Layer = Annotated[int | None, typer.Option("--layer", help="Only this layer, cou
 
 TESTED_OPTIONS: Group = {
     **BACKEND_OPTIONS,
+    **PARALLEL_OPTIONS,
     "self_check": (
         str,
         "off (the default) shows a faulty Ascend operator; replace or strict are as in generate.",

@@ -1,45 +1,50 @@
 """Runs a backend against a reference, a part at a time."""
 
-from ascend_llm.backends.interface import Backend
+from ascend_llm.compare.blame import Suspects
 from ascend_llm.compare.judge import Judge, Observed, Run
 from ascend_llm.compare.moe import diagnose
+from ascend_llm.compare.parallel import TeamRunner, open_runner
 from ascend_llm.compare.progress import with_progress
 from ascend_llm.compare.references import Reference
 from ascend_llm.compare.report import Report
 from ascend_llm.compare.rounding import Precision, coarsest, in_order_of
 from ascend_llm.compare.runner import Runner, StageError, Stream, stream_after
 from ascend_llm.compare.stages import EXPERT_IDS, EXPERT_ROWS, Part
-from ascend_llm.compare.subject import Subject
+from ascend_llm.compare.subject import Subject, describe_split
 from ascend_llm.compare.yardstick import Yardstick
 from ascend_llm.models.decoder import Hidden
 
 
 def compare_with_reference(subject: Subject, reference: Reference, tolerance: float | None) -> Report:
-    backend = subject.open_backend(reference.parts)
-    precision = Precision(coarsest(backend.dtype, reference.dtype))
-    judge = Judge(subject.sizes, reference.workload, precision, tolerance, subject.stored)
-    bench = _Bench(subject, backend, reference, precision)
-    for part in with_progress(reference.parts, "Comparing"):
-        try:
-            judge.add(bench.observe(part))
-        except StageError as error:
-            judge.add_error(part, error)
-            break
-    facts = backend.describe()
-    tested = f"{backend.name} backend on {facts['device']}, {facts['dtype']}"
+    choice = subject.choice
+    with open_runner(subject, reference.parts, reference.workload) as runner:
+        ranks = max(choice.tensor_parallel_size, reference.ranks)
+        precision = Precision(coarsest(runner.dtype, reference.dtype), ranks)
+        judge = Judge(subject.sizes, reference.workload, precision, tolerance, subject.stored)
+        bench = _Bench(subject, runner, reference, precision)
+        for part in with_progress(reference.parts, "Comparing"):
+            try:
+                seen, suspects = bench.observe(part)
+            except StageError as error:
+                judge.add_error(part, error)
+                break
+            judge.add(seen, suspects.ranks_of if suspects else None)
+        facts = runner.describe()
+    tested = f"{facts['backend']} backend on {facts['device']}, {facts['dtype']}"
+    tested += describe_split(choice.tensor_parallel_size, choice.enable_expert_parallel)
     return Report(judge.findings(subject.name, tested, reference.description, facts, reference.notes))
 
 
 class _Bench:
     def __init__(
-        self, subject: Subject, backend: Backend, reference: Reference, precision: Precision
+        self, subject: Subject, runner: Runner | TeamRunner, reference: Reference, precision: Precision
     ) -> None:
         self._reference, self._moe_layers = reference, subject.sizes.moe_layers
-        self._tested = Stream(Runner(subject.stored, backend, reference.workload))
+        self._tested = Stream(runner)
         self._yardstick = Yardstick(subject.stored, reference.workload, precision)
         self._entering: Hidden | None = None  # the reference's stream
 
-    def observe(self, part: Part) -> Observed:
+    def observe(self, part: Part) -> tuple[Observed, Suspects | None]:
         reference, yardstick, runner = self._reference, self._yardstick, self._tested.runner
         wanted = reference.read(part)
         given = reference.given if part == reference.parts[0] else None
@@ -65,9 +70,11 @@ class _Bench:
         self._entering = stream_after(wanted)
 
         runner.load(part)
-        isolated, accumulated = runner.run(entering, wanted), self._tested.advance(replay)
+        isolated = runner.run(entering, wanted)
+        rank_taps = runner.rank_taps if isinstance(runner, TeamRunner) else []
+        accumulated = self._tested.advance(replay)
         isolated, accumulated = in_order_of(isolated, wanted), in_order_of(accumulated, wanted)
-        return Observed(
+        seen = Observed(
             part,
             wanted,
             accumulated=Run(accumulated, accumulated_rounding),
@@ -76,3 +83,6 @@ class _Bench:
             given=given,
             moe=diagnose(runner, accumulated, wanted) if is_moe else None,
         )
+        if not isinstance(runner, TeamRunner):
+            return seen, None
+        return seen, Suspects(runner.split, rank_taps, runner.stored, runner.workload, entering, seen)

@@ -16,6 +16,7 @@ from ascend_llm.compare.references import Reference
 from ascend_llm.compare.report import Report
 from ascend_llm.compare.subject import BackendChoice, Subject
 from ascend_llm.compare.trace_folder import MANIFEST, Trace, is_trace
+from ascend_llm.engine.parallel import torchrun
 from ascend_llm.errors import InvalidInputError, check_choice, check_number
 
 Place = str | os.PathLike[str]
@@ -37,6 +38,8 @@ def compare(
     threads: int | None = None,
     self_check: SelfCheck = "off",
     manual_finalize: bool = False,
+    tensor_parallel_size: int = 1,
+    enable_expert_parallel: bool = False,
 ) -> Report:
     """Runs a backend against a reference at every tap, in prefill, cached decode and tree verification.
 
@@ -53,9 +56,21 @@ def compare(
     """
     if tolerance is not None:
         tolerance = check_number("tolerance", tolerance, 0, above_low=True)
+    choice = BackendChoice(
+        backend,
+        device,
+        dtype,
+        threads,
+        self_check,
+        manual_finalize,
+        tensor_parallel_size,
+        bool(enable_expert_parallel),
+    )
+    of_traces = isinstance(model, str | os.PathLike) and is_trace(Path(os.path.expanduser(model)))
+    if not of_traces:
+        _follow_rank_zero(choice)
     wanted, folder = Prompt.of(prompt, token_ids), _reference_folder(reference)
-    choice = BackendChoice(backend, device, dtype, threads, self_check, manual_finalize)
-    if isinstance(model, str | os.PathLike) and is_trace(Path(os.path.expanduser(model))):
+    if of_traces:
         if folder is None or not is_trace(folder):
             raise InvalidInputError(
                 f"{model} is a trace, so the reference must be another trace. To check a trace against a "
@@ -88,19 +103,37 @@ def trace(
     threads: int | None = None,
     self_check: SelfCheck = "off",
     manual_finalize: bool = False,
+    tensor_parallel_size: int = 1,
+    enable_expert_parallel: bool = False,
 ) -> Path:
     """Records every tap into the folder `out`, which must be new or empty, and returns its path.
 
     `format="raw"` writes the headerless files of one MoE layer instead. The rest is as in `compare`.
     """
     check_choice("format", format, ("safetensors", "raw"))
+    choice = BackendChoice(
+        backend,
+        device,
+        dtype,
+        threads,
+        self_check,
+        manual_finalize,
+        tensor_parallel_size,
+        bool(enable_expert_parallel),
+    )
+    _follow_rank_zero(choice)
     wanted, folder = Prompt.of(prompt, token_ids), check_new_folder(out)
-    choice = BackendChoice(backend, device, dtype, threads, self_check, manual_finalize)
     subject = Subject(model, revision, layer, choice)
     record = recording.record_raw if format == "raw" else recording.record_trace
     with whole_folder(folder) as draft:
         record(subject, wanted.workload(subject.stored), draft)
     return folder
+
+
+def _follow_rank_zero(choice: BackendChoice) -> None:
+    """Under torchrun only rank 0 returns, so only its host needs the reference and the output folder."""
+    if rank := torchrun.rank_under_torchrun(choice.tensor_parallel_size):
+        torchrun.follow(rank)
 
 
 def _reference_folder(reference: Place) -> Path | None:

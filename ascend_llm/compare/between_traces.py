@@ -1,13 +1,17 @@
 """Compares two traces. With no model there is no isolated error, and no routing can be replayed."""
 
+import functools
+
 import torch
 from torch import Tensor
 
 from ascend_llm.compare import routing
+from ascend_llm.compare.blame import ranks_in_trace
 from ascend_llm.compare.judge import Judge, Observed, Run
 from ascend_llm.compare.metrics import row_errors
 from ascend_llm.compare.report import Report
 from ascend_llm.compare.rounding import Precision, coarsest, in_order_of
+from ascend_llm.compare.shares import Split
 from ascend_llm.compare.stages import EMBED, EXPERT_IDS, EXPERT_ROWS, EXPERT_WEIGHTS, Taps
 from ascend_llm.compare.trace_folder import Trace
 from ascend_llm.errors import InvalidInputError
@@ -23,6 +27,7 @@ def compare_traces(
     read_reference = reference.as_reference(None).read
     precision = Precision(coarsest(tested.dtype, reference.dtype))
     judge = Judge(reference.sizes, workload, precision, tolerance)
+    split = Split(tested.sizes, workload, tested.ranks, tested.splits_experts)
     rerouted = torch.zeros(len(workload), dtype=torch.bool)
     for part in parts:
         wanted = read_reference(part)
@@ -35,7 +40,8 @@ def compare_traces(
             if part != EMBED and rerouted.any():
                 growth = _growth(part.entry, own, wanted, rounding, rerouted, workload.visible)
                 rounding = {stage: errors * growth for stage, errors in rounding.items()}
-            judge.add(Observed(part, wanted, Run(own, rounding)))
+            seen = Observed(part, wanted, Run(own, rounding))
+            judge.add(seen, functools.partial(ranks_in_trace, split, seen) if tested.ranks > 1 else None)
         if EXPERT_IDS in own:
             rerouted |= routing.differs(own[EXPERT_IDS], wanted[EXPERT_IDS])
     if rerouted.any():

@@ -1,5 +1,6 @@
 """Turns one part's taps into verdicts."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 import torch
@@ -100,7 +101,7 @@ class Judge:
             moe=self.moe,
         )
 
-    def add(self, seen: Observed) -> None:
+    def add(self, seen: Observed, ranks_of: Callable[[TapResult], list[int]] | None = None) -> None:
         part, own = seen.part, seen.judged.taps
         dispatch = dispatch_faults(own, seen.reference if seen.isolated else own, self.workload)
         for stage, causes in dispatch_faults(seen.reference, seen.reference, self.workload).items():
@@ -118,10 +119,12 @@ class Judge:
                 self._judge_values(result, seen)
             elif stage not in stacks:
                 continue
+            if result.verdict == "fault" and ranks_of:
+                result.ranks = ranks_of(result)
             if stage in stacks:
                 _judge_stack(result, stacks[stage])
             if result.verdict == "fault" and not seen.isolated and self.found_fault:
-                result.verdict, result.cause = "inherited", None
+                result.verdict, result.cause, result.ranks = "inherited", None, []
             self.taps.append(result)
         if seen.moe:
             self.moe.append(seen.moe)
@@ -131,6 +134,7 @@ class Judge:
     def add_error(self, part: Part, error: StageError) -> None:
         result = TapResult(part.prefix + error.stage, part.layer, error.stage, "fault", torch.inf)
         result.phases, result.cause = [error.phase], f"The operator raised {error.reason}"
+        result.ranks = error.ranks
         self.taps.append(result)
         self.notes.append(f"The comparison ended in {part.name}, whose other stages were not judged.")
 
@@ -246,6 +250,7 @@ class Judge:
 def _judge_stack(result: TapResult, stack: StackCheck) -> None:
     if not stack.wrong_experts:
         return
+    result.ranks = sorted({*result.ranks, *stack.ranks})
     if result.verdict != "fault":  # no token of this prompt chose them
         result.verdict, result.tolerance_used = "fault", torch.inf
     if stack.holds[0] is not None or not result.cause:

@@ -14,8 +14,9 @@ class Recorder:
     are those that follow from them, so that a wrong index cannot derail the stages after it.
     """
 
-    def __init__(self, part: Part, feed: Taps) -> None:
-        self._prefix, self._feed = part.prefix, feed
+    def __init__(self, part: Part, feed: Taps, own: range | None = None) -> None:
+        """own: this rank's experts, if it has only some. The others' rows are kept as zeros."""
+        self._prefix, self._feed, self._own = part.prefix, feed, own
         self._seen: dict[str, list[Tensor]] = {}
         self.begin(slice(0))
 
@@ -34,8 +35,11 @@ class Recorder:
         if stage == EXPERT_IDS:
             self._ids = seen if fed is None else fed
         elif stage in EXPERT_ROWS:
-            seen = seen[routing.expanded_rows(self._ids)]
-            fed = None if fed is None else fed.flatten(0, 1)[routing.expanded_order(self._ids)]
+            ids = routing.narrowed(self._ids, self._own) if self._own else self._ids
+            seen = seen[routing.expanded_rows(ids)]
+            if self._own:
+                seen[ids == len(self._own)] = 0
+            fed = None if fed is None else fed.flatten(0, 1)[routing.expanded_order(ids)]
         elif stage in (COUNTS, ROW_INDEX):
             fed = self._dispatch(stage, len(seen))
             seen = seen[None] if stage == COUNTS else seen.reshape(self._ids.shape)
@@ -56,6 +60,9 @@ class Recorder:
     def _dispatch(self, stage: str, length: int) -> Tensor | None:
         if EXPERT_IDS not in self._feed:
             return None
+        if self._own:
+            counts, index = routing.dispatch(self._ids, self._own)
+            return counts if stage == COUNTS else index.flatten()
         if stage == COUNTS:
             return routing.expert_counts(self._ids, length)
         return routing.expanded_rows(self._ids).flatten()

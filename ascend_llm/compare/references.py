@@ -29,6 +29,7 @@ class Reference:
     parts: list[Part]
     read: Callable[[Part], Taps]  # called once for each part, in order
     notes: list[str] = field(default_factory=list)
+    ranks: int = 1
 
     @property
     def given(self) -> str | None:

@@ -31,6 +31,11 @@ class Report:
         """Of the first divergence, if a known mistake explains it."""
         return next((tap.cause for tap in self._findings.faults), None)
 
+    @property
+    def ranks(self) -> list[int]:
+        """Those that differ at the first divergence. Empty on one rank, or if no rank's own work is wrong."""
+        return next((tap.ranks for tap in self._findings.faults), [])
+
     def assert_passed(self) -> None:
         __tracebackhide__ = True  # pytest then shows the caller's line
         if not self.passed:
@@ -43,6 +48,7 @@ class Report:
             "format": FORMAT,
             "version": VERSION,
             **verdict,
+            "ranks": self.ranks,
             **_strict(dataclasses.asdict(self._findings)),
         }
 

@@ -30,6 +30,7 @@ class TapResult:
     token_rounding: float | None = None
     phases: list[str] = field(default_factory=list)
     experts: list[int] = field(default_factory=list)
+    ranks: list[int] = field(default_factory=list)  # those that differ, if several ran
     cause: str | None = None
 
 
@@ -57,6 +58,7 @@ class StackCheck:
     holds: list[int | None]  # for each wrong one, the expert on disk that it equals
     corner: list[list[float]]  # of the first wrong expert, or else of expert 0: [sampled inputs, 4]
     corner_on_disk: list[list[float]]
+    ranks: list[int] = field(default_factory=list)  # those that hold a wrong expert, if several ran
 
     def cause(self) -> str | None:
         if not self.wrong_experts:

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ascend_llm.compare.metrics import TINY, norm, row_errors
 from ascend_llm.compare.routing import Scores, matching_slots
-from ascend_llm.compare.stages import EXPERT_IDS, EXPERT_WEIGHTS, INTEGER_STAGES, Taps
+from ascend_llm.compare.stages import EXPERT_IDS, EXPERT_WEIGHTS, INTEGER_STAGES, SUMMED, Taps
 from ascend_llm.compare.workload import Workload
 
 # Another honest implementation rounds in other places, so its error is another draw of about the same size.
@@ -26,6 +26,7 @@ def coarsest(*dtypes: torch.dtype) -> torch.dtype:
 @dataclass(frozen=True)
 class Precision:
     dtype: torch.dtype
+    ranks: int = 1  # the most on either side
 
     @property
     def probe_dtype(self) -> torch.dtype:
@@ -72,6 +73,9 @@ class Gauge:
             if stage == EXPERT_WEIGHTS:
                 # Fused gating also rounds the softmax and its sum, and so few values average nothing out.
                 errors = errors.clamp(min=self._precision.unit)
+            if stage in SUMMED and self._precision.ranks > 1:
+                # Each rank rounds its term, and the all-reduce rounds after each addition.
+                errors = (errors.square() + self._precision.ranks * least**2).sqrt()
             if stage.endswith("_rope"):
                 # Frequencies differ in their last bit between libraries, and positions multiply that.
                 errors = errors + self._positions * 2.0**-25

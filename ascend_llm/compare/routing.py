@@ -24,6 +24,21 @@ def expert_counts(expert_ids: Tensor, experts: int) -> Tensor:
     return (expert_ids.reshape(-1, 1) == torch.arange(experts)).sum(0)
 
 
+def is_among(expert_ids: Tensor, own: range) -> Tensor:
+    return (expert_ids >= own.start) & (expert_ids < own.stop)
+
+
+def narrowed(expert_ids: Tensor, own: range) -> Tensor:
+    """Ids that count from a rank's first expert. Other ranks' experts sort after its last."""
+    return (expert_ids - own.start).masked_fill(~is_among(expert_ids, own), len(own))
+
+
+def dispatch(expert_ids: Tensor, own: range) -> tuple[Tensor, Tensor]:
+    """The counts and the row index of a rank with those experts."""
+    ids = narrowed(expert_ids, own)
+    return expert_counts(ids, len(own)), expanded_rows(ids).masked_fill(ids == len(own), -1)
+
+
 def readings(index: Tensor) -> dict[str, Tensor]:
     """The row of each (token, slot), under each convention that a row index may follow.
 

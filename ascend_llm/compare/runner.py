@@ -2,10 +2,12 @@
 
 import math
 from dataclasses import dataclass
+from typing import Generic, Protocol, TypeVar
 
 import torch
 from torch import Tensor
 
+from ascend_llm.backends.group import ALONE, Group
 from ascend_llm.backends.interface import Backend, PreparedStep
 from ascend_llm.backends.step import Step
 from ascend_llm.compare.recorder import Recorder
@@ -21,10 +23,13 @@ from ascend_llm.models.stored import StoredModel
 class StageError(DeviceError):
     """An operator raised."""
 
-    def __init__(self, part: Part, stage: str, phase: str, error: Exception) -> None:
-        self.stage, self.phase = stage, phase
-        self.reason = f"{type(error).__name__}: {str(error).strip()}"
-        super().__init__(f"{part.prefix}{stage} raised in {phase}: {self.reason}")
+    def __init__(
+        self, part: Part, stage: str, phase: str, error: Exception | str, rank: int | None = None
+    ) -> None:
+        self.stage, self.phase, self.ranks = stage, phase, [] if rank is None else [rank]
+        self.reason = error if isinstance(error, str) else f"{type(error).__name__}: {str(error).strip()}"
+        who = "" if rank is None else f"Rank {rank}: "
+        super().__init__(f"{who}{part.prefix}{stage} raised in {phase}: {self.reason}")
 
 
 @dataclass(frozen=True)
@@ -45,8 +50,12 @@ def stream_after(taps: Taps) -> Hidden | None:
 
 
 class Runner:
-    def __init__(self, stored: StoredModel, backend: Backend, workload: Workload) -> None:
-        self.stored, self.backend, self.workload = stored, backend, workload
+    def __init__(
+        self, stored: StoredModel, backend: Backend, workload: Workload, group: Group = ALONE
+    ) -> None:
+        self.stored, self.backend, self.workload, self._group = stored, backend, workload, group
+        self.dtype, self.describe = backend.dtype, backend.describe
+        self._own_experts = stored.rank.experts(stored.config.moe) if stored.config.moe else None
         # Backwards, so that an operator which ignores the page table is found out.
         self._pages = list(range(math.ceil(len(workload) / backend.page_size)))[::-1]
         # A reference takes all tokens at once: it then reads each weight once, and relies on no earlier step.
@@ -88,16 +97,16 @@ class Runner:
     def load(self, part: Part) -> None:
         self.part, self.module = part, None  # the last part's memory is free before the next is read
         if part.layer is None:
-            self.module = Ends(self.stored, self.backend)
+            self.module = Ends(self.stored, self.backend, self._group)
             return
-        self.module = Layer(self.stored, part.layer, self.backend)
+        self.module = Layer(self.stored, part.layer, self.backend, self._group)
         if self._widens:
             for role, pieces in self.stored.layout.layer(part.layer).experts.items():
                 self.module.weights[role] = ExpertsOnDisk(self.stored.shards, pieces)
 
     def run(self, entering: Hidden | None, feed: Taps | None = None) -> Taps:
         """`entering` is on the host, with all the workload's tokens. The embedding needs none."""
-        recorder, module = Recorder(self.part, feed or {}), self.module
+        recorder, module = Recorder(self.part, feed or {}, self._own_experts), self.module
         cache = None
         if isinstance(module, Layer):
             # A spare page and zeros, so that a slot that is slightly off gives the same error each time.
@@ -143,10 +152,17 @@ class Runner:
         return tensor.to(self.backend.activation_dtype).to(self.backend.device, copy=True)
 
 
-class Stream:
+class Runs(Protocol):
+    def run(self, entering: Hidden | None, feed: Taps | None = None) -> Taps: ...
+
+
+AnyRunner = TypeVar("AnyRunner", bound=Runs)
+
+
+class Stream(Generic[AnyRunner]):
     """A runner that hands each part's own result to the next."""
 
-    def __init__(self, runner: Runner) -> None:
+    def __init__(self, runner: AnyRunner) -> None:
         self.runner = runner
         self.hidden: Hidden | None = None
 

@@ -14,6 +14,7 @@ COUNTS, ROW_INDEX = "moe.counts", "moe.row_idx"
 INTEGER_STAGES = (EXPERT_IDS, COUNTS, ROW_INDEX)
 # A backend sorts these rows by expert. We keep them as [tokens, top_k, width], whatever the steps were.
 EXPERT_ROWS = ("moe.expanded_x", "moe.gate_up", "moe.act", "moe.down")
+SUMMED = ("attn.out", "mlp.out", "moe.down", "moe.out")  # over the ranks
 AFTER_ROUTING = (EXPERT_WEIGHTS, *EXPERT_ROWS, "moe.out", "output")
 
 

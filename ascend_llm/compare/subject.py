@@ -9,8 +9,11 @@ import torch
 from ascend_llm.backends import select
 from ascend_llm.backends.interface import SELF_CHECKS, Backend, SelfCheck
 from ascend_llm.checkpoint.source import ModelSource
+from ascend_llm.compare.shares import Split
 from ascend_llm.compare.stages import EMBED, Part, Sizes, parts_of
+from ascend_llm.compare.workload import Workload
 from ascend_llm.errors import InvalidInputError, check_choice, check_integer
+from ascend_llm.models.layout import Rank
 from ascend_llm.models.stored import StoredModel
 
 
@@ -22,25 +25,39 @@ class BackendChoice:
     threads: int | None = None
     self_check: SelfCheck = "off"
     manual_finalize: bool = False
+    tensor_parallel_size: int = 1
+    enable_expert_parallel: bool = False
 
     def __post_init__(self) -> None:
         check_choice("backend", self.backend, select.BACKENDS)
         check_choice("self_check", self.self_check, SELF_CHECKS)
         select.parse_dtype(self.dtype)
+        check_integer("tensor_parallel_size", self.tensor_parallel_size, 1)
         if self.threads is not None:
             check_integer("threads", self.threads, 1, 1024)
 
 
+def describe_split(ranks: int, splits_experts: bool) -> str:
+    return f", {ranks} ranks, {'expert' if splits_experts else 'tensor'} parallel" if ranks > 1 else ""
+
+
 class Subject:
-    """Making one reads only config.json."""
+    """Making one reads only config.json. With `rank`, it is that rank's slices and not the whole model."""
 
     def __init__(
-        self, model: str | os.PathLike[str], revision: str | None, layer: int | None, choice: BackendChoice
+        self,
+        model: str | os.PathLike[str],
+        revision: str | None,
+        layer: int | None,
+        choice: BackendChoice,
+        rank: int | None = None,
     ) -> None:
-        self._choice = choice
+        self.choice, self.revision = choice, revision
         self._backend_name, self._device = select.resolve(choice.backend, choice.device)
-        self.stored = StoredModel(ModelSource.find(model, revision))
-        self.name, self.sizes = str(model), Sizes.of(self.stored.config)
+        share = Rank(rank or 0, choice.tensor_parallel_size, choice.enable_expert_parallel)
+        self.stored = StoredModel(ModelSource.find(model, revision), Rank() if rank is None else share)
+        share.check(self.stored.config)
+        self.name, self.sizes = os.fspath(model), Sizes.of(self.stored.config)
         self.layer = None if layer is None else check_integer("layer", layer, 0, self.sizes.num_layers - 1)
 
     @property
@@ -58,9 +75,19 @@ class Subject:
             )
         return layers[0] if self.layer is None else self.layer
 
-    def open_backend(self, parts: list[Part]) -> Backend:
+    def split(self, workload: Workload) -> Split:
+        return Split(
+            self.sizes, workload, self.choice.tensor_parallel_size, self.choice.enable_expert_parallel
+        )
+
+    def check_files(self, parts: list[Part]) -> None:
+        self.stored.check(
+            None if EMBED in parts else [part.layer for part in parts if part.layer is not None]
+        )
+
+    def open_backend(self, parts: list[Part], ranks_on_host: int = 1) -> Backend:
         """Also fetches and checks the shards of those parts, and no others."""
-        choice, layers = self._choice, [part.layer for part in parts if part.layer is not None]
+        choice, layers = self.choice, [part.layer for part in parts if part.layer is not None]
         select.open_device(self._device)
         dtype = select.parse_dtype(choice.dtype) or select.auto_dtype(
             self._device, self.stored.dtype(layers[0])
@@ -70,15 +97,15 @@ class Subject:
         )
         if choice.threads:  # most of the work is the reference's, in torch
             torch.set_num_threads(choice.threads)
-        self._check_memory(backend, layers)
-        self.stored.check(None if EMBED in parts else layers)
+        self._check_memory(backend, layers, ranks_on_host if self._device.type == "cpu" else 1)
+        self.check_files(parts)
         backend.activate()
-        backend.fit(self.stored.config.operator_shapes(), choice.self_check)
+        backend.fit(self.stored.operator_shapes(), choice.self_check)
         return backend
 
-    def _check_memory(self, backend: Backend, layers: list[int]) -> None:
-        shapes = ({piece.name: piece.shape for piece in self.stored.layout.layer(index)} for index in layers)
-        needed = backend.dtype.itemsize * max(sum(map(math.prod, layer.values())) for layer in shapes)
+    def _check_memory(self, backend: Backend, layers: list[int], sharers: int) -> None:
+        sizes = (sum(math.prod(piece.sliced_shape) for piece in self.stored.layout.layer(i)) for i in layers)
+        needed = sharers * backend.dtype.itemsize * max(sizes)
         if needed > (free := backend.memory()[0]):
             raise InvalidInputError(
                 f"One layer takes {needed / 2**30:.1f} GiB in {backend.describe()['dtype']}, and "

@@ -25,7 +25,7 @@ def render(findings: Findings, every_tap: bool) -> str:
 
 def verdict(findings: Findings) -> str:
     if findings.faults:
-        return f"FAIL: first divergence at {findings.faults[0].name}"
+        return f"FAIL: first divergence at {findings.faults[0].name}{_on_ranks(findings.faults[0])}"
     if not findings.passed:
         return "FAIL: no tap could be compared"
     limit = "rounding" if findings.tolerance is None else f"{findings.tolerance:g}"
@@ -39,7 +39,7 @@ def fault_lines(findings: Findings) -> list[str]:
         by_stage.setdefault(tap.stage, []).append(tap)
     lines = []
     for first, *others in list(by_stage.values())[:SHOWN_FAULTS]:
-        lines.append(f"  {first.name}: {_where(first)}")
+        lines.append(f"  {first.name}{_on_ranks(first)}: {_where(first)}")
         lines += [f"    likely cause: {first.cause}"] if first.cause else []
         if difference := first.isolated or first.accumulated:
             got, expected = _list(difference.first_values), _list(difference.first_expected)
@@ -48,6 +48,10 @@ def fault_lines(findings: Findings) -> list[str]:
     if len(by_stage) > SHOWN_FAULTS:
         lines.append(f"  and {len(by_stage) - SHOWN_FAULTS} more stages")
     return lines
+
+
+def _on_ranks(tap: TapResult) -> str:
+    return f" on rank{'s' * (len(tap.ranks) > 1)} {', '.join(map(str, tap.ranks))}" if tap.ranks else ""
 
 
 def _where(tap: TapResult) -> str:
@@ -96,7 +100,7 @@ def worst_of_each_stage(findings: Findings) -> list[TapResult]:
 
 
 def tap_row(tap: TapResult) -> tuple[str, ...]:
-    judged, mark = tap.isolated or tap.accumulated, tap.verdict.replace("fault", "FAULT")
+    judged, mark = tap.isolated or tap.accumulated, tap.verdict.replace("fault", "FAULT") + _on_ranks(tap)
     used = f"{tap.tolerance_used:.0%}" if tap.tolerance_used < 10 else f"{tap.tolerance_used:.0f}x"
     used = "-" if tap.tolerance_used == float("inf") else used
     if judged is None or tap.accumulated is None:

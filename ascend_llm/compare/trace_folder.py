@@ -14,13 +14,12 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save
 
 import ascend_llm
-from ascend_llm.backends.interface import Backend
 from ascend_llm.backends.select import DTYPES
 from ascend_llm.checkpoint.fields import Fields
 from ascend_llm.compare import routing
 from ascend_llm.compare.references import Reference
 from ascend_llm.compare.stages import EXPERT_IDS, EXPERT_ROWS, INTEGER_STAGES, Part, Sizes, Taps, parts_of
-from ascend_llm.compare.subject import Subject
+from ascend_llm.compare.subject import Subject, describe_split
 from ascend_llm.compare.workload import EXTRA_PARENTS, Workload
 from ascend_llm.errors import InvalidInputError, check_integer
 from ascend_llm.files import write_whole
@@ -43,7 +42,7 @@ def write_part(folder: Path, part: Part, taps: Taps, rounding: Taps) -> None:
 
 
 def write_manifest(
-    folder: Path, subject: Subject, backend: Backend, workload: Workload, notes: list[str]
+    folder: Path, subject: Subject, backend: dict[str, object], workload: Workload, notes: list[str]
 ) -> None:
     manifest = {
         "format": FORMAT,
@@ -54,8 +53,8 @@ def write_manifest(
         "layer": subject.layer,
         "token_ids": workload.prompt,
         "extra_token_ids": workload.extra,
-        "dtype": backend.describe()["dtype"],
-        "backend": backend.describe(),
+        "dtype": backend["dtype"],
+        "backend": backend,
         "versions": {
             "ascend_llm": ascend_llm.__version__,
             "torch": torch.__version__,
@@ -88,7 +87,12 @@ class Trace:
         for key in (key for key, is_sound in sound.items() if not is_sound):
             raise fields.error(f"{key} cannot be {fields.values.get(key)!r:.60}. {AGAIN}")
         self.dtype = DTYPES[dtype]
-        self.description = f"the trace {folder} ({backend} backend, {dtype})"
+        facts = fields.section("backend")
+        self.ranks = facts.integer("ranks") if facts.has("ranks") else 1
+        check_integer(f"In {fields.origin}, ranks", self.ranks, 1, self.sizes.num_heads)
+        self.splits_experts = facts.values.get("expert_parallel") is True
+        split = describe_split(self.ranks, self.splits_experts)
+        self.description = f"the trace {folder} ({backend} backend, {dtype}{split})"
 
     def parts(self, layer: int | None) -> list[Part]:
         if layer is not None:
@@ -155,7 +159,7 @@ class Trace:
                 routing.check_valid(taps[EXPERT_IDS], self.sizes.num_experts, self._path(part))
             return taps
 
-        return Reference("trace", self.description, self.dtype, self.workload, parts, read)
+        return Reference("trace", self.description, self.dtype, self.workload, parts, read, ranks=self.ranks)
 
     def _shapes(self, part: Part, sizes: Sizes) -> dict[str, tuple[int, ...]]:
         return sizes.shapes(part, len(self.workload), len(self.workload.steps))

@@ -56,8 +56,12 @@ class WideningBackend(ReferenceBackend):
         return (out if matrix.bias is None else out + matrix.bias.to(self.dtype)).to(self.dtype)
 
     def grouped_matmul(self, x: Tensor, experts: Any, counts: Tensor) -> Tensor:
-        groups = enumerate(x.split(counts.tolist()))
-        return torch.cat([self.linear(rows, experts.read(expert)) for expert, rows in groups if len(rows)])
+        *groups, spare = x.split([*counts.tolist(), len(x) - int(counts.sum())])  # other ranks' rows are last
+        products = [
+            self.linear(rows, experts.read(expert)) for expert, rows in enumerate(groups) if len(rows)
+        ]
+        width = sum(piece.sliced_shape[0] for piece in experts.pieces[0])
+        return torch.cat([*products, x.new_zeros(len(spare), width, dtype=self.dtype)])
 
 
 def plain_product(x: Tensor, matrix: MappedMatrix) -> Tensor:

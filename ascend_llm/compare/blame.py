@@ -1,0 +1,124 @@
+"""Finds the ranks that a faulty tap comes from."""
+
+import functools
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from ascend_llm.backends.group import Group
+from ascend_llm.backends.interface import Backend
+from ascend_llm.compare import routing
+from ascend_llm.compare.judge import Observed
+from ascend_llm.compare.metrics import TINY, norm
+from ascend_llm.compare.results import TapResult
+from ascend_llm.compare.rounding import in_order_of, tolerance_used
+from ascend_llm.compare.runner import Runner
+from ascend_llm.compare.shares import Split
+from ascend_llm.compare.stages import COUNTS, EXPERT_IDS, EXPERT_ROWS, ROW_INDEX, SUMMED, Taps
+from ascend_llm.compare.widening import WideningBackend
+from ascend_llm.compare.workload import Workload
+from ascend_llm.models.decoder import Hidden
+from ascend_llm.models.stored import StoredModel
+
+JOINED = ("embed", "logits")  # each rank computes some columns, and gets them all
+HONEST_SHARE = 0.5  # of a tolerance: rounding stays below it
+
+
+class _Unconnected(Group):
+    def sum(self, backend: Backend, x: Tensor) -> Tensor:
+        return x
+
+
+class Suspects:
+    """Each rank's taps of one part's isolated run."""
+
+    def __init__(
+        self,
+        split: Split,
+        taps: list[Taps],
+        stored: StoredModel,
+        workload: Workload,
+        entering: Hidden | None,
+        seen: Observed,
+    ) -> None:
+        self._split, self._stored, self._workload = split, stored, workload
+        self._taps = [in_order_of(own, seen.reference) for own in taps]
+        self._entering, self._seen = entering, seen
+
+    def ranks_of(self, fault: TapResult) -> list[int]:
+        """Empty if no rank's own work explains the fault."""
+        stage, split, known = fault.stage, self._split, self._seen.known
+        ranks, ids = split.ranks, known.get(EXPERT_IDS)
+        got = [own[stage] for own in self._taps]
+        if stage in (COUNTS, ROW_INDEX):
+            right = [split.dispatch(rank, stage, known[EXPERT_IDS]) for rank in ranks]
+            return [index for index, own in enumerate(got) if (own != right[index]).any()]
+        if stage == EXPERT_IDS:
+            return [index for index, own in enumerate(got) if routing.differs(own, known[stage])[fault.token]]
+        if fault.token is None or fault.accumulated_tolerance_used is not None:  # it passed in isolation
+            return []
+        used = _meter(self._seen, stage)
+        if stage in SUMMED and not split.divides(stage):
+            term = stage.replace(".out", ".partial")
+            terms = [
+                used(own[term] - right[term]) for own, right in zip(self._taps, self._exact, strict=True)
+            ]
+            if max(terms) > HONEST_SHARE or term == stage:
+                return _outstanding(terms, HONEST_SHARE)
+        errors = [
+            own.float() - split.share(rank, stage, known[stage], ids)
+            for rank, own in zip(ranks, got, strict=True)
+        ]
+        blamed = _outstanding(list(map(used, errors)))
+        if stage in (*SUMMED, *JOINED) and not split.divides(stage) and len(blamed) == len(ranks):
+            # All got the same wrong result from the collective.
+            return _by_columns(split, errors[0], used) if stage in JOINED else []
+        return blamed
+
+    @functools.cached_property
+    def _exact(self) -> list[Taps]:
+        """What each rank should have had before the sums, in float32."""
+        taps = []
+        for rank in self._split.ranks:
+            stored, group = StoredModel(self._stored.source, rank), _Unconnected(rank.index, rank.world_size)
+            runner = Runner(stored, WideningBackend(torch.float32), self._workload, group)
+            runner.load(self._seen.part)
+            taps.append(runner.run(self._entering, self._split.feed(rank, self._seen.reference)))
+        return taps
+
+
+def ranks_in_trace(split: Split, seen: Observed, fault: TapResult) -> list[int]:
+    """A trace holds only the joined taps, which show the rank where its work has its own place in them."""
+    stage, own, ids = fault.stage, seen.judged.taps, seen.reference.get(EXPERT_IDS)
+    if not split.divides(stage) and stage not in JOINED:
+        return []
+    error, used = own[stage].float() - seen.reference[stage].float(), _meter(seen, stage)
+    if stage in JOINED:
+        return _by_columns(split, error, used)
+    if stage in EXPERT_ROWS:
+        error[routing.differs(own[EXPERT_IDS], seen.reference[EXPERT_IDS])] = 0
+    return _outstanding([used(split.share(rank, stage, error, ids)) for rank in split.ranks])
+
+
+def _meter(seen: Observed, stage: str) -> Callable[[Tensor], float]:
+    """Gives the share of the whole stage's tolerance that one rank's error uses."""
+    rounding = seen.judged.rounding[stage]
+    sizes = norm(seen.known[stage].float().reshape(*rounding.shape, -1), 2) + TINY
+    every_token = torch.ones(len(rounding), dtype=torch.bool)
+
+    def used(error: Tensor) -> float:
+        errors = norm(error.float().reshape(*rounding.shape, -1), 2) / sizes
+        return tolerance_used(errors, rounding, every_token)[0]
+
+    return used
+
+
+def _by_columns(split: Split, error: Tensor, used: Callable[[Tensor], float]) -> list[int]:
+    return _outstanding([used(error[:, rank.share(error.shape[1])]) for rank in split.ranks])
+
+
+def _outstanding(used: list[float], least: float = 0.0) -> list[int]:
+    """A fault may be spread so that no rank is over the limit alone. Then the worst ones are named."""
+    limit = min(1.0, max(least, max(used) / 2))
+    return [rank for rank, share in enumerate(used) if share > limit]

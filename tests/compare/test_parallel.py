@@ -1,0 +1,124 @@
+"""Two ranks in bfloat16. Workers are slow to start, so each run carries several faults."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from ascend_llm.compare import compare, trace
+from ascend_llm.errors import InvalidInputError
+from tests.compare.models import TOKENS, copy, edit_tensor, taps_of
+from tests.tiny import write_tiny
+
+TWO_RANKS = {"token_ids": TOKENS, "dtype": "bfloat16", "tensor_parallel_size": 2}
+
+
+@pytest.fixture(scope="module")
+def mixed(tmp_path_factory):
+    """A dense layer and one with experts. Neither the experts nor the widths divide evenly."""
+    folder = tmp_path_factory.mktemp("mixed")
+    write_tiny(folder, mlp_only_layers=[0], num_experts=7, moe_intermediate_size=47, attention_bias=True)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def intact(mixed, tmp_path_factory):
+    return trace(mixed, tmp_path_factory.mktemp("intact"), token_ids=TOKENS, dtype="float32")
+
+
+@pytest.fixture
+def plant_in_rank_1(monkeypatch):
+    def plant(faults):
+        monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parent / "planted"), prepend=os.pathsep)
+        monkeypatch.setenv("PLANTED_FAULTS", faults)
+
+    return plant
+
+
+def blamed(report):
+    return {name: tap["ranks"] for name, tap in taps_of(report).items() if tap["verdict"] == "fault"}
+
+
+def with_scaled_rows(model, tmp_path, rows_of):
+    changed = copy(model, tmp_path)
+    for name, rows in rows_of.items():
+
+        def scale(weight, rows=rows):
+            weight[rows] *= 1.2
+            return weight
+
+        edit_tensor(changed / "model.safetensors", f"{name}.weight", scale)
+    return changed
+
+
+@pytest.mark.parametrize("experts", [False, True])
+def test_faulty_operators_are_traced_to_their_rank(mixed, plant_in_rank_1, experts):
+    plant_in_rank_1("operators")
+    report = compare(
+        mixed, reference="reference", backend="reference", enable_expert_parallel=experts, **TWO_RANKS
+    )
+    faults = blamed(report)
+    stages = ("0.attn_norm", "0.attn.context", "0.attn.out", "0.mlp.out", "1.moe.down", "1.moe.out")
+    assert faults.keys() >= {"logits", *(f"layers.{stage}" for stage in stages)}
+    assert all(ranks == [1] for ranks in faults.values()), faults
+    assert report.ranks == report.to_dict()["ranks"] == [1]
+    verdict = "FAIL: first divergence at layers.0.attn_norm on rank 1"
+    assert report.to_text().startswith(verdict)
+    assert verdict in report.to_html()
+
+
+def test_a_wrong_dispatch_and_an_operator_that_raises_name_their_rank(mixed, plant_in_rank_1):
+    plant_in_rank_1("counts raises")
+    report = compare(
+        mixed, reference="reference", backend="reference", enable_expert_parallel=True, **TWO_RANKS
+    )
+    assert blamed(report) == {"layers.1.moe.counts": [1], "logits": [1]}
+    assert "no such kernel" in taps_of(report)["logits"]["cause"]
+
+
+def test_altered_slices_name_their_ranks(mixed, intact, tmp_path):
+    rows_of = {
+        "model.layers.0.self_attn.k_proj": slice(64, 128),
+        "model.layers.0.mlp.up_proj": slice(0, 40),
+        "model.layers.1.mlp.experts.2.gate_proj": slice(23, 47),
+        "lm_head": slice(0, 100),
+    }
+    report = compare(with_scaled_rows(mixed, tmp_path, rows_of), reference=intact, **TWO_RANKS)
+    assert blamed(report) == {
+        "layers.0.attn.k": [1],
+        "layers.0.mlp.gate_up": [0],
+        "layers.1.moe.gate_up": [1],
+        "logits": [0],
+    }
+
+
+def test_a_parallel_trace_shows_the_rank_of_an_altered_expert(mixed, intact, tmp_path):
+    changed = with_scaled_rows(mixed, tmp_path, {"model.layers.1.mlp.experts.4.down_proj": slice(None)})
+    recorded = trace(changed, tmp_path / "trace", enable_expert_parallel=True, **TWO_RANKS)
+    assert blamed(compare(recorded, reference=intact)) == {"layers.1.moe.down": [1]}
+    compare(changed, reference=recorded, dtype="bfloat16").assert_passed()
+
+
+def test_sound_ranks_with_one_kv_head_pass_under_torchrun(model, tmp_path):
+    command = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
+    command += ["--nproc-per-node=2", "-m", "ascend_llm", "compare", model, "--token-ids=3,141,59,26,53"]
+    command += ["--reference=reference", "--backend=reference", "--tensor-parallel-size=2"]
+    done = subprocess.run(
+        [*command, "--json", tmp_path / "report.json"], capture_output=True, text=True, timeout=180
+    )
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert done.stdout.count("PASS") == 1
+    report = json.loads((tmp_path / "report.json").read_text())
+    assert report["tested"].endswith("bfloat16, 2 ranks, tensor parallel")
+    assert max(tap["tolerance_used"] for tap in report["taps"] if tap["isolated"]) < 0.6
+
+
+@pytest.mark.parametrize(("size", "message"), [(0, "tensor_parallel_size"), (3, r"Use one of \[1, 2, 4\]")])
+def test_an_impossible_split_is_refused(mixed, tmp_path, size, message):
+    with pytest.raises(InvalidInputError, match=message):
+        compare(mixed, token_ids=TOKENS, tensor_parallel_size=size)
+    with pytest.raises(InvalidInputError, match=message):
+        trace(mixed, tmp_path / "trace", token_ids=TOKENS, tensor_parallel_size=size)
