@@ -14,15 +14,17 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from npu_sim.activation import planted
     from npu_sim.dispatch import values_off
+    from npu_sim.graphs import shapes_only
     from npu_sim.oldest import oldest_schema_problems
     from npu_sim.recording import record
 
-__all__ = ["is_active", "oldest_schema_problems", "planted", "record", "values_off"]
+__all__ = ["is_active", "oldest_schema_problems", "planted", "record", "shapes_only", "values_off"]
 
 _HOMES = {
     "oldest_schema_problems": "oldest",
     "planted": "activation",
     "record": "recording",
+    "shapes_only": "graphs",
     "values_off": "dispatch",
 }
 

@@ -8,7 +8,8 @@ from __future__ import annotations
 
 import os
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -31,6 +32,7 @@ class _TaskGroup:
 
 
 class _Thread(threading.local):
+    shapes_only = False
     graph: list[Launch] | None = None  # being captured
     group: _TaskGroup | None = None  # being captured or reissued
     updated: _TaskGroup | None = None  # which `group` will replace
@@ -50,12 +52,24 @@ def replays_wrongly() -> bool:
 
 def submit(launch: Launch) -> None:
     """Runs the launch, or keeps it for replay."""
+    if _thread.shapes_only:
+        return
     if _thread.group is not None:
         _thread.group.launches.append(launch)
     elif _thread.graph is not None:
         _thread.graph.append(launch)
     else:
         launch()
+
+
+@contextmanager
+def shapes_only() -> Iterator[None]:
+    """This thread's calls pass the adapters and the checks of shapes and types, but touch no memory."""
+    before, _thread.shapes_only = _thread.shapes_only, True
+    try:
+        yield
+    finally:
+        _thread.shapes_only = before
 
 
 def abandon_update() -> None:

@@ -1,0 +1,175 @@
+"""Qwen3-235B at its full size, as one rank. The simulator checks each call, and computes nothing."""
+
+import json
+from collections import Counter
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+from ascend_llm.backends import select
+from ascend_llm.backends.ascend import forms
+from ascend_llm.backends.group import Group
+from ascend_llm.backends.sampling import SamplingBatch
+from ascend_llm.checkpoint.source import ModelSource
+from ascend_llm.engine.footprint import Footprint
+from ascend_llm.engine.plan import NPU_PAGE_SIZE
+from ascend_llm.engine.steps import Segment, build_step
+from ascend_llm.engine.workspace import COSTLIEST_DRAW
+from ascend_llm.models.decoder import Decoder
+from ascend_llm.models.layout import Rank
+from ascend_llm.models.stored import StoredModel
+from tests import npu_sim
+
+pytestmark = pytest.mark.simulator
+
+CONFIG = Path(__file__).parents[3] / "data/configs/Qwen3-235B-A22B.json"
+LAYERS, HIDDEN, VOCABULARY, CONTEXT = 94, 4096, 151936, 40960
+RANKS = [Rank(size - 1, size, experts) for size in (8, 16) for experts in (False, True)]
+CALLS_IN_A_LAYER = {
+    "npu_add_rms_norm": 2,
+    "npu_rms_norm": 2,
+    "npu_apply_rotary_pos_emb": 1,
+    "npu_scatter_pa_kv_cache": 1,
+    "npu_fused_infer_attention_score": 1,
+    "npu_moe_gating_top_k_softmax": 1,
+    "npu_moe_init_routing_v2": 1,
+    "npu_grouped_matmul": 2,
+    "npu_swiglu": 1,
+    "npu_moe_token_unpermute": 1,
+}
+
+
+class CountingGroup(Group):
+    """Notes the shape of each all-reduce, and the vendor's operator that came last before it."""
+
+    def __init__(self, rank):
+        super().__init__(rank.index, rank.world_size)
+        self.calls, self.sums = [], []
+
+    def _call(self, collective, x):
+        assert collective is torch.distributed.all_reduce
+        assert x.is_contiguous() and x.dtype in (torch.bfloat16, torch.float32)  # HCCL takes both
+        self.sums.append((self.calls[-1].name if self.calls else None, tuple(x.shape)))
+
+
+class OneRank:
+    """The real decoder and backend. Weights of one shape share memory that is never touched."""
+
+    def __init__(self, folder, rank, **changes):
+        (folder / "config.json").write_text(json.dumps(json.loads(CONFIG.read_text()) | changes))
+        self.stored = stored = StoredModel(ModelSource(folder), rank, random_weights=True)
+        self.backend = backend = select.create_backend(*select.resolve("ascend", "npu"), torch.bfloat16)
+        backend.fit(stored.operator_shapes(), "off")
+        self.weight_bytes, self._memory = 0, {}
+        stored.shards.read = lambda piece: torch.empty(piece.sliced_shape, device="meta")
+        backend._upload = lambda parts: self._weight(*self._joined(parts))
+        backend.load_experts = lambda count, stack: self._weight(count, *self._joined(next(stack))[::-1])
+        self.group = CountingGroup(rank)
+        self.decoder = Decoder(stored, backend, group=self.group)
+        self.pages = list(range(CONTEXT // backend.page_size))
+
+    @staticmethod
+    def _joined(parts):
+        return sum(map(len, parts)), *parts[0].shape[1:]
+
+    def _weight(self, *shape):
+        if shape not in self._memory:
+            self._memory[shape] = torch.empty(shape, dtype=torch.bfloat16, device=self.backend.device)
+        self.weight_bytes += self._memory[shape].nbytes
+        return self._memory[shape]
+
+    def steps(self):
+        rope, pages = self.stored.config.rope, self.pages
+        tree = np.tril(np.ones((31, 31), bool))
+        tree[16:, 1:16] = False  # two branches of 15
+        depths = [*range(16), *range(1, 16)]
+        return {
+            "prefill": [Segment([1] * 512, CONTEXT - 512, pages, rope, 1)],
+            "decode": [Segment([1], 300 + i, pages[3 * i : 3 * i + 3], rope, 1) for i in range(64)],
+            "tree": [Segment([1] * 31, CONTEXT - 31, pages, rope, 31, depths, tree)],
+        }
+
+    def run(self, segments):
+        caches = [self.decoder.layers[0].new_cache(len(self.pages))] * len(self.decoder.layers)
+        step = build_step(segments, self.backend.page_size, self.backend.device)
+        with npu_sim.record() as seen:
+            self.group.calls, self.group.sums = seen.calls, []
+            logits = self.decoder.forward(step, caches)
+        assert not seen.cpu_fallbacks and not seen.read_backs
+        return logits, seen
+
+
+@pytest.fixture(autouse=True)
+def _shapes_only():
+    select.open_device(select.resolve("ascend", "npu")[1])
+    from ascend_llm.backends.ascend.attention import causal_pattern
+    from ascend_llm.backends.reference.attention import _single_bits
+
+    with npu_sim.shapes_only():
+        yield
+    for constants in (causal_pattern, _single_bits):  # any made meanwhile hold no values
+        constants.cache_clear()
+    torch.npu.empty_cache()
+
+
+def name_of(rank):
+    return f"{'expert' if rank.splits_experts else 'tensor'}-{rank.world_size}"
+
+
+@pytest.mark.parametrize("rank", RANKS, ids=name_of)
+def test_every_call_passes_with_two_all_reduces_a_layer(tmp_path, rank):
+    model = OneRank(tmp_path, rank)
+    footprint = Footprint.of(model.stored, 2, 512, on_host=False)
+    assert model.weight_bytes == footprint.weights
+    assert model.decoder.kv_bytes_per_token(model.backend) == footprint.kv_per_token
+    assert model.backend.page_size == NPU_PAGE_SIZE
+
+    expected = Counter({name: count * LAYERS for name, count in CALLS_IN_A_LAYER.items()})
+    expected["npu_rms_norm"] += 1  # the first norm has no branch to add
+    for segments in model.steps().values():
+        logits, seen = model.run(segments)
+        stream = (sum(len(segment.tokens) for segment in segments), HIDDEN)
+        assert logits.shape == (sum(segment.logit_count for segment in segments), VOCABULARY)
+        assert Counter(call.name for call in seen.calls) == expected
+        layer = [("npu_fused_infer_attention_score", stream), ("npu_moe_token_unpermute", stream)]
+        assert model.group.sums == [(None, stream), *layer * LAYERS, ("npu_add_rms_norm", logits.shape)]
+
+
+@pytest.mark.parametrize("rank", RANKS, ids=name_of)
+def test_the_replacement_forms_and_the_sampler_pass_too(tmp_path, rank):
+    model = OneRank(tmp_path, rank, num_hidden_layers=1)
+    best = model.backend.forms
+    for operator, choices in forms.forms_for(model.stored.operator_shapes(), "bfloat16").items():
+        for form in choices[1:-1]:
+            model.backend.forms = best | {operator: form}
+            for segments in model.steps().values():
+                logits, seen = model.run(segments)
+                assert form.split()[0] in {call.name for call in seen.calls}
+
+    with npu_sim.record() as seen:
+        drawn = model.backend.sample(logits, SamplingBatch(np.array([COSTLIEST_DRAW] * 31, np.float32)))
+    assert len(drawn.tokens) == 31 and not seen.cpu_fallbacks
+
+
+@pytest.mark.parametrize(
+    ("rank", "changes", "reason"),
+    [
+        (Rank(), {"num_attention_heads": 128, "num_key_value_heads": 1}, "not 1 to 64 times 1 key heads"),
+        (Rank(0, 8), {"num_experts": 1025, "moe_intermediate_size": 128}, "1024 groups at most"),
+    ],
+)
+def test_a_size_beyond_a_documented_limit_is_refused(tmp_path, rank, changes, reason):
+    small = {"num_hidden_layers": 1, "vocab_size": 1024, "moe_intermediate_size": 128}
+    model = OneRank(tmp_path, rank, **small | changes)
+    with pytest.raises(RuntimeError, match=reason):
+        model.run(model.steps()["decode"])
+
+
+def test_a_weight_that_was_sliced_wrongly_is_refused(tmp_path):
+    model = OneRank(tmp_path, RANKS[0], num_hidden_layers=2)
+    weights = model.decoder.layers[1].weights
+    weights["down"] = weights["down"][:, :96]
+    with pytest.raises(RuntimeError, match=r"x is 192 wide but weight is \[experts, 96, 4096\]"):
+        model.run(model.steps()["decode"])
