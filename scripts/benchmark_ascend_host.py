@@ -37,9 +37,8 @@ def main() -> None:
                 run(segments)
             with values_off():
                 times = [seconds(lambda: run(segments)) for _ in range(15)]  # noqa: B023
-            print(
-                f"  batch {batch:2}, {name:8} {statistics.median(times) * 1e3:6.1f} ms, {len(seen.aclnn)} aclnn calls"
-            )
+            median = statistics.median(times) * 1e3
+            print(f"  batch {batch:2}, {name:8} {median:6.1f} ms, {len(seen.aclnn)} aclnn calls")
 
 
 if __name__ == "__main__":

@@ -101,7 +101,8 @@ def host_share(llm: LLM, rows: list[dict]) -> None:
             steps = len(list(stream))
         share, each = spent["host"] / (time.perf_counter() - start), spent["host"] / steps
         print(
-            f"  after {length:4} tokens: {each * 1e6:.0f} us a step, {share:.2%}; first step {(start - first) * 1e3:.0f} ms"
+            f"  after {length:4} tokens: {each * 1e6:.0f} us a step, {share:.2%}; "
+            f"first step {(start - first) * 1e3:.0f} ms"
         )
 
 

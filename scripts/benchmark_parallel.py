@@ -1,6 +1,7 @@
 """What workers cost: handing over a step, noticing a death, and each rank's share of the weights."""
 
 import argparse
+import functools
 import statistics
 import time
 
@@ -40,8 +41,8 @@ def main() -> None:
                 f"  {'expert' if experts else 'tensor'} parallel: same tokens "
                 f"{result.outputs[0].token_ids == expected.outputs[0].token_ids}, "
                 f"{result.metrics.tokens_per_step:.2f} a step, "
-                f"{expected.metrics.decode_seconds / result.metrics.decode_seconds:.2f}x one rank's speed; the "
-                f"largest rank holds {share:.1%} of one rank's {weights / MIB:.0f} MiB"
+                f"{expected.metrics.decode_seconds / result.metrics.decode_seconds:.2f}x one rank's speed; "
+                f"the largest rank holds {share:.1%} of one rank's {weights / MIB:.0f} MiB"
             )
             if experts:
                 hand_over(executor)
@@ -59,9 +60,8 @@ def hand_over(executor: object) -> None:
     executor.team.call = lambda _, *step: [call("ping", *step) and [[0], [0], None, None]]
     for batch in (1, 16):
         segments = [Segment([1], 1000, list(range(63)), executor.model.rope, 1)] * batch
-        times = [
-            seconds(lambda: executor.sample("engine", segments, greedy_batch(batch))) for _ in range(500)
-        ]
+        step = functools.partial(executor.sample, "engine", segments, greedy_batch(batch))
+        times = [seconds(step) for _ in range(500)]
         print(f"  handing over a step of {batch}, there and back: {statistics.median(times) * 1e3:.3f} ms")
     executor.team.call = call
 

@@ -1,11 +1,12 @@
 """The buckets, padding and buffers that NPU and CUDA graphs use, with a stand-in for the graph itself."""
 
 import pytest
+import torch
 
 from ascend_llm import LLM, DeviceError, LookaheadConfig
 from ascend_llm.backends.reference import ReferenceBackend
 from ascend_llm.engine.graphs import GraphRunner
-from tests.engine.checks import greedy
+from tests.engine.checks import assert_same_bits, greedy
 from tests.engine.test_lookahead import LOOPING, accepted
 from tests.tiny import random_prompt, reference_logits
 
@@ -50,6 +51,20 @@ def test_padded_replays_agree_with_transformers(graphed, tiny_moe, lookahead):
     assert {bucket.sequences for bucket in buckets} == {1, 2, 4, 8}
     assert Rerun.replays > max(result.metrics.steps for result in results)  # every decode step, and warm-up
     assert bool(accepted(results)) == bool(lookahead) == any(bucket.queries > 1 for bucket in buckets)
+
+
+def test_torchs_grouped_product_which_cuda_graphs_use_equals_the_loop(tiny_moe, monkeypatch):
+    def run():
+        llm = LLM(tiny_moe[0], backend="reference", dtype="bfloat16", lookahead=None)
+        return llm.generate(PROMPTS[:2], greedy(3))
+
+    expected, calls, grouped = run(), [], torch._grouped_mm
+    monkeypatch.setattr("ascend_llm.backends.reference.backend.has_grouped_kernel", lambda _: True)
+    monkeypatch.setattr(
+        torch, "_grouped_mm", lambda *given, offs: calls.append(None) or grouped(*given, offs=offs)
+    )
+    assert_same_bits(run(), expected)
+    assert calls
 
 
 def test_past_the_limit_on_graphs_new_buckets_run_eagerly(graphed, tiny_moe, monkeypatch):

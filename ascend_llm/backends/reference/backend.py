@@ -38,6 +38,12 @@ def forward_permutation(expert_ids: Tensor, own: range | None = None) -> tuple[T
     return order, row_index if elsewhere is None else row_index.masked_fill(elsewhere, -1)
 
 
+def has_grouped_kernel(device: torch.device) -> bool:
+    """Elsewhere torch's grouped product is a loop that reads its offsets on the host."""
+    is_new_enough = hasattr(torch, "_grouped_mm") and torch.__version__ >= "2.9"
+    return device.type == "cuda" and is_new_enough and torch.cuda.get_device_capability(device)[0] in (9, 10)
+
+
 class ReferenceBackend(Backend):
     name = "reference"
     page_size = 16
@@ -46,10 +52,13 @@ class ReferenceBackend(Backend):
         self.dtype = self.activation_dtype = dtype
         self.device = torch.device(device)
         self._has_experts = True
+        self._groups_on_device = False  # whether the experts' product can run without reading counts back
         self._graph_pool: Any = None
 
     def fit(self, shapes: OperatorShapes, check: SelfCheck = "replace") -> None:
         self._has_experts = shapes.experts > 0
+        aligned = shapes.hidden_size % 8 == shapes.expert_size % 8 == 0
+        self._groups_on_device = aligned and self.dtype == torch.bfloat16 and has_grouped_kernel(self.device)
 
     def activate(self) -> None:
         if self.device.type == "cuda":
@@ -185,6 +194,8 @@ class ReferenceBackend(Backend):
         return x.index_select(0, order // expert_ids.shape[1]), row_index, counts
 
     def grouped_matmul(self, x: Tensor, experts: Tensor, counts: Tensor) -> Tensor:
+        if self._groups_on_device:
+            return torch._grouped_mm(x, experts, offs=counts.cumsum(0, dtype=torch.int32))
         out = x.new_zeros(len(x), experts.shape[2])
         row = 0
         for expert, count in enumerate(counts.tolist()):
@@ -212,7 +223,7 @@ class ReferenceBackend(Backend):
         return sampler.sample(logits, batch)
 
     def can_capture(self) -> bool:
-        return self.device.type == "cuda" and not self._has_experts  # grouped_matmul reads counts on the host
+        return self.device.type == "cuda" and (self._groups_on_device or not self._has_experts)
 
     def capture(self, forward: Callable[[], Tensor]) -> tuple[Graph, Tensor]:
         self._graph_pool = self._graph_pool or torch.cuda.graph_pool_handle()
