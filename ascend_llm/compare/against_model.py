@@ -85,4 +85,4 @@ class _Bench:
         )
         if not isinstance(runner, TeamRunner):
             return seen, None
-        return seen, Suspects(runner.split, rank_taps, runner.stored, runner.workload, entering, seen)
+        return seen, Suspects(runner.split, rank_taps, runner.stored, reference, entering, seen)

@@ -41,7 +41,12 @@ def compare_traces(
                 growth = _growth(part.entry, own, wanted, rounding, rerouted, workload.visible)
                 rounding = {stage: errors * growth for stage, errors in rounding.items()}
             seen = Observed(part, wanted, Run(own, rounding))
-            judge.add(seen, functools.partial(ranks_in_trace, split, seen) if tested.ranks > 1 else None)
+            judge.add(
+                seen,
+                functools.partial(ranks_in_trace, split, tested, reference, seen)
+                if tested.ranks > 1
+                else None,
+            )
         if EXPERT_IDS in own:
             rerouted |= routing.differs(own[EXPERT_IDS], wanted[EXPERT_IDS])
     if rerouted.any():

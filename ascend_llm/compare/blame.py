@@ -9,20 +9,24 @@ from torch import Tensor
 from ascend_llm.backends.group import Group
 from ascend_llm.backends.interface import Backend
 from ascend_llm.compare import routing
+from ascend_llm.compare.columns import checksums
 from ascend_llm.compare.judge import Observed
 from ascend_llm.compare.metrics import TINY, norm
+from ascend_llm.compare.references import Reference
 from ascend_llm.compare.results import TapResult
 from ascend_llm.compare.rounding import in_order_of, tolerance_used
 from ascend_llm.compare.runner import Runner
 from ascend_llm.compare.shares import Split
 from ascend_llm.compare.stages import COUNTS, EXPERT_IDS, EXPERT_ROWS, ROW_INDEX, SUMMED, Taps
+from ascend_llm.compare.trace_folder import Trace
 from ascend_llm.compare.widening import WideningBackend
-from ascend_llm.compare.workload import Workload
 from ascend_llm.models.decoder import Hidden
 from ascend_llm.models.stored import StoredModel
 
 JOINED = ("embed", "logits")  # each rank computes some columns, and gets them all
 HONEST_SHARE = 0.5  # of a tolerance: rounding stays below it
+# Relative changes of a checksum: at most this from storing the weights in 16 bits, and from summing them.
+CHECKSUM_ROUNDING, CHECKSUM_NOISE = 1e-2, 1e-5
 
 
 class _Unconnected(Group):
@@ -38,11 +42,11 @@ class Suspects:
         split: Split,
         taps: list[Taps],
         stored: StoredModel,
-        workload: Workload,
+        reference: Reference,
         entering: Hidden | None,
         seen: Observed,
     ) -> None:
-        self._split, self._stored, self._workload = split, stored, workload
+        self._split, self._stored, self._reference = split, stored, reference
         self._taps = [in_order_of(own, seen.reference) for own in taps]
         self._entering, self._seen = entering, seen
 
@@ -64,8 +68,10 @@ class Suspects:
             terms = [
                 used(own[term] - right[term]) for own, right in zip(self._taps, self._exact, strict=True)
             ]
-            if max(terms) > HONEST_SHARE or term == stage:
-                return _outstanding(terms, HONEST_SHARE)
+            if blamed := _outstanding(terms, HONEST_SHARE) or self._with_other_weights(stage):
+                return blamed
+            if term == stage:
+                return []
         errors = [
             own.float() - split.share(rank, stage, known[stage], ids)
             for rank, own in zip(ranks, got, strict=True)
@@ -76,23 +82,31 @@ class Suspects:
             return _by_columns(split, errors[0], used) if stage in JOINED else []
         return blamed
 
+    def _with_other_weights(self, stage: str) -> list[int]:
+        if not (read := self._reference.read_columns):
+            return []
+        part = self._seen.part
+        return _by_checksums(self._split, stage, checksums(self._stored, part, self._seen.known), read(part))
+
     @functools.cached_property
     def _exact(self) -> list[Taps]:
         """What each rank should have had before the sums, in float32."""
         taps = []
         for rank in self._split.ranks:
             stored, group = StoredModel(self._stored.source, rank), _Unconnected(rank.index, rank.world_size)
-            runner = Runner(stored, WideningBackend(torch.float32), self._workload, group)
+            runner = Runner(stored, WideningBackend(torch.float32), self._reference.workload, group)
             runner.load(self._seen.part)
             taps.append(runner.run(self._entering, self._split.feed(rank, self._seen.reference)))
         return taps
 
 
-def ranks_in_trace(split: Split, seen: Observed, fault: TapResult) -> list[int]:
+def ranks_in_trace(
+    split: Split, tested: Trace, reference: Trace, seen: Observed, fault: TapResult
+) -> list[int]:
     """A trace holds only the joined taps, which show the rank where its work has its own place in them."""
     stage, own, ids = fault.stage, seen.judged.taps, seen.reference.get(EXPERT_IDS)
     if not split.divides(stage) and stage not in JOINED:
-        return []
+        return _by_checksums(split, stage, tested.read_columns(seen.part), reference.read_columns(seen.part))
     error, used = own[stage].float() - seen.reference[stage].float(), _meter(seen, stage)
     if stage in JOINED:
         return _by_columns(split, error, used)
@@ -116,6 +130,17 @@ def _meter(seen: Observed, stage: str) -> Callable[[Tensor], float]:
 
 def _by_columns(split: Split, error: Tensor, used: Callable[[Tensor], float]) -> list[int]:
     return _outstanding([used(error[:, rank.share(error.shape[1])]) for rank in split.ranks])
+
+
+def _by_checksums(split: Split, stage: str, own: Taps, other: Taps) -> list[int]:
+    if stage not in own or stage not in other or own[stage].shape != other[stage].shape:
+        return []
+    change, sums = (own[stage] - other[stage]).nan_to_num(0), other[stage].nan_to_num(0)
+    shares = [rank.share(sums.shape[1]) for rank in split.ranks]
+    changes = [float(norm(change[:, at]) / (norm(sums[:, at]) + TINY)) for at in shares]
+    return _outstanding(
+        [change / CHECKSUM_ROUNDING for change in changes], CHECKSUM_NOISE / CHECKSUM_ROUNDING
+    )
 
 
 def _outstanding(used: list[float], least: float = 0.0) -> list[int]:

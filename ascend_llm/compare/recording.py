@@ -6,6 +6,7 @@ from pathlib import Path
 import torch
 
 from ascend_llm.compare import raw_folder, trace_folder
+from ascend_llm.compare.columns import checksums
 from ascend_llm.compare.parallel import open_runner
 from ascend_llm.compare.progress import with_progress
 from ascend_llm.compare.references import input_of
@@ -33,7 +34,10 @@ def record_trace(subject: Subject, workload: Workload, folder: Path) -> None:
         for part in with_progress(subject.parts, "Tracing"):
             runner.load(part)
             yardstick.load(part)
-            trace_folder.write_part(folder, part, tested.advance(), yardstick.accumulated({}))
+            taps = tested.advance()
+            trace_folder.write_part(
+                folder, part, taps, yardstick.accumulated({}), checksums(stored, part, taps)
+            )
         trace_folder.write_manifest(folder, subject, runner.describe(), workload, notes)
     for note in notes:
         logger.warning(note)

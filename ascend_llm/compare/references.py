@@ -30,6 +30,7 @@ class Reference:
     read: Callable[[Part], Taps]  # called once for each part, in order
     notes: list[str] = field(default_factory=list)
     ranks: int = 1
+    read_columns: Callable[[Part], Taps] | None = None  # if it may have other weights than the model
 
     @property
     def given(self) -> str | None:

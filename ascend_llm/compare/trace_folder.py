@@ -27,6 +27,7 @@ from ascend_llm.files import write_whole
 MANIFEST = "manifest.json"
 FORMAT, VERSION = "ascend-llm-trace", 1
 ROUNDING = "rounding."  # before a tap's name: the relative error of each of its rows, from rounding alone
+COLUMNS = "columns."  # before a summed tap's name: checksums of its weights
 AGAIN = "Copy or record the trace again."
 
 
@@ -35,9 +36,10 @@ def is_trace(folder: Path) -> bool:
     return os.path.lexists(folder / MANIFEST) and not os.path.lexists(folder / "config.json")
 
 
-def write_part(folder: Path, part: Part, taps: Taps, rounding: Taps) -> None:
+def write_part(folder: Path, part: Part, taps: Taps, rounding: Taps, columns: Taps) -> None:
     tensors = {part.prefix + stage: tap.contiguous() for stage, tap in taps.items()}
     tensors |= {ROUNDING + part.prefix + stage: errors.float() for stage, errors in rounding.items()}
+    tensors |= {COLUMNS + part.prefix + stage: sums for stage, sums in columns.items()}
     write_whole(folder / f"{part.name}.safetensors", save(tensors))
 
 
@@ -149,6 +151,12 @@ class Trace:
             raise InvalidInputError(f"{self._path(part)} has rounding errors that cannot be true. {AGAIN}")
         return rounding
 
+    def read_columns(self, part: Part) -> Taps:
+        prefix = COLUMNS + part.prefix
+        with self._open(part) as file:
+            names = [name for name in file.keys() if name.startswith(prefix)]  # noqa: SIM118
+            return {name.removeprefix(prefix): file.get_tensor(name) for name in names}
+
     def as_reference(self, layer: int | None) -> Reference:
         parts = self.parts(layer)
         self.check_files(parts)
@@ -159,7 +167,16 @@ class Trace:
                 routing.check_valid(taps[EXPERT_IDS], self.sizes.num_experts, self._path(part))
             return taps
 
-        return Reference("trace", self.description, self.dtype, self.workload, parts, read, ranks=self.ranks)
+        return Reference(
+            "trace",
+            self.description,
+            self.dtype,
+            self.workload,
+            parts,
+            read,
+            ranks=self.ranks,
+            read_columns=self.read_columns,
+        )
 
     def _shapes(self, part: Part, sizes: Sizes) -> dict[str, tuple[int, ...]]:
         return sizes.shapes(part, len(self.workload), len(self.workload.steps))

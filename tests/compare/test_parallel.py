@@ -42,12 +42,12 @@ def blamed(report):
     return {name: tap["ranks"] for name, tap in taps_of(report).items() if tap["verdict"] == "fault"}
 
 
-def with_scaled_rows(model, tmp_path, rows_of):
+def with_scaled_slices(model, tmp_path, slices):
     changed = copy(model, tmp_path)
-    for name, rows in rows_of.items():
+    for name, at in slices.items():
 
-        def scale(weight, rows=rows):
-            weight[rows] *= 1.2
+        def scale(weight, at=at):
+            weight[at] *= 1.2
             return weight
 
         edit_tensor(changed / "model.safetensors", f"{name}.weight", scale)
@@ -80,23 +80,27 @@ def test_a_wrong_dispatch_and_an_operator_that_raises_name_their_rank(mixed, pla
 
 
 def test_altered_slices_name_their_ranks(mixed, intact, tmp_path):
-    rows_of = {
+    slices = {
         "model.layers.0.self_attn.k_proj": slice(64, 128),
         "model.layers.0.mlp.up_proj": slice(0, 40),
         "model.layers.1.mlp.experts.2.gate_proj": slice(23, 47),
+        "model.layers.1.self_attn.o_proj": (slice(None), slice(128, 256)),
+        "model.layers.1.mlp.experts.3.down_proj": (slice(None), slice(0, 23)),
         "lm_head": slice(0, 100),
     }
-    report = compare(with_scaled_rows(mixed, tmp_path, rows_of), reference=intact, **TWO_RANKS)
+    report = compare(with_scaled_slices(mixed, tmp_path, slices), reference=intact, **TWO_RANKS)
     assert blamed(report) == {
         "layers.0.attn.k": [1],
         "layers.0.mlp.gate_up": [0],
         "layers.1.moe.gate_up": [1],
+        "layers.1.attn.out": [1],
+        "layers.1.moe.down": [0],
         "logits": [0],
     }
 
 
 def test_a_parallel_trace_shows_the_rank_of_an_altered_expert(mixed, intact, tmp_path):
-    changed = with_scaled_rows(mixed, tmp_path, {"model.layers.1.mlp.experts.4.down_proj": slice(None)})
+    changed = with_scaled_slices(mixed, tmp_path, {"model.layers.1.mlp.experts.4.down_proj": slice(None)})
     recorded = trace(changed, tmp_path / "trace", enable_expert_parallel=True, **TWO_RANKS)
     assert blamed(compare(recorded, reference=intact)) == {"layers.1.moe.down": [1]}
     compare(changed, reference=recorded, dtype="bfloat16").assert_passed()
