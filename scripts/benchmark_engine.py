@@ -3,13 +3,16 @@
 import argparse
 import resource
 import statistics
-from pathlib import Path
 
 import psutil
 from measuring import GRANITE, SMOLLM, machine, random_prompt, seconds
 
 from ascend_llm import LLM, SamplingParams
+from ascend_llm.backends.host import host_memory
 from ascend_llm.checkpoint.source import ModelSource
+from ascend_llm.engine.plan import Hardware, PlanSettings, plan_split
+from ascend_llm.models.layout import Rank
+from ascend_llm.models.stored import StoredModel
 
 MIB = 1 << 20
 
@@ -20,13 +23,19 @@ def peak() -> int:
 
 def memory(model: str) -> None:
     imports = psutil.Process().memory_info().rss
-    with LLM(model) as llm:
+    with LLM(model, backend="cpu") as llm:
         llm.generate(random_prompt(512, 0), SamplingParams(temperature=0, max_tokens=64, ignore_eos=True))
         pages = (512 + 64) * llm._engine.executor.traits.kv_bytes_per_token
-    weights = sum(file.stat().st_size for file in Path(ModelSource.find(model).folder).glob("*.safetensors"))
+    source = ModelSource.find(model)
+    weights = sum(file.stat().st_size for file in source.folder.glob("*.safetensors"))
     print(
         f"peak {peak() / MIB:.0f} MiB = imports {imports / MIB:.0f} + KV pages {pages / MIB:.0f} + "
         f"{(peak() - imports - pages) / weights:.3f} x weights {weights / MIB:.0f}"
+    )
+    used, host = peak() - imports, Hardware(on_host=True, memory_bytes=host_memory()[0])
+    planned = plan_split(StoredModel(source), Rank(), host, PlanSettings(max_model_len=512 + 64)).total_bytes
+    print(
+        f"peak less imports {used / MIB:.0f} MiB; plan says {planned / MIB:.0f} ({planned / used - 1:+.1%})"
     )
 
 

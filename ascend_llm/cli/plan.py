@@ -66,7 +66,7 @@ def plan(
         context = settings.engine_config().context_length(stored.config)
         hardware, bandwidth_source = _hardware(device, memory_gib, bandwidth_gb_s)
         splits = [plan_split(stored, rank, hardware, settings) for rank in ranks]
-    report = {
+    report: dict[str, Any] = {
         "format_version": FORMAT_VERSION,
         "model": model,
         "parameters": stored.parameter_count(),

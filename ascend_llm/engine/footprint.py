@@ -11,6 +11,7 @@ from ascend_llm.models.stored import StoredModel
 GIB = 1 << 30
 USUAL_SHARE, CROWDED_SHARE = 0.9, 0.98
 COLLECTIVE_BUFFERS = 400 << 20  # HCCL's default of 200 MB, to send and again to receive
+TOKENIZER_BYTES = 900  # for each token of the vocabulary, as measured with granite's
 SORTING_COPIES = 8  # float32 copies of a row of logits while top-p sorts it
 
 
@@ -44,7 +45,9 @@ class Footprint:
         sampled = min(step_tokens, ROWS_AT_ONCE)
         logit_rows = sampled if on_host else COPIES_OF_LOGITS * step_tokens + SORTING_COPIES * sampled
         workspace = step_tokens * row + ends * logit_rows * model.vocab_size * 4
-        if not on_host:  # graphs keep a pool of their own
+        if on_host:
+            workspace += ends * model.vocab_size * TOKENIZER_BYTES
+        else:  # graphs keep a pool of their own
             workspace = 2 * workspace + (stored.rank.world_size > 1) * COLLECTIVE_BUFFERS
         return cls(
             weights=stored.own_parameters(layers, ends=ends) * itemsize,
