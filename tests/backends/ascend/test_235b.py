@@ -13,10 +13,10 @@ from ascend_llm.backends.ascend import forms
 from ascend_llm.backends.group import Group
 from ascend_llm.backends.sampling import SamplingBatch
 from ascend_llm.checkpoint.source import ModelSource
-from ascend_llm.engine.footprint import Footprint
+from ascend_llm.engine.footprint import COLLECTIVE_BUFFERS, Footprint
 from ascend_llm.engine.plan import NPU_PAGE_SIZE
 from ascend_llm.engine.steps import Segment, build_step
-from ascend_llm.engine.workspace import COSTLIEST_DRAW
+from ascend_llm.engine.workspace import COSTLIEST_DRAW, workspace_bytes
 from ascend_llm.models.decoder import Decoder
 from ascend_llm.models.layout import Rank
 from ascend_llm.models.stored import StoredModel
@@ -151,6 +151,15 @@ def test_the_replacement_forms_and_the_sampler_pass_too(tmp_path, rank):
     with npu_sim.record() as seen:
         drawn = model.backend.sample(logits, SamplingBatch(np.array([COSTLIEST_DRAW] * 31, np.float32)))
     assert len(drawn.tokens) == 31 and not seen.cpu_fallbacks
+
+
+@pytest.mark.parametrize("rank", RANKS[:2], ids=name_of)
+def test_the_planned_workspace_covers_the_trial_that_sizes_the_cache(tmp_path, rank):
+    """The trial sees torch's tensors. CANN's own workspace is not simulated."""
+    model = OneRank(tmp_path, rank, num_hidden_layers=1)
+    planned = Footprint.of(model.stored, 2, 512, on_host=False).workspace - COLLECTIVE_BUFFERS
+    with_graphs = 2 * workspace_bytes(model.decoder, model.backend, 512)
+    assert 0.7 * planned <= with_graphs <= planned
 
 
 @pytest.mark.parametrize(
