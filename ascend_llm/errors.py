@@ -5,6 +5,8 @@ import os
 from collections.abc import Collection
 from numbers import Integral, Real
 
+CLOSED = "This LLM is closed. Create a new one."
+
 
 class InvalidInputError(ValueError):
     """An argument, prompt or file cannot be used. The message names the cause and the fix."""
@@ -31,8 +33,10 @@ def check_integer(name: str, value: object, low: float = -math.inf, high: float 
 def check_number(
     name: str, value: object, low: float, high: float = math.inf, *, above_low: bool = False
 ) -> float:
-    is_number = isinstance(value, Real) and not isinstance(value, bool)
-    number = float(value) if is_number and abs(value) < 1e308 else math.nan  # type: ignore[arg-type]
+    try:
+        number = float(value) if isinstance(value, Real) and not isinstance(value, bool) else math.nan
+    except OverflowError:
+        number = math.nan
     if not math.isfinite(number) or not low <= number <= high or (above_low and number == low):
         limits = _describe_range(low, high, above_low)
         raise InvalidInputError(f"{name} must be a finite number{limits}, got {value!r}.")

@@ -30,7 +30,7 @@ from ascend_llm.engine.parallel import torchrun
 from ascend_llm.engine.parallel.executor import ParallelExecutor
 from ascend_llm.engine.params import SamplingParams
 from ascend_llm.engine.request import Completion, request_output
-from ascend_llm.errors import GenerationError, InvalidInputError, check_choice, check_integer
+from ascend_llm.errors import CLOSED, GenerationError, InvalidInputError, check_choice, check_integer
 from ascend_llm.lookahead.config import LookaheadSetting
 from ascend_llm.models.layout import Rank
 from ascend_llm.models.stored import StoredModel
@@ -53,9 +53,9 @@ class LLM:
         max_model_len: Prompt and output together. By default the model's limit, or what the KV cache holds.
         max_num_seqs: Completions that run at once. Others wait.
         max_num_batched_tokens: Tokens in one step. Longer prompts are read in chunks.
-        gpu_memory_utilization: The share of a device's memory to use: 0.9, or 0.98 if the weights take over
-            four fifths. On the CPU, the share of the free memory that the KV cache may grow to.
-            `kv_cache_memory_bytes` sets the size of each rank's cache instead.
+        gpu_memory_utilization: This LLM's share of a device's memory. By default it fills the device to 0.9,
+            or to 0.98 for very large weights. On the CPU, the share of the free memory that the KV cache
+            may grow to. `kv_cache_memory_bytes` sets the size of each rank's cache instead.
         threads: For all ranks on a host together. By default, as many as the CPU quota allows.
         skip_tokenizer_init: Work with token ids only.
         lookahead: "auto" drafts tokens only where that pays, and None never. A `LookaheadConfig` runs as
@@ -125,8 +125,8 @@ class LLM:
             manual_finalize=bool(manual_finalize),
             enforce_eager=bool(enforce_eager),
             gpu_memory_utilization=gpu_memory_utilization,
-            step_tokens=max_num_batched_tokens,
-            least_cache_tokens=0 if kv_cache_memory_bytes else max_model_len or 1,
+            step_tokens=config.max_num_batched_tokens,
+            least_cache_tokens=0 if kv_cache_memory_bytes else config.max_model_len or 1,
         )
         settings.places(1)  # a missing device is refused before any download
 
@@ -153,7 +153,7 @@ class LLM:
             executor.close()
             raise
         self._forward: ForwardRunner | None = ForwardRunner(
-            executor, self.max_model_len, max_num_batched_tokens
+            executor, self.max_model_len, config.max_num_batched_tokens
         )
 
     @property
@@ -355,7 +355,7 @@ class LLM:
 
     def _open_engine(self) -> Engine:
         if self._engine is None:
-            raise InvalidInputError("This LLM is closed. Create a new one.")
+            raise InvalidInputError(CLOSED)
         return self._engine
 
 

@@ -28,13 +28,12 @@ class EngineConfig:
 
     def __post_init__(self) -> None:
         check_setting(self.lookahead)
-        check_integer("max_num_seqs", self.max_num_seqs, 1)
-        check_integer("max_num_batched_tokens", self.max_num_batched_tokens, 1)
+        optional = {"max_model_len": 2, "kv_cache_memory_bytes": 1, "seed": -math.inf}
+        for name, low in {"max_num_seqs": 1, "max_num_batched_tokens": 1, **optional}.items():
+            if name not in optional or getattr(self, name) is not None:
+                object.__setattr__(self, name, check_integer(name, getattr(self, name), low))  # not numpy's
         if isinstance(self.lookahead, LookaheadConfig):
             self._check_step_holds(self.lookahead)
-        for name, low in (("max_model_len", 2), ("kv_cache_memory_bytes", 1), ("seed", -math.inf)):
-            if getattr(self, name) is not None:
-                check_integer(name, getattr(self, name), low)
 
     def context_length(self, model: ModelConfig) -> int:
         if (self.max_model_len or 0) > model.max_positions:

@@ -25,6 +25,7 @@ from ascend_llm.engine.scheduler import Scheduler
 from ascend_llm.engine.steps import Segment, slots_of
 from ascend_llm.engine.text import OutputText
 from ascend_llm.errors import InvalidInputError
+from ascend_llm.interrupts import DeferredInterrupts
 from ascend_llm.lookahead.budget import Budget
 from ascend_llm.lookahead.tree import ROOT, DraftTree
 
@@ -63,7 +64,8 @@ class Engine:
         self.scheduler = Scheduler(self.pages, config)
         executor.open_cache(ENGINE, pages, traits.replays)
         self._seeds = random.Random(config.seed)
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()  # only its owner can release it
+        self._owner: int | None = None
         self._half_updated: Completion | None = None
         self._warm_up()
         self.budget: Budget | None = None
@@ -96,44 +98,64 @@ class Engine:
         """Never blocks: the garbage collector may call it for an abandoned stream, even during a step."""
         for completion in completions:
             completion.finish_reason = completion.finish_reason or "abort"
-        if self._lock.acquire(blocking=False):
-            try:
+        with self._turn(seconds=0) as granted:
+            if granted:
                 self.scheduler.drop_finished()
-            finally:
-                self._lock.release()
 
-    @contextlib.contextmanager
-    def exclusive(self) -> Iterator[None]:
+    def exclusive(self) -> contextlib.AbstractContextManager[bool]:
         """For other users of the executor: no step runs meanwhile."""
-        with self._lock:
-            yield
+        return self._turn(seconds=-1)
 
     def advance(self) -> None:
         """Runs one step, or waits a moment for the thread that is running one."""
-        if not self._lock.acquire(timeout=0.005):
+        with self._turn(seconds=0.005) as granted:
+            try:
+                if granted:
+                    self._step()
+            except BaseException:
+                with DeferredInterrupts():
+                    if self._half_updated:
+                        self._half_updated.fail("The step failed while it added this request's tokens.")
+                        self._half_updated = None
+                    self.scheduler.restart()
+                raise
+
+    @contextlib.contextmanager
+    def _turn(self, seconds: float) -> Iterator[bool]:
+        """Yields whether this thread may change the engine. It may not in the middle of its own turn."""
+        if self._owner == threading.get_ident():
+            yield False
             return
         try:
-            self._step()
-        except BaseException:
-            if self._half_updated:
-                self._half_updated.fail("The step was interrupted while it added this request's tokens.")
-                self._half_updated = None
-            self.scheduler.restart()
-            raise
+            granted = self._lock.acquire(timeout=seconds)  # Ctrl-C may land before `granted` is set
+            if granted:
+                self._owner = threading.get_ident()
+            yield granted
         finally:
-            self._lock.release()
+            if self._owner == threading.get_ident():
+                self._owner = None
+            try:  # noqa: SIM105  fewer places for an interrupt to land
+                self._lock.release()
+            except RuntimeError:
+                pass
 
     def _step(self) -> None:
         self.scheduler.drop_finished()
         chosen = self.scheduler.schedule()
         if not chosen:
             return
+        if self.pages.suspect:  # some attention multiplies what it must not see by zero, which NaN survives
+            self.executor.clear_pages(ENGINE, sorted(self.pages.suspect))
+            self.pages.suspect.clear()
         trees = plan_drafts(chosen, self.pages, self.budget)
         works = sorted((Work(c, count, trees.get(c)) for c, count in chosen), key=attrgetter("branches"))
         rows = SamplingRows(self.model.vocab_size)
         segments = [self._segment(work, rows) for work in works]
         sampled = self.executor.sample(ENGINE, segments, rows.batch())
+        with DeferredInterrupts():  # these requests may be other callers'
+            self._accept_all(works, segments, sampled)
 
+    def _accept_all(self, works: list[Work], segments: list[Segment], sampled: Sampled) -> None:
         first_row, moves = 0, list[tuple[int, int]]()
         for (completion, count, tree), segment in zip(works, segments, strict=True):
             own_rows = range(first_row, first_row + segment.logit_count)
@@ -168,11 +190,11 @@ class Engine:
     def _accept(self, completion: Completion, count: int, sampled: Sampled, rows: range) -> None:
         completion.cached += count
         for position, row in enumerate(rows, completion.cached - len(rows)):
-            if completion.finish_reason:
-                return
             if sampled.tokens[row] == NOT_FINITE:
                 self._fail_not_finite(completion, position)
-            elif position + 1 < len(completion.tokens):
+            if completion.finish_reason:
+                return
+            if position + 1 < len(completion.tokens):
                 assert completion.prompt_logprobs is not None
                 given, top = completion.tokens[position + 1], completion.params.prompt_logprobs or 0
                 completion.prompt_logprobs.append(self._logprobs(sampled, row, given, top))
@@ -184,12 +206,12 @@ class Engine:
     ) -> list[tuple[int, int]]:
         """Returns the slots to copy, from and to, so that the accepted nodes follow the root."""
         drafter, predicted = completion.drafter, sampled.tokens[rows.start : rows.stop]
-        if completion.finish_reason or drafter is None:
-            return []
         if NOT_FINITE in predicted:
             # A wrong guess may be the cause, and must not end the request: it starts over without drafts.
             completion.drafter = None
             self._discard_cache(completion)
+            return []
+        if completion.finish_reason or drafter is None:
             return []
         accepted = tree.verify(predicted, completion.request.end_tokens, drafter.max_moves)
         drafter.learn(tree, accepted, sampled.argmax[rows.start : rows.stop])
@@ -241,20 +263,22 @@ class Engine:
         )
         logger.error("A request ended early. %s", message)
         self._discard_cache(completion)
-        completion.fail(message)
+        if not completion.finish_reason:
+            completion.fail(message)
 
     def _discard_cache(self, completion: Completion) -> None:
         completion.cached = 0
-        if unshared := self.pages.discard(completion.pages):
-            self.executor.clear_pages(ENGINE, unshared)
+        self.pages.discard(completion.pages)
 
     def _check(self, token_ids: list[int], params: SamplingParams) -> None:
         if not token_ids:
             raise InvalidInputError("The prompt is empty. Give it at least one token.")
         if len(token_ids) >= self.max_model_len:
+            limit = self.model.max_positions
+            advice = f", or raise max_model_len (up to {limit})" if limit > self.max_model_len else ""
             raise InvalidInputError(
                 f"The prompt has {len(token_ids)} tokens, which leaves no room for output in a context of "
-                f"{self.max_model_len}. Shorten it, or raise max_model_len (to {self.model.max_positions})."
+                f"{self.max_model_len}. Shorten it{advice}."
             )
         for name, tokens in (("The prompt", token_ids), ("stop_token_ids", params.stop_token_ids or [0])):
             for token in (min(tokens), max(tokens)):

@@ -1,9 +1,11 @@
 """All that the engine asks of a loaded model. `LocalExecutor` does it in this process."""
 
+import gc
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
+import torch
 from torch import Tensor
 
 from ascend_llm.backends.interface import Backend
@@ -13,6 +15,7 @@ from ascend_llm.engine.graphs import GraphRunner
 from ascend_llm.engine.runners import EagerRunner, RecordingRunner
 from ascend_llm.engine.steps import Segment
 from ascend_llm.engine.workspace import workspace_bytes
+from ascend_llm.errors import CLOSED, InvalidInputError
 from ascend_llm.models.config import ModelConfig
 from ascend_llm.models.decoder import Decoder
 
@@ -70,12 +73,12 @@ class Executor(Protocol):
 
 class LocalExecutor:
     def __init__(
-        self, decoder: Decoder, shares: Mapping[Backend, float], *, replays: bool, ranks_on_host: int = 1
+        self, decoder: Decoder, reserves: Mapping[Backend, float], *, replays: bool, ranks_on_host: int = 1
     ) -> None:
-        """shares: of each device's memory, the part to use."""
+        """reserves: what to leave free, as a share of the host's free memory or as a device's bytes."""
         self.decoder, self.backend, self.model = decoder, decoder.backend, decoder.config
         self.runners: dict[str, EagerRunner] = {}
-        self._shares, self._ranks_on_host = shares, ranks_on_host
+        self._reserves, self._ranks_on_host = reserves, ranks_on_host
         self._is_mapped = len(decoder.backends) > 1
         description = self.backend.describe()
         if self._is_mapped:
@@ -122,9 +125,18 @@ class LocalExecutor:
         self._runner(cache).clear_pages(pages)
 
     def close(self) -> None:
-        """Its memory goes with the last reference, which may be that of a step in another thread."""
+        backends = self.decoder.backends
+        self.runners.clear()
+        del self.decoder
+        if devices := [backend for backend in backends if backend.device.type != "cpu"]:
+            gc.collect()
+        for backend in devices:
+            backend.activate()
+            torch.get_device_module(backend.device).empty_cache()  # or other processes could not have it
 
     def _runner(self, cache: str) -> EagerRunner:
+        if cache not in self.runners:  # another thread has closed it
+            raise InvalidInputError(CLOSED)
         self.backend.activate()
         return self.runners[cache]
 
@@ -133,12 +145,11 @@ class LocalExecutor:
         return max(0, size) // (sharers * self.decoder.kv_bytes_per_token(backend))
 
     def _spare_bytes(self, backend: Backend, step_tokens: int) -> int:
-        share = self._shares[backend]
+        reserve = self._reserves[backend]
         if backend.device.type == "cpu":
-            return int(backend.memory()[0] * share)  # other programs share the host
+            return int(backend.memory()[0] * (1 - reserve))  # other programs share the host
         reserved = workspace_bytes(self.decoder, backend, step_tokens)
         if self.traits.pads:  # graphs keep a pool of their own
             padding = GraphRunner.spare_pages(backend.page_size) * backend.page_size
             reserved = 2 * reserved + padding * self.traits.kv_bytes_per_token
-        free, total = backend.memory()
-        return free - int(total * (1 - share)) - reserved
+        return backend.memory()[0] - int(reserve) - reserved

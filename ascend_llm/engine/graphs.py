@@ -83,7 +83,7 @@ class GraphRunner(EagerRunner):
         logit_rows = rows + [0] * (bucket.sequences * bucket.queries - len(rows))
         try:
             if bucket in self._graphs:
-                buffers, graph = self._graphs[bucket]
+                buffers, graph = self._graphs[bucket] = self._graphs.pop(bucket)
                 return graph.replay(buffers.fill(padded, logit_rows))[: len(rows)]
             return self._first_run(bucket, padded, logit_rows)[: len(rows)]
         except DeviceError as hang:
@@ -141,8 +141,8 @@ class GraphRunner(EagerRunner):
     def _first_run(self, bucket: Bucket, padded: list[Segment], logit_rows: list[int]) -> Tensor:
         shape = StepShape.of(padded, self.backend.page_size)._replace(pages=bucket.pages)
         buffers = StepBuffers(shape, self.backend.page_size, self.backend.device)
-        if len(self._graphs) >= MAX_GRAPHS:  # still padded, so that rounding does not depend on earlier calls
-            return self.decoder.forward(buffers.fill(padded, logit_rows), self.caches)
+        if len(self._graphs) >= MAX_GRAPHS:
+            del self._graphs[next(iter(self._graphs))]  # the least recently used
 
         # Capturing padding alone gives the first replay other lengths, so its check covers their update.
         blank_step = buffers.fill(self._pad([], bucket))

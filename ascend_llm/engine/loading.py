@@ -37,9 +37,10 @@ class LoadSettings:
         check_choice("self_check", self.self_check, SELF_CHECKS)
         select.parse_dtype(self.dtype)
         if self.threads is not None:
-            check_integer("threads", self.threads, 1, 1024)
+            object.__setattr__(self, "threads", check_integer("threads", self.threads, 1, 1024))
         if self.gpu_memory_utilization is not None:
-            check_number("gpu_memory_utilization", self.gpu_memory_utilization, 0, 1, above_low=True)
+            share = check_number("gpu_memory_utilization", self.gpu_memory_utilization, 0, 1, above_low=True)
+            object.__setattr__(self, "gpu_memory_utilization", share)
         if self.device_map is not None:
             check_device_map(self.device_map)
             if self.device is not None:
@@ -51,6 +52,10 @@ class LoadSettings:
             return [select.resolve(self.backend, self.device)] * layers
         backend = "reference" if self.backend == "reference" else "auto"
         found = {name: select.resolve(backend, name) for name, share in self.device_map.items() if share}
+        if self.backend not in ("auto", *(name for name, _ in found.values())):
+            raise InvalidInputError(
+                f'No device in device_map has the {self.backend} backend. Use backend="auto".'
+            )
         return [found[name] for name in assign_layers(self.device_map, layers)]
 
 
@@ -76,15 +81,15 @@ def load(
         for place in distinct
     }
     main, layer_backends = backends[distinct[0]], [backends[place] for place in places]
-    shares = {}
+    reserves = {}
     for backend in backends.values():
         layers = [index for index, own in enumerate(layer_backends) if own is backend]
-        shares[backend] = _check_memory(stored, settings, backend, layers, backend is main, ranks_on_host)
+        reserves[backend] = _check_memory(stored, settings, backend, layers, backend is main, ranks_on_host)
     stored.check()
     for backend in backends.values():
         backend.fit(stored.operator_shapes(), settings.self_check)
     decoder = Decoder(stored, main, on_layer, group, layer_backends)
-    return LocalExecutor(decoder, shares, replays=not settings.enforce_eager, ranks_on_host=ranks_on_host)
+    return LocalExecutor(decoder, reserves, replays=not settings.enforce_eager, ranks_on_host=ranks_on_host)
 
 
 def _check_memory(
@@ -95,7 +100,7 @@ def _check_memory(
     ends: bool,
     ranks_on_host: int,
 ) -> float:
-    """Returns the share of the device's memory to use."""
+    """Returns what to leave free: a share of the host's free memory, or a device's bytes."""
     on_host, utilization = backend.device.type == "cpu", settings.gpu_memory_utilization
     footprint = Footprint.of(
         stored, backend.dtype.itemsize, settings.step_tokens, on_host=on_host, layers=layers, ends=ends
@@ -104,8 +109,12 @@ def _check_memory(
     place = str(backend.device)
     if on_host and ranks_on_host > 1:
         free, place = free // ranks_on_host, "This rank's part of the host"
-    cache_bytes = footprint.cache_bytes(
-        free, total, utilization if settings.least_cache_tokens else 1, on_host=on_host
-    )
+    if not settings.least_cache_tokens:
+        utilization = 1
+    if utilization and not on_host:  # a given share is ours alone, whatever others hold of the device
+        utilization, total = min(1, utilization * total / max(free, 1)), free
+    cache_bytes = footprint.cache_bytes(free, total, utilization, on_host=on_host)
     footprint.check(place, free, cache_bytes, settings.least_cache_tokens)
-    return (utilization or USUAL_SHARE) if on_host else footprint.share(total, utilization)
+    if on_host:
+        return 1 - (settings.gpu_memory_utilization or USUAL_SHARE)
+    return total * (1 - footprint.share(total, utilization))

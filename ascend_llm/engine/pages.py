@@ -30,13 +30,16 @@ class PagePool:
         self.count, self.page_size = count, page_size
         self._most_idle = count if most_idle is None else most_idle
         self._entries = itertools.count()
+        self.suspect: set[int] = set()  # free pages that may hold NaN, for the owner of the cache to clear
+        self._holders: Counter[int] = Counter()
         self.reset()
 
     def reset(self) -> None:
         self.free = self.count
         self._returned: list[int] = []
         self._untouched = 0
-        self._holders: Counter[int] = Counter()
+        self.suspect.update(+self._holders)
+        self._holders.clear()
         self._cached: dict[Key, tuple[int, int]] = {}  # -> (page, entry)
         self._keys: dict[int, Key] = {}
         self._idle: OrderedDict[int, None] = OrderedDict()  # least recently used first
@@ -84,13 +87,12 @@ class PagePool:
             else:
                 heapq.heappush(self._returned, page)
 
-    def discard(self, pages: PageList) -> list[int]:
-        """Releases pages whose content is suspect. Returns those that nobody holds any more."""
-        unshared = [page for page in pages if self._holders[page] == 1]
+    def discard(self, pages: PageList) -> None:
+        """Releases pages whose content is not to be trusted."""
+        self.suspect.update(page for page in pages if self._holders[page] == 1)
         for page in pages:
             self._forget(page)
         self.release(pages)
-        return unshared
 
     def _next_key(self, pages: PageList, tokens: Sequence[int]) -> Key:
         start = (len(pages.lineage) - 1) * self.page_size

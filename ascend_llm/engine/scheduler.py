@@ -96,6 +96,9 @@ class Scheduler:
             self.pages.publish(completion.pages, completion.tokens, written)
 
     def _release(self, completion: Completion) -> None:
-        self._publish(completion, completion.cached)
-        self.pages.release(completion.pages)
+        if completion.cached and completion.uncached > 1:  # no logits have shown that its keys are finite
+            self.pages.discard(completion.pages)
+        else:
+            self._publish(completion, completion.cached)
+            self.pages.release(completion.pages)
         completion.cached = 0

@@ -29,7 +29,7 @@ class Bid:
 class Budget:
     def __init__(self, costs: StepCosts, step_size: StepSize | None, max_tokens: int) -> None:
         self._costs, self._step_size, self._max_tokens = costs, step_size, max_tokens
-        self._seconds = [costs.of_size(size) for size in range(2 * max_tokens + 1)]
+        self._seconds = [costs.of_size(size) for size in range(min(2 * max_tokens, 1024) + 1)]
         self._cheapest_tokens: dict[tuple[int, int, int], float] = {}
 
     def spend(self, bids: Sequence[Bid], lengths: Sequence[int], cached: int) -> None:

@@ -1,5 +1,6 @@
 import math
 
+import numpy as np
 import pytest
 from safetensors.torch import load_file, save_file
 
@@ -36,9 +37,16 @@ def test_a_bad_prompt_is_refused_before_any_work(plain, monkeypatch, prompt, mes
 @pytest.mark.parametrize(
     ("name", "value"),
     [
-        *[("temperature", value) for value in (math.nan, math.inf, -1, "hot", True)],
+        *[("temperature", value) for value in (math.nan, math.inf, 10**400, -1, "hot", True)],
         *[("top_p", 0), ("top_p", 1.1), ("top_k", -2), ("top_k", 1.5), ("min_p", 2), ("n", 0)],
-        *[("max_tokens", 0), ("seed", "1"), ("stop", [""]), ("stop", 5), ("stop_token_ids", [-1])],
+        *[
+            ("max_tokens", 0),
+            ("seed", "1"),
+            ("stop", [""]),
+            ("stop", 5),
+            ("stop", {"a": 1}),
+            ("stop_token_ids", [-1]),
+        ],
         *[("repetition_penalty", 0), ("presence_penalty", 3), ("logprobs", -1), ("lookahead", (5, 5, 5))],
     ],
 )
@@ -65,6 +73,7 @@ def test_a_bad_parameter_is_named_also_when_set_later(plain, name, value):
         ({"gpu_memory_utilization": 1.5}, "gpu_memory_utilization"),
         ({"lookahead": True}, "lookahead must be"),
         ({"lookahead": LookaheadConfig(9, 9, 9), "max_num_batched_tokens": 100}, "144 tokens in a step"),
+        ({"backend": "ascend", "device_map": {"cpu": 1}}, "No device in device_map"),
         ({"self_check": "yes"}, "self_check must be one of"),
     ],
 )
@@ -104,6 +113,31 @@ def test_non_finite_logits_end_their_request_alone(target, poisoned):
     assert_idle(llm)
     for result in (passed, *llm.generate([good, {"prompt_token_ids": [*range(135)]}], greedy(4))):
         target.assert_logits_close(result.outputs[0].logits, reference_logits(model, result))
+
+
+def test_an_abandoned_prompt_leaves_no_nan_for_the_next_request(target, poisoned):
+    folder, model = poisoned
+    llm = target.llm(folder, max_num_batched_tokens=32, lookahead=LookaheadConfig(1, 3, 1), self_check="off")
+    stream = llm.stream({"prompt_token_ids": [POISON] * 100}, greedy(4))
+    llm._engine.advance()
+    stream.close()
+    (result,) = llm.generate({"prompt_token_ids": [4]}, greedy(4))
+    target.assert_logits_close(result.outputs[0].logits, reference_logits(model, result))
+
+
+def test_numpy_numbers_are_numbers(cpu_llm):
+    integers = {
+        "seed": 1,
+        "max_model_len": 64,
+        "threads": 1,
+        "kv_cache_memory_bytes": 1 << 20,
+        "max_num_seqs": 2,
+    }
+    options = {name: np.int64(value) for name, value in integers.items()}
+    llm = cpu_llm(
+        lookahead="auto", max_num_batched_tokens=10**9, gpu_memory_utilization=np.float32(0.5), **options
+    )
+    assert len(llm.generate("hello", greedy(np.int32(3)))[0].outputs[0].token_ids) == 3
 
 
 def test_a_non_finite_guess_does_not_end_its_request(target, poisoned, monkeypatch):

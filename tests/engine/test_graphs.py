@@ -67,11 +67,11 @@ def test_torchs_grouped_product_which_cuda_graphs_use_equals_the_loop(tiny_moe, 
     assert calls
 
 
-def test_past_the_limit_on_graphs_new_buckets_run_eagerly(graphed, tiny_moe, monkeypatch):
+def test_past_the_limit_on_graphs_the_oldest_makes_room(graphed, tiny_moe, monkeypatch):
     monkeypatch.setattr("ascend_llm.engine.graphs.MAX_GRAPHS", 2)
     llm = graphed()
     assert_right(llm.generate(PROMPTS, [greedy(2 + i) for i in range(5)]), tiny_moe[1])
-    assert len(llm._engine.executor.runners["engine"]._graphs) == 2
+    assert [bucket.sequences for bucket in llm._engine.executor.runners["engine"]._graphs] == [2, 1]
 
 
 class Wrong(Rerun):

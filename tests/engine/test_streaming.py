@@ -1,4 +1,5 @@
 import gc
+import signal
 
 import pytest
 import torch
@@ -98,3 +99,12 @@ def test_ctrl_c_ends_its_own_call_and_no_other(cpu_llm, plain, monkeypatch, oper
     assert_same_bits([list(other)[-1].result], plain.generate(random_prompt(35, seed=1), greedy(20)))
     assert_idle(llm)
     assert_same_bits(llm.generate(prompts, params), plain.generate(prompts, params))
+
+
+def test_ctrl_c_while_tokens_are_added_spares_another_callers_stream(cpu_llm, plain, monkeypatch):
+    llm = cpu_llm()
+    other, add = llm.stream(random_prompt(5), greedy(9)), OutputText.add
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(OutputText, "add", lambda *given: signal.raise_signal(signal.SIGINT) or add(*given))
+        llm.generate("hello", greedy())
+    assert_same_bits([list(other)[-1].result], plain.generate(random_prompt(5), greedy(9)))

@@ -36,10 +36,8 @@ class Child:
     def receive(self, timeout: float) -> Any:
         deadline = time.monotonic() + timeout
         while b"\n" not in self._pending:
-            ready = select.select([self._replies], [], [], 0.1)[0]
-            data = os.read(self._replies, 1 << 16) if ready else b""
-            self._pending += data
-            if not data and self._process.wait(0.01) is not None and not self._has_more():
+            data = self._read(0.1)
+            if not data and self._process.wait(0.01) is not None and not self._read(0):
                 raise ChildLostError(self._process.describe_end())
             if not data and time.monotonic() > deadline:
                 raise ChildLostError(f"hung for {timeout:g} s")
@@ -49,8 +47,10 @@ class Child:
             raise ChildLostError(f"raised {reply['error']}")
         return reply["value"]
 
-    def _has_more(self) -> bool:
-        data = os.read(self._replies, 1 << 16) if select.select([self._replies], [], [], 0)[0] else b""
+    def _read(self, seconds: float) -> bool:
+        poller = select.poll()  # unlike select, it takes descriptors past 1023
+        poller.register(self._replies, select.POLLIN)
+        data = os.read(self._replies, 1 << 16) if poller.poll(seconds * 1000) else b""
         self._pending += data
         return bool(data)
 

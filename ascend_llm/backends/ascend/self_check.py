@@ -91,8 +91,9 @@ def run_trials(subject: Subject) -> Verdict:
                 except ChildLostError as lost:
                     verdict[operator][form] = str(lost)
                     break
-    # A device that is full or cannot run at all may be well tomorrow, with the same versions.
-    if all(map(passing_form, verdict.values())) and "out of memory" not in str(verdict).lower():
+    # A device or a host that is full, or cannot run at all, may be well tomorrow with the same versions.
+    was_full = any(sign in str(verdict).lower() for sign in ("out of memory", "(signal 9,"))
+    if all(map(passing_form, verdict.values())) and not was_full:
         subject.kept().write(verdict)
     return verdict
 

@@ -16,6 +16,7 @@ from ascend_llm.backends.shapes import OperatorShapes
 
 def serve(job: dict[str, Any]) -> Iterator[str | None]:
     """Yields once when the device is open, and then each trial's problem, or None for a pass."""
+    torch.set_num_threads(min(4, torch.get_num_threads()))  # every rank of the host checks at once
     device.open_npu(job["index"])
     dtype, shapes = getattr(torch, job["dtype"]), OperatorShapes(**job["shapes"])
     backend, reference = (

@@ -20,6 +20,7 @@ from ascend_llm.backends.interface import Backend, Graph
 from ascend_llm.backends.sampling import Sampled, SamplingBatch, Scores
 from ascend_llm.backends.step import Step
 from ascend_llm.errors import check_choice
+from ascend_llm.interrupts import DeferredInterrupts
 
 PANEL = _C.PANEL_WIDTH
 
@@ -254,7 +255,8 @@ class CpuBackend(Backend):
         try:
             self._kernels.start_recording()
             self._recording = actions
-            result = forward()
+            with DeferredInterrupts():  # the pool's finalizers would swallow one
+                result = forward()
         finally:
             self._recording = None
             actions.append(self._end_run())

@@ -4,10 +4,8 @@ import contextlib
 import logging
 import os
 import select
-import signal
 import socket
 import tempfile
-import threading
 import time
 import weakref
 from collections.abc import Callable, Iterator, Mapping
@@ -17,7 +15,8 @@ from typing import Any
 from ascend_llm.backends.ascend.environment import likely_cause
 from ascend_llm.engine.parallel import torchrun, worker
 from ascend_llm.engine.parallel.wire import Wire, encode
-from ascend_llm.errors import DeviceError, InvalidInputError, seconds_from_environment
+from ascend_llm.errors import CLOSED, DeviceError, InvalidInputError, seconds_from_environment
+from ascend_llm.interrupts import DeferredInterrupts
 from ascend_llm.processes import Process
 
 logger = logging.getLogger(__name__)
@@ -51,7 +50,6 @@ class Team:
         self._members: list[_Member] = []
         self._failure: Exception | None = None
         self._logged: set[str] = set()
-        self._interrupted = False
         self._resources = contextlib.ExitStack()
         self._finalizer = weakref.finalize(self, _release, os.getpid(), self._members, self._resources)
         self.on_progress: Callable[[], object] = lambda: None
@@ -69,7 +67,7 @@ class Team:
         return self._exchange([encode({"call": method, "arguments": arguments})] * len(self._members), limit)
 
     def close(self) -> None:
-        self._failure = self._failure or InvalidInputError("This LLM is closed. Create a new one.")
+        self._failure = self._failure or InvalidInputError(CLOSED)
         self._finalizer()
 
     def _assemble(self, size: int, environment: dict[str, str]) -> list[dict[str, Any]]:
@@ -117,39 +115,45 @@ class Team:
     def _exchange(self, messages: list[bytes], limit: str) -> list[Any]:
         if self._failure:
             raise self._failure
-        with self._deferring_interrupts():
-            try:
-                self._wait(limit)  # an abandoned call's answers could fill the socket while we write
+        # Ctrl-C in the middle of a message would leave the ranks out of step, so it waits for a gap.
+        with DeferredInterrupts() as interrupts:
+            self._wait(limit, interrupts)  # an abandoned call's answers could fill the socket while we write
+            with self._closing_on_error():
                 for member, message in zip(self._members, messages, strict=True):
                     member.owed += 1
                     try:
                         member.wire.send(message)
                     except OSError as error:
                         raise self._describe_loss(member, error) from None
-                self._wait(limit)
-            except BaseException as error:
-                if not (isinstance(error, KeyboardInterrupt) and self._interrupted):
-                    broken = DeviceError(
-                        f"A call to the workers was cut short by {type(error).__name__}. Create a new LLM."
-                    )
-                    self._failure = self._failure or (error if isinstance(error, DeviceError) else broken)
-                    self.close()
-                raise
+            self._wait(limit, interrupts)
         return [member.result for member in self._members]
 
-    def _wait(self, limit: str) -> None:
+    @contextlib.contextmanager
+    def _closing_on_error(self) -> Iterator[None]:
+        try:
+            yield
+        except BaseException as error:
+            cut = DeviceError(
+                f"A call to the workers was cut short by {type(error).__name__}. Create a new LLM."
+            )
+            self._failure = self._failure or (error if isinstance(error, DeviceError) else cut)
+            self.close()
+            raise
+
+    def _wait(self, limit: str, interrupts: DeferredInterrupts) -> None:
         deadline = time.monotonic() + self._seconds[limit]
         consequence: Exception | None = None
         while consequence or any(member.owed for member in self._members):
             if self._failure:  # closed by another thread
                 raise self._failure
-            if self._interrupted and not consequence:
-                raise KeyboardInterrupt
-            if time.monotonic() > deadline:
-                raise consequence or self._describe_stall(limit)
-            for descriptor, _ in self._poller.poll(100):
-                if (error := self._receive(self._by_descriptor[descriptor])) and not consequence:
-                    consequence, deadline = error, time.monotonic() + CAUSE_SECONDS
+            if not consequence:
+                interrupts.deliver()
+            with self._closing_on_error():
+                if time.monotonic() > deadline:
+                    raise consequence or self._describe_stall(limit)
+                for descriptor, _ in self._poller.poll(100):
+                    if (error := self._receive(self._by_descriptor[descriptor])) and not consequence:
+                        consequence, deadline = error, time.monotonic() + CAUSE_SECONDS
 
     def _receive(self, member: _Member) -> Exception | None:
         """Raises a rank's own error, and returns one that another rank probably caused."""
@@ -206,22 +210,6 @@ class Team:
             f"{who} stalled for {self._seconds[limit]:g} s. If a call can rightly take longer, raise "
             f"{limit}. On a device, try enforce_eager=True."
         )
-
-    @contextlib.contextmanager
-    def _deferring_interrupts(self) -> Iterator[None]:
-        """Ctrl-C in the middle of a message would leave the ranks out of step, so it waits for a gap."""
-        self._interrupted = False
-        is_main = threading.current_thread() is threading.main_thread()
-        if not is_main or signal.getsignal(signal.SIGINT) is not signal.default_int_handler:
-            yield
-            return
-        signal.signal(signal.SIGINT, lambda *_: setattr(self, "_interrupted", True))
-        try:
-            yield
-        finally:
-            signal.signal(signal.SIGINT, signal.default_int_handler)
-        if self._interrupted:
-            raise KeyboardInterrupt
 
 
 def _ended(rank: int, how: str) -> DeviceError:

@@ -117,13 +117,13 @@ def test_an_unusable_npu_is_an_error_with_its_cause(moe_128, code, cause):
 
 
 @pytest.mark.npu
-def test_the_cache_takes_what_the_weights_and_the_largest_step_leave(npu_llm):
+def test_an_llm_keeps_to_its_share_of_a_shared_card_and_gives_it_back(npu_llm):
     gc.collect()
     torch.npu.empty_cache()
+    neighbour = torch.empty(512 << 20, dtype=torch.uint8, device="npu")
     free, total = torch.npu.mem_get_info()
-    share = (total - free + (256 << 20)) / total
-    llm = npu_llm(gpu_memory_utilization=share, max_num_seqs=4096)
-    llm.generate([{"prompt_token_ids": [i] * 500} for i in range(2)])
-    assert llm._engine.pages.count * 128 * llm._engine.executor.traits.kv_bytes_per_token > 128 << 20
-    torch.npu.empty_cache()
-    assert total - torch.npu.mem_get_info()[0] < share * total + (64 << 20)  # the allocator rounds up
+    with npu_llm(gpu_memory_utilization=neighbour.nbytes / 2 / total, max_num_seqs=4096) as llm:
+        llm.generate([{"prompt_token_ids": [i] * 500} for i in range(2)])
+        torch.npu.empty_cache()
+        assert 128 << 20 < free - torch.npu.mem_get_info()[0] < (256 + 64) << 20  # the allocator rounds up
+    assert free - torch.npu.mem_get_info()[0] < 64 << 20

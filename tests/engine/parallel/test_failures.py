@@ -4,6 +4,7 @@ import os
 import resource
 import shutil
 import signal
+import sys
 import threading
 
 import psutil
@@ -53,10 +54,12 @@ def test_a_stalled_worker_is_named_after_the_time_out(pair):
     assert_gone(workers)
 
 
-def test_ctrl_c_leaves_the_ranks_in_step(pair):
+def test_ctrl_c_leaves_the_ranks_in_step_also_with_the_programs_own_handler(pair, request):
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, signal.default_int_handler))
     expected = pair.generate(PROMPTS, greedy(6))
-    for _ in range(5):
-        with pytest.raises(KeyboardInterrupt):
+    for handler in [signal.default_int_handler, lambda *_: sys.exit()] * 3:
+        signal.signal(signal.SIGINT, handler)
+        with pytest.raises((KeyboardInterrupt, SystemExit)):
             generate_for_ever(pair, lambda: os.kill(os.getpid(), signal.SIGINT))
         for result, other in zip(pair.generate(PROMPTS, greedy(6)), expected, strict=True):
             assert result.outputs[0].logprobs == other.outputs[0].logprobs
