@@ -1,6 +1,10 @@
-"""Decode speed with lookahead over plain decoding, for each kind of prompt. The settings take turns."""
+"""Decode speed with lookahead over plain decoding, for each kind of prompt.
+
+Two engines take turns, a few tokens each, so that a machine whose speed drifts slows both alike.
+"""
 
 import argparse
+import contextlib
 import json
 import time
 from collections import Counter, defaultdict
@@ -14,57 +18,77 @@ from ascend_llm.engine import engine
 from ascend_llm.lookahead.jacobi import JacobiDrafter
 from ascend_llm.lookahead.tree import DraftTree
 
-WINDOW = LookaheadConfig(5, 4, 5)
+WINDOW = LookaheadConfig(3, 3, 3)
 
 
-def decode(llm: LLM, rows: list[dict], lookahead: object) -> tuple[Counter, list[list[int]]]:
-    params = [
-        SamplingParams(temperature=0, max_tokens=row["max_tokens"], lookahead=lookahead) for row in rows
-    ]
-    results = llm.chat([row["messages"] for row in rows], params)
-    tokens = [result.outputs[0].token_ids for result in results]
-    start = min(result.metrics.first_token_seconds for result in results)
-    end = max(result.metrics.first_token_seconds + result.metrics.decode_seconds for result in results)
-    steps = sum(result.metrics.steps for result in results)
-    return Counter(tokens=sum(len(own) - 1 for own in tokens), seconds=end - start, steps=steps), tokens
+TURN_TOKENS = 12  # for each request
 
 
-def speed(llm: LLM, rows: list[dict], rounds: int) -> None:
-    kinds = list(dict.fromkeys(row["kind"] for row in rows))
-    jobs = [(row["kind"], [row]) for row in rows]
-    jobs += [("batch of 16, mixed", (rows * 16)[:16])]
-    jobs += [
-        (f"batch of 16, {kind}", ([row for row in rows if row["kind"] == kind] * 16)[:16]) for kind in kinds
-    ]
-    totals: dict[str, dict[object, Counter]] = defaultdict(lambda: defaultdict(Counter))
-    for turn, (kind, batch) in enumerate(jobs * rounds):
-        decode(llm, [row | {"max_tokens": 1} for row in batch], None)  # both settings find the prompts cached
-        outputs = []
-        for setting in (None, "auto")[:: -1 if turn % 2 else 1]:
-            counts, tokens = decode(llm, batch, setting)
-            totals[kind][setting].update(counts)
-            outputs.append(tokens)
-        assert outputs[0] == outputs[1] or llm.backend != "cpu", "lookahead changed the tokens"
-    for kind, by_setting in totals.items():
-        plain, auto = (
-            by_setting[setting]["tokens"] / by_setting[setting]["seconds"] for setting in (None, "auto")
+class Run:
+    """One batch on one engine, with its prompts already read."""
+
+    def __init__(self, llm: LLM, rows: list[dict], lookahead: object, *, window: bool = True) -> None:
+        self.engine, self.seconds, self.window = llm._engine, 0.0, window
+        self.completions = []
+        for row in rows:
+            params = SamplingParams(temperature=0, max_tokens=row["max_tokens"], lookahead=lookahead)
+            self.completions += llm._prepare(llm.chat_prompt(row["messages"]), params)
+        self.engine.submit(self.completions)
+        while not all(completion.generated for completion in self.completions):
+            self._advance()
+        self.first_tokens = self.tokens
+
+    @property
+    def tokens(self) -> int:
+        return sum(completion.generated for completion in self.completions)
+
+    @property
+    def unfinished(self) -> int:
+        return sum(not completion.finish_reason for completion in self.completions)
+
+    def take_turn(self) -> None:
+        time.sleep(0.003)  # until the other engine's threads have stopped spinning
+        start, goal = time.perf_counter(), self.tokens + TURN_TOKENS * min(self.unfinished, 4)
+        while self.unfinished and self.tokens < goal:
+            self._advance()
+        self.seconds += time.perf_counter() - start
+
+    def _advance(self) -> None:
+        with (
+            contextlib.nullcontext()
+            if self.window
+            else mock.patch.object(JacobiDrafter, "add_window", lambda *_: None)
+        ):
+            self.engine.advance()
+
+    def counts(self) -> Counter:
+        steps = sum(completion.metrics.steps for completion in self.completions)
+        return Counter(
+            tokens=self.tokens - self.first_tokens,
+            seconds=self.seconds,
+            steps=steps,
+            all=self.tokens - len(self.completions),
         )
-        each_step = by_setting["auto"]["tokens"] / by_setting["auto"]["steps"]
+
+
+def race(llms: list[LLM], jobs: list[tuple[str, list[dict]]], settings: list[dict]) -> None:
+    """Prints the second setting against the first."""
+    totals: dict[str, list[Counter]] = defaultdict(lambda: [Counter(), Counter()])
+    for kind, rows in jobs:
+        runs = [Run(llm, rows, **own) for llm, own in zip(llms, settings, strict=True)]
+        while waiting := [run for run in runs if run.unfinished]:
+            min(waiting, key=lambda run: run.tokens).take_turn()
+        same = [c.tokens for c in runs[0].completions] == [c.tokens for c in runs[1].completions]
+        assert same or llms[0].backend != "cpu", "lookahead changed the tokens"
+        for total, run in zip(totals[kind], runs, strict=True):
+            total.update(run.counts())
+    for kind, pair in totals.items():
+        before, after = (total["tokens"] / total["seconds"] for total in pair)
+        each = " -> ".join(f"{total['all'] / total['steps']:.2f}" for total in pair)
         print(
-            f"  {kind:20} {plain:6.1f} -> {auto:6.1f} tokens/s  {auto / plain:.2f}x  {each_step:.2f} a step"
+            f"  {kind:18} {after / before:.2f}x  {before:6.1f} -> {after:6.1f} tokens/s  {each} a step",
+            flush=True,
         )
-
-
-def window(llm: LLM, rows: list[dict]) -> None:
-    """The same pool and candidates, fed by the text alone and then also by the window."""
-    for kind in dict.fromkeys(row["kind"] for row in rows):
-        without, with_window = Counter(), Counter()
-        for row in (row for row in rows if row["kind"] == kind):
-            with mock.patch.object(JacobiDrafter, "add_window"):
-                without.update(decode(llm, [row], WINDOW)[0])
-            with_window.update(decode(llm, [row], WINDOW)[0])
-        steps, time_taken = (with_window[name] / without[name] for name in ("steps", "seconds"))
-        print(f"  {kind:20} with the window: {steps:.2f}x the steps, {time_taken:.2f}x the time")
 
 
 def host_share(llm: LLM, rows: list[dict]) -> None:
@@ -110,19 +134,24 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("models", nargs="*", default=[SMOLLM, GRANITE])
     parser.add_argument("--prompts", type=Path, default=Path(__file__).parents[1] / "data/decode.jsonl")
-    parser.add_argument(
-        "--parts", nargs="+", choices=["speed", "window", "host"], default=["speed", "window", "host"]
-    )
-    parser.add_argument("--rounds", type=int, default=1)
+    parts = ["single", "batch", "window", "host"]
+    parser.add_argument("--parts", nargs="+", choices=parts, default=parts)
     options = parser.parse_args()
     rows = [json.loads(line) for line in options.prompts.read_text("utf-8-sig").splitlines() if line.strip()]
+    singles = [(row["kind"], [row]) for row in rows]
+    batches = [("16, all kinds", (rows * 16)[:16])]
+    batches += [("16, no edits", ([row for row in rows if row["kind"] != "edit"] * 16)[:16])]
+    plain_and_auto = [{"lookahead": None}, {"lookahead": "auto"}]
     for model in options.models:
-        with LLM(model) as llm:
+        with LLM(model) as llm, LLM(model) as other:
             print(f"{model} on the {llm.backend} backend; {machine()}")
-            if "speed" in options.parts:
-                speed(llm, rows, options.rounds)
+            if "single" in options.parts:
+                race([other, llm], singles, plain_and_auto)
+            if "batch" in options.parts:
+                race([other, llm], batches, plain_and_auto)
             if "window" in options.parts:
-                window(llm, rows)
+                print(f" {WINDOW}, with its window against its pool fed by the text alone:")
+                race([other, llm], singles, [{"lookahead": WINDOW, "window": False}, {"lookahead": WINDOW}])
             if "host" in options.parts:
                 host_share(llm, rows)
 

@@ -58,7 +58,7 @@ def device_count(kind: str) -> int:
     return int(getattr(getattr(torch, kind, None), "device_count", lambda: 0)())
 
 
-def open_device(device: torch.device, *, graphs: bool = True) -> None:
+def open_device(device: torch.device) -> None:
     if device.type == "npu":
         ascend.open_npu(device.index)
 

@@ -1,5 +1,6 @@
-// A query's scores are laid out by each key's place in its own sequence, and its values are added in that
-// order. So the result has the same bits whatever slots the keys are in and whichever queries share a task.
+// A query's keys are cut into spans by their place in its own sequence. Within a span values are added in
+// that order, and spans are merged in order. So the result has the same bits whatever slots the keys are in,
+// whichever queries share a task, and whether one thread takes all the spans or several share them.
 #include <cmath>
 #include <vector>
 
@@ -9,8 +10,10 @@ namespace ascend_llm {
 namespace {
 
 constexpr int64_t kPageSize = kPanelWidth;
-constexpr int64_t kRowsPerTask = 24;  // their scores stay in the L2 cache up to some thousand keys
-constexpr int64_t kKeysPerPass = 64;  // their values stay in the L1 cache for all row tiles
+constexpr int64_t kRowsPerTask = 48;
+constexpr int64_t kKeysPerSpan = 512;  // a task's scores stay in the L2 cache
+constexpr int64_t kKeysPerPass = 64;   // their values stay in the L1 cache for all row tiles
+constexpr int64_t kValueLead = 32;     // keys by which the fetching of values runs ahead
 
 struct CacheShape {
   int64_t kv_heads, slots, size;
@@ -48,6 +51,9 @@ struct Block {
   int64_t first, end;   // queries, counted from first_token
   int64_t mask_row;     // of the sequence's first token; negative if it is causal
 
+  // All its queries see this many keys. Each has its own tail after them.
+  int64_t shared() const { return cached + (mask_row < 0 ? first + 1 : 0); }
+  int64_t spans() const { return ceil_div(cached + end, kKeysPerSpan); }
   int32_t slot(int64_t place) const { return pages[place / kPageSize] * kPageSize + place % kPageSize; }
 };
 
@@ -72,92 +78,177 @@ class Attention {
         size_(keys.shape[2]) {}
 
   void run(const std::vector<Block>& blocks) {
-    int64_t rows = 0, length = 0;
+    int64_t spans = 0, tail = 0;
     for (const Block& block : blocks) {
-      rows = std::max(rows, (block.end - block.first) * group_);
-      length = std::max(length, block.cached + block.end);
+      rows_ = std::max(rows_, rows_of(block));
+      spans = std::max(spans, block.spans());
+      tail = std::max(tail, block.cached + block.end - block.shared());
     }
-    stride_ = (ceil_div(length, kPageSize) | 1) * kPageSize;  // odd, to spread rows over the cache sets
-    const int64_t floats = rows * (2 * size_ + stride_) + round_up(rows, 16);
-    const int threads = context_.pool.threads();
-    float* memory = context_.scratch.reserve(threads, floats + stride_);
-    int32_t* slots = reinterpret_cast<int32_t*>(memory + threads * floats);
-    const int64_t block_count = blocks.size();
-    context_.pool.run(block_count * keys_.shape[0], [&](int64_t task, int thread) {
-      float* own = memory + thread * floats;
-      const Workspace workspace{own, own + rows * size_, own + 2 * rows * size_,
-                                own + rows * (2 * size_ + stride_), slots + thread * stride_};
-      attend(blocks[block_count - 1 - task % block_count], task / block_count, workspace);  // long ones first
+    tail_stride_ = round_up(tail, kPageSize) + kPageSize;
+    const int64_t block_count = blocks.size(), heads = block_count * keys_.shape[0];
+    const int64_t threads = context_.pool.threads();
+    // A few long heads would leave threads idle, so those are shared out by spans.
+    const bool by_spans = spans > 1 && threads > 1 && heads < 4 * threads;
+    const int64_t part_floats = rows_ * size_ + 2 * round_up(rows_, 16);
+    const int64_t own_floats =
+        rows_ * (size_ + kScoreStride + tail_stride_) + kKeysPerSpan + kValueLead + 2 * part_floats;
+    float* memory =
+        context_.scratch.reserve(1, threads * own_floats + by_spans * heads * spans * part_floats);
+    const auto workspace = [&](int thread) {
+      float *parts = memory + thread * own_floats, *queries = parts + 2 * part_floats;
+      float *scores = queries + rows_ * size_, *tail_scores = scores + rows_ * kScoreStride;
+      int32_t* slots = reinterpret_cast<int32_t*>(tail_scores + rows_ * tail_stride_);
+      return Workspace{part_at(parts), part_at(parts + part_floats), queries, scores, tail_scores, slots};
+    };
+    const auto head_at = [&](int64_t index) {
+      return Head{blocks[block_count - 1 - index % block_count], index / block_count};  // long ones first
+    };
+    const auto shared_part = [&](int64_t task) {
+      return part_at(memory + threads * own_floats + task * part_floats);
+    };
+
+    if (by_spans) {
+      context_.pool.run(heads * spans, [&](int64_t task, int thread) {
+        const Head head = head_at(task / spans);
+        if (task % spans >= head.block.spans()) return;
+        prepare_queries(head, workspace(thread));
+        attend_span(head, task % spans, workspace(thread), shared_part(task));
+      });
+    }
+    context_.pool.run(heads, [&](int64_t index, int thread) {
+      const Head head = head_at(index);
+      const Workspace work = workspace(thread);
+      if (!by_spans) prepare_queries(head, work);
+      const Part whole = by_spans ? shared_part(index * spans) : work.whole;
+      for (int64_t span = 0; span < head.block.spans(); ++span) {
+        const Part part = by_spans ? shared_part(index * spans + span) : span ? work.part : whole;
+        if (!by_spans) attend_span(head, span, work, part);
+        if (span) merge(part, rows_of(head.block), whole);
+      }
+      for (int64_t row = 0; row < rows_of(head.block); ++row) {
+        float* out = in_step(out_, head, row);
+        const float total = whole.totals[row];
+        for (int64_t d = 0; d < query_.shape[2]; ++d) out[d] = whole.sums[row * size_ + d] / total;
+      }
     });
   }
 
  private:
+  static constexpr int64_t kScoreStride = kKeysPerSpan + kPageSize;  // spreads rows over the cache sets
+
   // A row is one query head of one token; the heads that share a KV head are adjacent rows.
-  struct Workspace {
-    float *queries, *sums;  // [rows, size]
-    float* scores;          // [rows, stride]
-    float* totals;          // [rows]
-    int32_t* slots;         // [stride]
+  struct Head {
+    const Block& block;
+    int64_t kv_head;
   };
 
-  void attend(const Block& block, int64_t kv_head, const Workspace& work) const {
-    const int64_t rows = (block.end - block.first) * group_, head_size = query_.shape[2];
-    const auto in_step = [&](const Tensor& tensor, int64_t row) {
-      return tensor.at(block.first_token + block.first + row / group_, kv_head * group_ + row % group_);
-    };
-    for (int64_t row = 0; row < rows; ++row) {
-      math_.prepare_row(in_step(query_, row), head_size, size_, work.queries + row * size_);
-    }
-    score_keys(block, kv_head, rows, work);
+  // For each row, over some of its keys: the highest score, and sums weighted by exp(score - that).
+  struct Part {
+    float *sums, *peaks, *totals;  // [rows, size], [rows], [rows]; a total of 0 means no keys
+  };
 
-    // All queries of the block see the first `shared` keys; each has its own tail after them.
-    const int64_t shared = block.cached + (block.mask_row < 0 ? block.first + 1 : 0);
-    for (int64_t query = block.first; query < block.end; ++query) {
-      for (int64_t row = (query - block.first) * group_, end = row + group_; row < end; ++row) {
-        float* scores = work.scores + row * stride_;
-        int64_t length = shared;
-        for_tail(block, query, shared, [&](int64_t place) { scores[length++] = scores[place]; });
-        const float peak = context_.math.finite_max(scores, length);
-        work.totals[row] = context_.math.exp_and_sum(scores, peak, scale_, length, scores);
-      }
-    }
+  struct Workspace {
+    Part whole, part;
+    float* queries;      // [rows, size]
+    float* scores;       // [rows, kScoreStride]
+    float* tail_scores;  // [rows, tail_stride]
+    int32_t* slots;      // [kKeysPerSpan + kValueLead]
+  };
 
-    std::fill_n(work.sums, rows * size_, 0.f);
-    const auto add_values = [&](int64_t row, int64_t row_count, int64_t place, int64_t count) {
-      math_.add_weighted({work.scores + row * stride_ + place, stride_, row_count, values_.at<T>(kv_head),
-                          work.slots, count, size_, work.sums + row * size_});
-    };
-    for (int64_t place = 0; place < shared; place += kKeysPerPass) {
-      const int64_t count = std::min(kKeysPerPass, shared - place);
-      for (int64_t i = 0; i < count; ++i) work.slots[i] = block.slot(place + i);
-      add_values(0, rows, place, count);
-    }
-    for (int64_t query = block.first; query < block.end; ++query) {
-      int64_t count = 0;
-      for_tail(block, query, shared, [&](int64_t place) { work.slots[count++] = block.slot(place); });
-      if (count) add_values((query - block.first) * group_, group_, shared, count);
-    }
+  int64_t rows_of(const Block& block) const { return (block.end - block.first) * group_; }
 
-    for (int64_t row = 0; row < rows; ++row) {
-      float* out = in_step(out_, row);
-      const float total = work.totals[row];
-      for (int64_t d = 0; d < head_size; ++d) out[d] = work.sums[row * size_ + d] / total;
+  Part part_at(float* memory) const {
+    return {memory, memory + rows_ * size_, memory + rows_ * size_ + round_up(rows_, 16)};
+  }
+
+  float* in_step(const Tensor& tensor, const Head& head, int64_t row) const {
+    return tensor.at(head.block.first_token + head.block.first + row / group_,
+                     head.kv_head * group_ + row % group_);
+  }
+
+  void prepare_queries(const Head& head, const Workspace& work) const {
+    for (int64_t row = 0; row < rows_of(head.block); ++row) {
+      math_.prepare_row(in_step(query_, head, row), query_.shape[2], size_, work.queries + row * size_);
     }
   }
 
-  // Whole pages are scored. What lies past a query's last key is never looked at.
-  void score_keys(const Block& block, int64_t kv_head, int64_t rows, const Workspace& work) const {
-    const int64_t pages = ceil_div(block.cached + block.end, kPageSize);
-    PanelProduct<T> product{work.queries, size_, rows, size_, {}, 0, nullptr, stride_, nullptr};
-    for (int64_t page = 0; page < pages; page += kPanelsPerGroup) {
-      product.panel_count = std::min(kPanelsPerGroup, pages - page);
+  void attend_span(const Head& head, int64_t span, const Workspace& work, const Part& part) const {
+    const Block& block = head.block;
+    const int64_t rows = rows_of(block), start = span * kKeysPerSpan, end = start + kKeysPerSpan;
+    const int64_t shared = block.shared(), common = std::clamp(shared, start, end) - start;
+    const int64_t tail_start = shared - shared % kPageSize;
+    score_keys(head, start, start + common, work.queries, work.scores, kScoreStride);
+    const bool has_tails = shared < std::min(end, block.cached + block.end);
+    if (has_tails)
+      score_keys(head, tail_start, block.cached + block.end, work.queries, work.tail_scores, tail_stride_);
+    // Calls body(place in the cache) for those of a query's tail that fall into this span of its own text.
+    const auto for_own_tail = [&](int64_t query, auto body) {
+      int64_t own_place = shared;
+      if (!has_tails) return;
+      for_tail(block, query, shared, [&](int64_t place) {
+        if (own_place >= start && own_place < end) body(place);
+        ++own_place;
+      });
+    };
+
+    for (int64_t row = 0; row < rows; ++row) {
+      float* scores = work.scores + row * kScoreStride;
+      const float* tail_scores = work.tail_scores + row * tail_stride_;
+      int64_t length = common;
+      for_own_tail(block.first + row / group_,
+                   [&](int64_t place) { scores[length++] = tail_scores[place - tail_start]; });
+      part.peaks[row] = length ? context_.math.finite_max(scores, length) : 0;
+      part.totals[row] = context_.math.exp_and_sum(scores, part.peaks[row], scale_, length, scores);
+    }
+
+    std::fill_n(part.sums, rows * size_, 0.f);
+    const auto add_values = [&](int64_t row, int64_t row_count, int64_t column, const int32_t* slots,
+                                int64_t count, int64_t lead) {
+      math_.add_weighted({work.scores + row * kScoreStride + column, kScoreStride, row_count,
+                          values_.at<T>(head.kv_head), slots, slots + lead, count, size_,
+                          part.sums + row * size_});
+    };
+    for (int64_t i = 0; common && i < common + kValueLead; ++i) {
+      work.slots[i] = block.slot(start + std::min(i, common - 1));
+    }
+    for (int64_t i = 0; i < common; i += kKeysPerPass) {
+      add_values(0, rows, i, work.slots + i, std::min(kKeysPerPass, common - i), kValueLead);
+    }
+    for (int64_t query = block.first; query < block.end; ++query) {
+      int64_t count = 0;
+      for_own_tail(query, [&](int64_t place) { work.slots[count++] = block.slot(place); });
+      if (count) add_values((query - block.first) * group_, group_, common, work.slots, count, 0);
+    }
+  }
+
+  void merge(const Part& part, int64_t rows, const Part& whole) const {
+    for (int64_t row = 0; row < rows; ++row) {
+      if (part.totals[row] == 0) continue;
+      const float rise = (part.peaks[row] - whole.peaks[row]) * scale_;  // a NaN reaches the sums
+      const float old_share = rise > 0 ? std::exp(-rise) : 1, new_share = rise > 0 ? 1 : std::exp(rise);
+      if (rise > 0) whole.peaks[row] = part.peaks[row];
+      whole.totals[row] = whole.totals[row] * old_share + part.totals[row] * new_share;
+      float* sums = whole.sums + row * size_;
+      for (int64_t d = 0; d < size_; ++d)
+        sums[d] = sums[d] * old_share + part.sums[row * size_ + d] * new_share;
+    }
+  }
+
+  // Scores whole pages from the page border `start` on. What lies past a query's last key goes unused.
+  void score_keys(const Head& head, int64_t start, int64_t end, const float* queries, float* scores,
+                  int64_t stride) const {
+    const int32_t* pages = head.block.pages + start / kPageSize;
+    const int64_t count = ceil_div(end - start, kPageSize);
+    PanelProduct<T> product{queries, size_, rows_of(head.block), size_, {}, 0, nullptr, stride, nullptr};
+    for (int64_t page = 0; page < count; page += kPanelsPerGroup) {
+      product.panel_count = std::min(kPanelsPerGroup, count - page);
       for (int64_t p = 0; p < product.panel_count; ++p)
-        product.panels[p] = keys_.at<T>(kv_head, block.pages[page + p]);
+        product.panels[p] = keys_.at<T>(head.kv_head, pages[page + p]);
       // A sequence's pages mostly lie side by side. After the last keys come the first values.
       const int64_t next = page + kPanelsPerGroup;
       product.upcoming =
-          next < pages ? keys_.at<T>(kv_head, block.pages[next]) : values_.at<T>(kv_head, block.pages[0]);
-      product.out = work.scores + page * kPageSize;
+          next < count ? keys_.at<T>(head.kv_head, pages[next]) : values_.at<T>(head.kv_head, pages[0]);
+      product.out = scores + page * kPageSize;
       math_.multiply(product);
     }
   }
@@ -178,7 +269,7 @@ class Attention {
   const float scale_;
   const Output& out_;
   const int64_t group_, size_;
-  int64_t stride_ = 0;
+  int64_t rows_ = 0, tail_stride_ = 0;  // the most of any block
 };
 
 void expect_tree(const Tensor& tree_mask, int64_t first_row, int64_t nodes) {

@@ -47,6 +47,7 @@ struct WeightedSum {
   int64_t rows;
   const T* values;
   const int32_t* slots;
+  const int32_t* upcoming_slots;  // as many again, to fetch into the cache meanwhile
   int64_t count;
   int64_t width;  // a multiple of 16
   float* out;

@@ -89,6 +89,7 @@ inline void prefetch(uintptr_t address) { __builtin_prefetch(reinterpret_cast<co
 // upcoming ones. Taller tiles wait for arithmetic, and share the fetching of all the upcoming panels.
 constexpr int kMemoryBoundRows = 3;
 constexpr int64_t kLeadBytes = 512;
+constexpr int64_t kShortPanelBytes = 4096;  // such as a page of keys, which is fetched a whole tile ahead
 
 // Two streams, because one does not fill a core's share of the memory bus.
 struct SharedPrefetch {
@@ -114,13 +115,14 @@ __attribute__((noinline)) void multiply_tile(const PanelProduct<T>& product, int
   constexpr int64_t kPairBytes = 2 * kPanelWidth * sizeof(T);
   const uintptr_t to_upcoming = reinterpret_cast<uintptr_t>(product.upcoming) -
                                 reinterpret_cast<uintptr_t>(product.panels[0]) - pairs * kPairBytes;
+  const int64_t lead_bytes = pairs * kPairBytes <= kShortPanelBytes ? pairs * kPairBytes : kLeadBytes;
   SharedPrefetch upcoming = shared_prefetch;
   Vec sums[Rows][kVectors];
   UNROLLED for (int i = 0; i < Rows * kVectors; ++i) sums[i / kVectors][i % kVectors] = Vec{};
 
   for (int64_t pair = 0; pair < pairs; ++pair) {
     const uintptr_t lead =
-        pair * kPairBytes + kLeadBytes + (pair + kLeadBytes / kPairBytes < pairs ? 0 : to_upcoming);
+        pair * kPairBytes + lead_bytes + (pair + lead_bytes / kPairBytes < pairs ? 0 : to_upcoming);
     UNROLLED for (int p = 0; p < Panels; ++p) {
       UNROLLED for (int line = 0; line < kPairBytes; line += kCacheLine) {
         if constexpr (Rows <= kMemoryBoundRows) {
@@ -185,6 +187,12 @@ __attribute__((noinline)) void add_weighted_tile(const WeightedSum<T>& sum, int6
   }
   for (int64_t i = 0; i < sum.count; ++i) {
     const T* source = sum.values + sum.slots[i] * width + column;
+    if (row == 0) {
+      const uintptr_t upcoming =
+          reinterpret_cast<uintptr_t>(sum.values + sum.upcoming_slots[i] * width + column);
+      UNROLLED for (size_t line = 0; line < Vectors * kLanes * sizeof(T); line += kCacheLine)
+          prefetch(upcoming + line);
+    }
     add_outer_product(
         sums, [&](int r) { return weights[r * weights_stride + i]; },
         [&](int v) { return load(source + v * kLanes); });

@@ -149,7 +149,19 @@ def test_any_chunking_and_threads_give_the_same_bits(kernels, instruction_set, d
         assert_same_bits(np.concatenate(attend(runner, rng, dtype, chunks)), expected)
 
 
-@pytest.mark.parametrize("cached", [0, 13, 64, 121])
+def test_threads_that_share_a_long_head_give_the_bits_of_one(kernels, instruction_set, dtype, rng):
+    whole = random_sequence(rng, (3, 1, 23), 30, 1040)
+    (expected,) = attend(_C.Kernels(instruction_set, 1), rng, dtype, [whole])
+    for query in (0, 13, 14, 29):  # on both sides of a span's end
+        alone = Sequence(
+            whole.query[query : query + 1], whole.key[: 1011 + query], whole.value[: 1011 + query]
+        )
+        assert_same_bits(
+            attend(_C.Kernels(instruction_set, 3), rng, dtype, [alone])[0], expected[query : query + 1]
+        )
+
+
+@pytest.mark.parametrize("cached", [0, 13, 64, 121, 470, 510, 512, 1020])
 def test_a_tree_node_has_the_bits_of_decoding_along_its_path(kernels, dtype, rng, cached):
     tree = random_sequence(rng, (6, 2, 23), 67, cached + 67, tree=True)
     paths = [

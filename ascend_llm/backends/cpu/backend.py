@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from ascend_llm import _C
-from ascend_llm.backends.cpu.memory import RecordingPool, WeightArena, as_array, map_zeros
+from ascend_llm.backends.cpu.memory import BlockPool, WeightArena, as_array, map_zeros
 from ascend_llm.backends.extension import buffer
 from ascend_llm.backends.host import INSTRUCTION_SET_VARIABLE, cpu_name, default_threads, host_memory
 from ascend_llm.backends.interface import Backend, Graph
@@ -23,6 +23,8 @@ from ascend_llm.errors import check_choice
 from ascend_llm.interrupts import DeferredInterrupts
 
 PANEL = _C.PANEL_WIDTH
+# In numbers. malloc would map and zero these afresh in every layer. Larger ones are not worth keeping.
+POOLED_SIZES = range(1 << 19, 1 << 23)
 
 
 @dataclass(frozen=True)
@@ -69,7 +71,7 @@ class CpuBackend(Backend):
         self.threads = threads or default_threads()
         self._kernels = _C.Kernels(self.instruction_set, self.threads)
         self._arena = WeightArena()
-        self._pool = RecordingPool()
+        self._pool, self._eager_pool = BlockPool(), BlockPool()
         self._recording: list[Callable[[], None]] | None = None
 
     def describe(self) -> dict[str, object]:
@@ -266,6 +268,8 @@ class CpuBackend(Backend):
         return functools.partial(self._kernels.replay, self._kernels.stop_recording())
 
     def _empty(self, *shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
-        if self._recording is None:
-            return torch.empty(shape, dtype=dtype, device="cpu")
-        return self._pool.empty(shape, dtype)
+        if self._recording is not None:
+            return self._pool.empty(shape, dtype)
+        if math.prod(shape) in POOLED_SIZES:
+            return self._eager_pool.empty(shape, dtype)
+        return torch.empty(shape, dtype=dtype, device="cpu")

@@ -45,12 +45,12 @@ class WeightArena:
         return as_array(memory, shape, dtype)
 
 
-class RecordingPool:
-    """The intermediates of recorded steps.
+class BlockPool:
+    """Intermediates. A block is reused once its tensor is gone, so a step works in a few blocks that stay
+    mapped and in the cache.
 
-    Blocks live as long as the pool, because recordings hold their addresses. Within a recording a block
-    is reused once its tensor is gone, so a step works in a few blocks that stay in the cache. All
-    recordings share the same blocks.
+    Blocks live as long as the pool, because recordings hold their addresses. All recordings share the
+    blocks of one pool.
     """
 
     def __init__(self) -> None:
@@ -66,10 +66,10 @@ class RecordingPool:
         size = math.prod(shape) * dtype.itemsize
         capacity = max(1 << (size - 1).bit_length(), mmap.PAGESIZE)
         free = self._free[capacity]
-        if not free:
-            self._blocks.append(map_zeros(capacity, huge_pages=False))
-            free.append(self._blocks[-1])
-        block = free.pop()
+        try:
+            block = free.pop()
+        except IndexError:
+            self._blocks.append(block := map_zeros(capacity, huge_pages=capacity >= HUGE_PAGE))
         array = as_array(block[:size], shape, dtype)
         weakref.finalize(array, free.append, block)  # the tensor and all its views keep `array` alive
         return torch.from_numpy(array)
