@@ -75,6 +75,7 @@ def race(llms: list[LLM], jobs: list[tuple[str, list[dict]]], settings: list[dic
     """Prints the second setting against the first."""
     totals: dict[str, list[Counter]] = defaultdict(lambda: [Counter(), Counter()])
     for kind, rows in jobs:
+        llms = llms[::-1]  # in case one engine's memory lies better
         runs = [Run(llm, rows, **own) for llm, own in zip(llms, settings, strict=True)]
         while waiting := [run for run in runs if run.unfinished]:
             min(waiting, key=lambda run: run.tokens).take_turn()

@@ -87,7 +87,7 @@ class Candidates {
   }
 
  private:
-  static constexpr int64_t kBlock = 512;
+  static constexpr int64_t kBlock = 4096;
 
   Mass block_mass(int64_t first, float least) const {
     return math_.mass_from(weights_ + first, std::min(kBlock, size_ - first), least);

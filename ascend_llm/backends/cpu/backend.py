@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from ascend_llm import _C
-from ascend_llm.backends.cpu.memory import BlockPool, WeightArena, as_array, map_zeros
+from ascend_llm.backends.cpu.memory import BlockPool, WeightArena, as_array, map_zeros, populate
 from ascend_llm.backends.extension import buffer
 from ascend_llm.backends.host import INSTRUCTION_SET_VARIABLE, cpu_name, default_threads, host_memory
 from ascend_llm.backends.interface import Backend, Graph
@@ -97,6 +97,7 @@ class CpuBackend(Backend):
                 outputs, inputs = sum(len(part) for part in parts), parts[0].shape[1]
                 shape = (count, math.ceil(outputs / PANEL), inputs + inputs % 2, PANEL)
                 packed = Packed(self._arena.zeros(shape, self.dtype), outputs, inputs)
+                populate(packed.panels, self.threads)
             first_output = 0
             for part in parts:
                 self._kernels.pack_weight(buffer(part.to(self.dtype)), first_output, packed.panels[expert])

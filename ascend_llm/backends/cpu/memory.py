@@ -1,10 +1,13 @@
 """Host memory for weights, KV pages and recorded steps."""
 
 import contextlib
+import ctypes
 import math
 import mmap
+import sys
 import weakref
 from collections import defaultdict
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
@@ -15,6 +18,7 @@ from torch import Tensor
 from ascend_llm.backends.extension import buffer
 
 HUGE_PAGE = 2 << 20
+MADV_POPULATE_WRITE = 23
 
 
 def map_zeros(size: int, *, huge_pages: bool) -> NDArray[np.uint8]:
@@ -23,6 +27,21 @@ def map_zeros(size: int, *, huge_pages: bool) -> NDArray[np.uint8]:
     with contextlib.suppress(AttributeError, OSError):  # a system without transparent huge pages
         region.madvise(mmap.MADV_HUGEPAGE if huge_pages else mmap.MADV_NOHUGEPAGE)
     return np.frombuffer(region, np.uint8)[:size]
+
+
+def populate(array: NDArray[Any], threads: int) -> None:
+    """Has the system zero an array's pages now, a run for each thread. Threads that pack one matrix would
+    wait for the same huge page. Before Linux 5.14 this does nothing."""
+    start, end = array.ctypes.data - array.ctypes.data % mmap.PAGESIZE, array.ctypes.data + array.nbytes
+    runs = min(threads, array.nbytes // HUGE_PAGE)
+    if runs < 2 or sys.platform != "linux":
+        return
+    size, madvise = math.ceil((end - start) / runs / HUGE_PAGE) * HUGE_PAGE, ctypes.CDLL(None).madvise
+    with ThreadPoolExecutor(runs) as pool:
+        for at in range(start, end, size):
+            pool.submit(
+                madvise, ctypes.c_void_p(at), ctypes.c_size_t(min(size, end - at)), MADV_POPULATE_WRITE
+            )
 
 
 def as_array(memory: NDArray[np.uint8], shape: tuple[int, ...], dtype: torch.dtype) -> NDArray[Any]:
