@@ -37,6 +37,7 @@ def main() -> None:
                 run(segments)
             with values_off():
                 times = [seconds(lambda: run(segments)) for _ in range(15)]  # noqa: B023
+            assert runner._graphs, "replay was turned off"
             median = statistics.median(times) * 1e3
             print(f"  batch {batch:2}, {name:8} {median:6.1f} ms, {len(seen.aclnn)} aclnn calls")
 

@@ -69,9 +69,8 @@ def start() -> None:
     ]
     times = [seconds(lambda: subprocess.run(command, check=True, capture_output=True)) for _ in range(3)]
     bare = seconds(lambda: subprocess.run([sys.executable, "-c", "import torch"], check=True))
-    print(
-        f"  a process that prints granite's first token: {spread(times)} s; one that imports torch: {bare:.1f} s"
-    )
+    print(f"  a process that prints granite's first token: {spread(times)} s")
+    print(f"  one that imports torch: {bare:.1f} s")
 
 
 def sharing() -> None:

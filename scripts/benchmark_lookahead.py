@@ -64,6 +64,7 @@ class Run:
     def counts(self) -> Counter:
         steps = sum(completion.metrics.steps for completion in self.completions)
         return Counter(
+            drafts=sum(completion.metrics.draft_tokens for completion in self.completions),
             tokens=self.tokens - self.first_tokens,
             seconds=self.seconds,
             steps=steps,
@@ -87,7 +88,8 @@ def race(llms: list[LLM], jobs: list[tuple[str, list[dict]]], settings: list[dic
         before, after = (total["tokens"] / total["seconds"] for total in pair)
         each = " -> ".join(f"{total['all'] / total['steps']:.2f}" for total in pair)
         print(
-            f"  {kind:18} {after / before:.2f}x  {before:6.1f} -> {after:6.1f} tokens/s  {each} a step",
+            f"  {kind:18} {after / before:.2f}x  {before:6.1f} -> {after:6.1f} tokens/s  {each} a step, "
+            f"{pair[1]['drafts']} draft tokens",
             flush=True,
         )
 

@@ -1,12 +1,11 @@
 """What workers cost: handing over a step, noticing a death, and each rank's share of the weights."""
 
 import argparse
-import functools
 import statistics
 import time
 
 import psutil
-from measuring import GRANITE, machine, seconds
+from measuring import GRANITE, machine
 
 from ascend_llm import LLM, DeviceError, LookaheadConfig, SamplingParams
 from ascend_llm.engine.sampling import greedy_batch
@@ -56,13 +55,22 @@ def main() -> None:
 
 def hand_over(executor: object) -> None:
     """A real step's message goes out and every rank's answer comes back, with no model run between."""
-    call = executor.team.call
-    executor.team.call = lambda _, *step: [call("ping", *step) and [[0], [0], None, None]]
+    call, arrivals = executor.team.call, []
+    executor.team.call = lambda _, *step: [
+        arrivals.append(max(call("ping", *step))) or [[0], [0], None, None]
+    ]
     for batch in (1, 16):
         segments = [Segment([1], 1000, list(range(63)), executor.model.rope, 1)] * batch
-        step = functools.partial(executor.sample, "engine", segments, greedy_batch(batch))
-        times = [seconds(step) for _ in range(500)]
-        print(f"  handing over a step of {batch}, there and back: {statistics.median(times) * 1e3:.3f} ms")
+        there, back = [], []
+        for _ in range(500):
+            start = time.monotonic()
+            executor.sample("engine", segments, greedy_batch(batch))
+            back.append(time.monotonic() - start)
+            there.append(arrivals[-1] - start)
+        print(
+            f"  a step of {batch} reaches the last worker in {statistics.median(there) * 1e3:.2f} ms, "
+            f"and all have answered after {statistics.median(back) * 1e3:.2f} ms"
+        )
     executor.team.call = call
 
 

@@ -26,7 +26,12 @@ SIZES = {
 }
 FAMILY_SIZES = {
     # With 16 experts and 2 for each token, short steps leave most experts empty.
-    "qwen3_moe": {"num_experts": 16, "num_experts_per_tok": 2, "moe_intermediate_size": 48, "norm_topk_prob": True},
+    "qwen3_moe": {
+        "num_experts": 16,
+        "num_experts_per_tok": 2,
+        "moe_intermediate_size": 48,
+        "norm_topk_prob": True,
+    },
     "granitemoe": {
         "num_local_experts": 8,
         "num_experts_per_tok": 3,
@@ -41,7 +46,9 @@ FAMILY_SIZES = {
 
 def write_tiny(folder, model_type="qwen3_moe", *, seed=0, save=None, **overrides):
     """Saves a float32 model with a byte tokenizer, and returns it. `save` goes to save_pretrained."""
-    config = transformers.AutoConfig.for_model(model_type, **(SIZES | FAMILY_SIZES.get(model_type, {}) | overrides))
+    config = transformers.AutoConfig.for_model(
+        model_type, **(SIZES | FAMILY_SIZES.get(model_type, {}) | overrides)
+    )
     model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32).eval()
     generator = torch.Generator().manual_seed(seed)
     # The usual start (norms of 1, biases of 0, tiny weights) would hide a swapped or skipped tensor.
@@ -65,7 +72,9 @@ def write_tokenizer(folder):
     tokenizer.decoder = decoders.ByteLevel()
     tokenizer.add_special_tokens(["<|end|>", "<|start|>"])
     tokenizer.save(str(folder / "tokenizer.json"))
-    (folder / "tokenizer_config.json").write_text(json.dumps({"eos_token": "<|end|>", "chat_template": TEMPLATE}))
+    (folder / "tokenizer_config.json").write_text(
+        json.dumps({"eos_token": "<|end|>", "chat_template": TEMPLATE})
+    )
 
 
 def edit_json(path, **changes):

@@ -8,6 +8,7 @@ from ascend_llm.lookahead.drafters import AUTO_WINDOW, AutoDrafter
 
 LONGEST_CHAIN = 31
 MARGIN = 1.04  # what drafts must promise over none, since costs and chances are both estimates
+BATCH_MARGIN = 0.1  # a batch ends with its slowest request, so speeding up a few is worth less than it seems
 HOPELESS = 0.85  # if only tokens surer than this could pay, looking for them is not worth the host's time
 WINDOW_TOKENS = AUTO_WINDOW.max_draft_len
 
@@ -53,7 +54,7 @@ class Budget:
         offers.sort(key=lambda offer: -offer[0])  # stable, and chances fall along a chain
 
         own_lengths, expected = [1] * len(bids), float(sequences)
-        best_rate, taken = plain_rate * MARGIN, 0
+        best_rate, taken = plain_rate * (MARGIN + BATCH_MARGIN * (1 - 1 / sequences)), 0
         for count, (gain, index, token) in enumerate(offers, 1):
             size = WINDOW_TOKENS if token is None else 1
             own_lengths[index] += size

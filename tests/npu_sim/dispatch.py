@@ -269,11 +269,12 @@ def install() -> None:
 @contextmanager
 def values_off() -> Iterator[None]:
     """Only the wheel's own code runs, so host time is not inflated. Operators leave junk in their outputs."""
-    was_on = bool(_value_libraries)
+    was_on, graphs.computes = bool(_value_libraries), False
     while _value_libraries:
         _value_libraries.pop()._destroy()
     try:
         yield
     finally:
         if was_on:
+            graphs.computes = True
             _wrap_kernels()

@@ -40,6 +40,7 @@ class _Thread(threading.local):
 
 
 _thread = _Thread()
+computes = True  # while False, updates and replays run only the wheel's own code
 
 
 def is_recording() -> bool:
@@ -113,6 +114,8 @@ def _update_begin(stream: Any, handle: _TaskGroup) -> None:
 def _update_end(stream: Any) -> None:
     group, updated = _thread.group, _thread.updated
     abandon_update()
+    if not computes:
+        return
     if group is None or updated is None or len(group.launches) != len(updated.launches):
         raise _error(107029, "an update must reissue as many launches as its task group captured")
     if "replay_ignores_update" not in faults.active:
@@ -164,7 +167,7 @@ def _patch_graph_class(graph_class: Any) -> None:
         _thread.replaying = True
         try:
             with torch.inference_mode():  # lets the launches write tensors captured in either mode
-                for launch in graph._launches:
+                for launch in graph._launches if computes else ():
                     launch()
         finally:
             _thread.replaying = False

@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor
 
 from ascend_llm.backends import select
-from ascend_llm.backends.sampling import Penalties, Sampled, SamplingBatch, Scores
+from ascend_llm.backends.sampling import NO_PENALTIES, Penalties, Sampled, SamplingBatch, Scores
 from ascend_llm.checkpoint.source import ModelSource
 from ascend_llm.engine import loading
 from ascend_llm.engine.executor import Traits
@@ -83,7 +83,11 @@ class ParallelExecutor:
         self.team.call("forward", "open_cache", cache, pages, replay)
 
     def sample(self, cache: str, segments: Sequence[Segment], batch: SamplingBatch | None) -> Sampled:
-        fields = batch and {**vars(batch), "penalties": vars(batch.penalties)}
+        # Most steps have no penalties, and even an empty array costs time to send.
+        fields = batch and {
+            **vars(batch),
+            "penalties": vars(batch.penalties) if len(batch.penalties.rows) else None,
+        }
         tokens, argmax, scores, logits = self.team.call("sample", cache, self._pack(segments), fields)[0]
         return Sampled(tokens, argmax, scores and Scores(**scores), logits)
 
@@ -132,7 +136,8 @@ class Service(RankService):
     ) -> list[Any] | None:
         batch = None
         if fields and self.place.rank == 0:
-            batch = SamplingBatch(penalties=Penalties(**fields.pop("penalties")), **fields)
+            penalties = fields.pop("penalties")
+            batch = SamplingBatch(penalties=Penalties(**penalties) if penalties else NO_PENALTIES, **fields)
         sampled = self._executor.sample(cache, self._unpack(segments), batch)
         return [sampled.tokens, sampled.argmax, sampled.scores and vars(sampled.scores), sampled.logits]
 

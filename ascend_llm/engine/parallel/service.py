@@ -3,6 +3,7 @@
 import datetime
 import os
 import socket
+import time
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -59,8 +60,9 @@ class RankService:
             torch.get_device_module(self.device).set_device(self.device)
         self.group.connect(self.device, store, self.place.seconds)
 
-    def ping(self, *payload: object) -> None:
-        """Does nothing, so that the cost of a call can be measured."""
+    def ping(self, *payload: object) -> float:
+        """When the call arrived, so that its cost can be measured."""
+        return time.monotonic()
 
     def collectives(self) -> int:
         return self.group.collectives

@@ -1,4 +1,4 @@
-"""Messages between the caller and a worker: JSON, followed by the bytes of its arrays. Nothing is pickled."""
+"""Messages between the caller and a worker: the bytes of any arrays, and then JSON. Nothing is pickled."""
 
 import json
 import socket
@@ -31,11 +31,11 @@ class Wire:
     def receive(self) -> dict[str, Any]:
         """Raises OSError if the other end has gone."""
         text_size, payload_size = HEADER.unpack(self._read(HEADER.size))
-        text = self._read(text_size)
+        body = memoryview(self._read(payload_size + text_size))
+        text = str(body[payload_size:], "utf-8")
         if not payload_size:
             return dict(json.loads(text))
-        payload = self._read(payload_size)
-        return dict(json.loads(text, object_hook=lambda fields: _restore(fields, payload)))
+        return dict(json.loads(text, object_hook=lambda fields: _restore(fields, body)))
 
     def _read(self, size: int) -> bytearray:
         data = bytearray(size)
@@ -66,10 +66,10 @@ def encode(message: dict[str, Any]) -> bytes:
         return {kind: [dtype, value.shape, start, len(data)]}
 
     text = json.dumps(message, default=store, separators=(",", ":")).encode()
-    return b"".join([HEADER.pack(len(text), offset), text, *parts])
+    return b"".join([HEADER.pack(len(text), offset), *parts, text])
 
 
-def _restore(fields: dict[str, Any], payload: bytearray) -> Any:
+def _restore(fields: dict[str, Any], payload: memoryview) -> Any:
     if not (entry := fields.get("$array") or fields.get("$tensor")):
         return fields
     dtype, shape, start, size = entry
