@@ -1,5 +1,6 @@
 """Tests that take `target` run on each backend of the device chosen with --device."""
 
+import signal
 from dataclasses import dataclass
 
 import pytest
@@ -44,6 +45,9 @@ def pytest_addoption(parser):
 
 
 def pytest_sessionstart(session):
+    signal.signal(
+        signal.SIGINT, signal.default_int_handler
+    )  # a shell's background job starts out ignoring it
     device = session.config.getoption("device")
     try:
         select.resolve(TARGETS[device][0].name, device)
