@@ -49,7 +49,7 @@ class ModelSource:
             raise CheckpointError(
                 f"{folder} is a file. Pass the folder that holds config.json and the safetensors weights."
             )
-        if not isinstance(model, str) or not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", model, re.ASCII):
+        if not isinstance(model, str) or not is_hub_name(model):
             raise CheckpointError(
                 f"There is no folder {folder}. Pass a model's folder, or a hub name (owner/name)."
             )
@@ -65,6 +65,10 @@ class ModelSource:
         missing = [name for name in names if not os.path.exists(self.folder / name)]
         if self.repository and missing:
             self.repository.fetch(self.folder, missing)
+
+
+def is_hub_name(text: str) -> bool:
+    return bool(re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", text, re.ASCII))
 
 
 def _model_folder(folder: Path, revision: str | None) -> Path:

@@ -3,7 +3,6 @@
 import dataclasses
 import json
 import os
-import re
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -88,8 +87,9 @@ def plan(
 
 def _local_path(model: str, revision: str | None) -> str:
     from ascend_llm.checkpoint.hubs import repository
+    from ascend_llm.checkpoint.source import is_hub_name
 
-    if os.path.exists(model) or not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", model, re.ASCII):
+    if os.path.exists(model) or not is_hub_name(model):
         return model
     return str(repository(model, revision).open(["config.json"]))
 

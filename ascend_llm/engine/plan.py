@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import torch
 
 from ascend_llm.backends import select
+from ascend_llm.backends.ascend.forms import NPU_PAGE_SIZE
 from ascend_llm.backends.cpu import CpuBackend
 from ascend_llm.engine.config import EngineConfig
 from ascend_llm.engine.footprint import Footprint
@@ -13,8 +14,6 @@ from ascend_llm.engine.graphs import GraphRunner
 from ascend_llm.errors import check_integer, check_number
 from ascend_llm.models.layout import Rank
 from ascend_llm.models.stored import StoredModel
-
-NPU_PAGE_SIZE = 128  # the Ascend backend's, which cannot be imported without torch_npu
 
 
 @dataclass(frozen=True)

@@ -21,7 +21,7 @@ logger = logging.getLogger(__name__)
 
 class AscendBackend(ReferenceBackend):
     name = "ascend"
-    page_size = 128  # the one size that every attention layout takes
+    page_size = forms.NPU_PAGE_SIZE
 
     def __init__(self, dtype: torch.dtype, place: torch.device, *, manual_finalize: bool = False) -> None:
         super().__init__(dtype, place)

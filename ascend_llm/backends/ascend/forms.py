@@ -3,6 +3,7 @@
 from ascend_llm.backends.shapes import OperatorShapes
 
 PLAIN = "plain PyTorch"
+NPU_PAGE_SIZE = 128  # the one size that every attention layout takes
 
 FUSED_ATTENTION = "npu_fused_infer_attention_score"
 PACKED_CAUSAL = f"{FUSED_ATTENTION} (TND, causal)"
