@@ -23,9 +23,13 @@ AVX512 = [*AVX2, "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl"]
 X86_SETS = {
     "avx2": (AVX2, "vpslld $16, %ymm0, %ymm0"),
     "avx512": (AVX512, "vpslld $16, %zmm0, %zmm0"),
-    "avx512_bf16": ([*AVX512, "-mavx512bf16"], "vdpbf16ps %zmm0, %zmm1, %zmm2"),
+    "avx512_vnni": ([*AVX512, "-mavx512vnni"], "vpdpbusd %zmm0, %zmm1, %zmm2"),
+    "avx512_bf16": ([*AVX512, "-mavx512vnni", "-mavx512bf16"], "vdpbf16ps %zmm0, %zmm1, %zmm2"),
 }
-ARM_SETS = {"neon": ([], "fmla v0.4s, v1.4s, v2.4s")}
+ARM_SETS = {
+    "neon": ([], "fmla v0.4s, v1.4s, v2.4s"),
+    "neon_dot": (["-march=armv8.2-a+dotprod"], "sdot v0.4s, v1.16b, v2.16b"),
+}
 WIDE_SETS = {"x86_64": X86_SETS, "aarch64": ARM_SETS, "arm64": ARM_SETS}.get(platform.machine(), {})
 
 

@@ -22,6 +22,7 @@ DType dtype_of(const py::buffer_info& buffer) {
   if (format == "h") return DType::kBFloat16;  // buffers have no bfloat16, so it travels as int16
   if (format == "i") return DType::kInt32;
   if ((format == "l" || format == "q") && buffer.itemsize == 8) return DType::kInt64;
+  if (format == "b") return DType::kInt8;
   if (format == "?") return DType::kBool;
   fail("buffers of format '", format, "' are not supported");
 }
@@ -208,6 +209,9 @@ PYBIND11_MODULE(_C, module) {
       .def("embed", method(embed))
       .def("linear", method(linear))
       .def("grouped_matmul", method(grouped_matmul))
+      .def("int8_linear", method(int8_linear))
+      .def("int8_grouped_matmul", method(int8_grouped_matmul))
+      .def("add_bias", method(add_bias))
       .def("rms_norm", method(rms_norm))
       .def("add_rms_norm", method(add_rms_norm))
       .def("rope", method(rope))

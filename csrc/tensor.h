@@ -11,10 +11,10 @@
 
 namespace ascend_llm {
 
-enum class DType { kFloat32, kFloat16, kBFloat16, kInt32, kInt64, kBool };
+enum class DType { kFloat32, kFloat16, kBFloat16, kInt32, kInt64, kBool, kInt8 };
 
 inline const char* dtype_name(DType dtype) {
-  constexpr const char* kNames[] = {"float32", "float16", "bfloat16", "int32", "int64", "bool"};
+  constexpr const char* kNames[] = {"float32", "float16", "bfloat16", "int32", "int64", "bool", "int8"};
   return kNames[static_cast<int>(dtype)];
 }
 

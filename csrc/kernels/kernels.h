@@ -10,7 +10,8 @@ namespace ascend_llm {
 
 // ---- weights.cpp
 
-// Writes weight [outputs, depth] into zeroed panels [panel_count, even depth, 16], from first_output on.
+// Writes weight [outputs, depth] into zeroed panels [panel_count, padded depth, 16], from first_output on.
+// It also takes int8.
 void pack_weight(Context&, Tensor weight, int64_t first_output, Output panels);
 
 // Writes weight [out, in] transposed into stack [experts, in, width], from first_column on.
@@ -27,7 +28,19 @@ void linear(Context&, Tensor x, Tensor panels, OptionalTensor bias, float diviso
 // The first counts[0] rows of x meet expert 0, and so on; counts is int64. Rows left over become zero.
 void grouped_matmul(Context&, Tensor x, Tensor panels, Tensor counts, Output out);
 
+// The same two with int8 panels, as backends/quantized.py defines them. scales and the int32 integer_bias
+// are [outputs]. Without `input`, a static scale and offset, each row has its own scale.
+void int8_linear(Context&, Tensor x, Tensor panels, Tensor scales, OptionalTensor integer_bias,
+                 OptionalTensor input, OptionalTensor bias, float divisor, Output out);
+
+// scales, integer_bias and input have a row for each expert.
+void int8_grouped_matmul(Context&, Tensor x, Tensor panels, Tensor scales, OptionalTensor integer_bias,
+                         OptionalTensor input, Tensor counts, Output out);
+
 // ---- rowwise.cpp
+
+// x: [tokens, heads, size]
+void add_bias(Context&, Tensor bias, Output x);
 
 // x and out: [tokens, heads, size]
 void rms_norm(Context&, Tensor x, Tensor weight, float epsilon, Output out);

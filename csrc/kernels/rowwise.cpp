@@ -2,6 +2,17 @@
 
 namespace ascend_llm {
 
+void add_bias(Context& context, Tensor bias, Output x) {
+  x.expect("x", DType::kFloat32, {kAny, kAny, kAny});
+  const int64_t heads = x.shape[1], size = x.shape[2];
+  bias.expect("bias", DType::kFloat32, {size});
+  context.for_rows(x.shape[0], heads * size, [&](int64_t token) {
+    for (int64_t head = 0; head < heads; ++head) {
+      context.math.add_scaled(x.at(token, head), bias.at(), 1, size, x.at(token, head));
+    }
+  });
+}
+
 void rms_norm(Context& context, Tensor x, Tensor weight, float epsilon, Output out) {
   x.expect("x", DType::kFloat32, {kAny, kAny, kAny});
   const int64_t tokens = x.shape[0], heads = x.shape[1], size = x.shape[2];

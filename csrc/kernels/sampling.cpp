@@ -55,7 +55,7 @@ class Candidates {
     }
     least_ = bit_cast<float>(low);
     if (high - low > 1) {
-      float* end = collect(least_, bit_cast<float>(high));
+      float* end = spare_ + math_.collect(weights_, size_, least_, bit_cast<float>(high), spare_);
       std::sort(spare_, end, std::greater<>());
       double rest = target - from_high.*measure;
       for (const float* weight = spare_; weight < end; ++weight) {
@@ -100,21 +100,6 @@ class Candidates {
       total = {total.sum + own.sum, total.count + own.count};
     }
     return total;
-  }
-
-  // Copies the weights in [low, high) to the spare memory, and returns their end.
-  float* collect(float low, float high) const {
-    constexpr int64_t kRun = 32;  // a test without an early exit vectorises
-    const auto within = [=](float weight) { return (weight >= low) & (weight < high); };
-    float* end = spare_;
-    int64_t first = 0;
-    for (; first + kRun < size_; first += kRun) {
-      int hits = 0;
-#pragma GCC unroll 1
-      for (int64_t i = first; i < first + kRun; ++i) hits += within(weights_[i]);
-      if (hits) end = std::copy_if(weights_ + first, weights_ + first + kRun, end, within);
-    }
-    return std::copy_if(weights_ + first, weights_ + size_, end, within);
   }
 
   const Arithmetic& math_;

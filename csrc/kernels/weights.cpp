@@ -4,30 +4,31 @@ namespace ascend_llm {
 
 void pack_weight(Context& context, Tensor weight, int64_t first_output, Output panels) {
   weight.expect_shape("weight", {kAny, kAny});
-  const int64_t outputs = weight.shape[0], depth = weight.shape[1];
-  panels.expect_contiguous("panels", weight.dtype, {kAny, round_up(depth, 2), kPanelWidth});
-  require(first_output >= 0 && first_output <= panels.shape[0] * kPanelWidth - outputs, outputs,
-          " outputs from ", first_output, " on do not fit ", panels.shape[0], " panels");
-  with_float_type("weight", weight, [&](auto zero) {
+  const int64_t outputs = weight.shape[0], depth = weight.shape[1], step = weight.strides[1];
+  const auto pack = [&](auto zero) {
     using T = decltype(zero);
+    panels.expect_contiguous("panels", weight.dtype, {kAny, round_up(depth, kDepthStep<T>), kPanelWidth});
+    require(first_output >= 0 && first_output <= panels.shape[0] * kPanelWidth - outputs, outputs,
+            " outputs from ", first_output, " on do not fit ", panels.shape[0], " panels");
     const int64_t first_panel = first_output / kPanelWidth, end_output = first_output + outputs;
-    const int64_t step = weight.strides[1];
-    context.for_rows(ceil_div(end_output, kPanelWidth) - first_panel, depth * kPanelWidth,
-                     [&](int64_t index) {
-                       const int64_t base = (first_panel + index) * kPanelWidth;
-                       T* panel = panels.at<T>(first_panel + index);
-                       for (int64_t output = std::max(base, first_output);
-                            output < std::min(base + kPanelWidth, end_output); ++output) {
-                         const T* row = weight.at<T>(output - first_output);
-                         int64_t d = 0;
-                         if constexpr (std::is_same_v<T, BFloat16>) {
-                           for (; step == 1 && d + 2 <= depth; d += 2)
-                             std::memcpy(panel + panel_offset<T>(output - base, d), row + d, 4);
-                         }
-                         for (; d < depth; ++d) panel[panel_offset<T>(output - base, d)] = row[d * step];
-                       }
-                     });
-  });
+    const int64_t panel_count = ceil_div(end_output, kPanelWidth) - first_panel;
+    context.for_rows(panel_count, depth * kPanelWidth, [&](int64_t index) {
+      const int64_t base = (first_panel + index) * kPanelWidth,
+                    end = std::min(base + kPanelWidth, end_output);
+      T* panel = panels.at<T>(first_panel + index);
+      for (int64_t output = std::max(base, first_output); output < end; ++output) {
+        const T* row = weight.at<T>(output - first_output);
+        int64_t d = 0;
+        for (; step == 1 && d + kInterleaved<T> <= depth; d += kInterleaved<T>) {
+          std::memcpy(panel + d * kPanelWidth + (output - base) * kInterleaved<T>, row + d,
+                      kInterleaved<T> * sizeof(T));
+        }
+        for (; d < depth; ++d) panel[panel_offset<T>(output - base, d)] = row[d * step];
+      }
+    });
+  };
+  if (weight.dtype == DType::kInt8) return pack(int8_t{});
+  with_float_type("weight", weight, pack);
 }
 
 void stack_expert(Context& context, Tensor weight, int64_t expert, int64_t first_column, Output stack) {

@@ -9,9 +9,14 @@
 
 namespace ascend_llm::SIMD {
 
+extern constexpr Int8Products kInt8Products = {quantize_row, multiply<int8_t>, scale_sums};
+
+// These two add only an int8 instruction to another set, whose table dispatch.cpp borrows.
+#if !defined(SIMD_avx512_vnni) && !defined(SIMD_neon_dot)
 extern const Arithmetic kArithmetic = {
-    QUOTED(SIMD), kProducts<float>, kProducts<Half>, kProducts<BFloat16>, add_scaled,
-    rms_norm,     swiglu,           finite_max,      exp_and_sum,         mass_from,
+    QUOTED(SIMD), kProducts<float>, kProducts<Half>, kProducts<BFloat16>, kInt8Products, add_scaled,
+    rms_norm,     swiglu,           finite_max,      exp_and_sum,         mass_from,     collect,
 };
+#endif
 
 }  // namespace ascend_llm::SIMD

@@ -12,26 +12,34 @@
 namespace ascend_llm {
 
 // A matrix [outputs, depth] is stored as panels of 16 outputs, each [depth, 16] with depth padded to even.
-// bfloat16 panels are [depth / 2, 16, 2], which is what the bfloat16 dot instruction reads.
+// bfloat16 panels are [depth / 2, 16, 2], which is what the bfloat16 dot instruction reads. int8 panels are
+// [depth / 4, 16, 4] likewise, with depth padded to a multiple of 4.
 constexpr int64_t kPanelWidth = 16;
 constexpr int64_t kPanelsPerGroup = 4;
 constexpr int64_t kGroupWidth = kPanelWidth * kPanelsPerGroup;
 
 template <class T>
+constexpr bool kIsInt8 = std::is_same_v<T, int8_t>;
+template <class T>
+constexpr int64_t kDepthStep = kIsInt8<T> ? 4 : 2;
+// How many of an output's weights lie side by side.
+template <class T>
+constexpr int64_t kInterleaved = kIsInt8<T> || std::is_same_v<T, BFloat16> ? kDepthStep<T> : 1;
+constexpr int64_t kMaxInt8Depth = INT32_MAX / (128 * 128);  // so that no sum overflows
+
+template <class T>
 static inline int64_t panel_offset(int64_t output, int64_t depth_index) {
-  if constexpr (std::is_same_v<T, BFloat16>) {
-    return (depth_index & ~int64_t{1}) * kPanelWidth + output * 2 + (depth_index & 1);
-  }
-  return depth_index * kPanelWidth + output;
+  const int64_t within = depth_index & (kInterleaved<T> - 1);
+  return (depth_index - within) * kPanelWidth + output * kInterleaved<T> + within;
 }
 
 // out[rows, 16 * panel_count] = x[rows, depth] * transpose(panels)
 template <class T>
 struct PanelProduct {
-  const float* x;  // rows written by prepare_row
+  const float* x;  // rows written by prepare_row or quantize_row
   int64_t x_stride;
   int64_t rows;
-  int64_t depth;  // even
+  int64_t depth;  // padded
   const T* panels[kPanelsPerGroup];
   int64_t panel_count;
   float* out;
@@ -61,6 +69,31 @@ struct Products {
   void (*add_weighted)(const WeightedSum<T>&);
 };
 
+struct StaticInput {
+  float scale, offset;
+};
+
+struct RowScale {
+  float scale;      // NaN if the row is not finite
+  uint32_t excess;  // by which multiply's sums are too large
+};
+
+struct ColumnScales {
+  const float* scales;
+  const int32_t* integer_bias;  // or null
+};
+
+// backends/quantized.py has the formulas.
+struct Int8Products {
+  // Without `fixed`, the row has its own scale. `prepared` must have room for count rounded up to 16, as
+  // int16.
+  RowScale (*quantize_row)(const float* x, int64_t count, const StaticInput* fixed, float* prepared);
+  // Leaves the bits of int32 sums in `out`.
+  void (*multiply)(const PanelProduct<int8_t>&);
+  // Turns those into the results, in place.
+  void (*scale_sums)(const ColumnScales&, RowScale, int64_t count, float* sums);
+};
+
 // Of some values: their sum, and how many they are.
 struct Mass {
   double sum, count;
@@ -71,6 +104,7 @@ struct Arithmetic {
   Products<float> float32;
   Products<Half> float16;
   Products<BFloat16> bfloat16;
+  Int8Products int8;
   // out = x + scale * addend
   void (*add_scaled)(const float* x, const float* addend, float scale, int64_t count, float* out);
   void (*rms_norm)(const float* x, const float* weight, float epsilon, int64_t count, float* out);
@@ -82,10 +116,13 @@ struct Arithmetic {
   float (*exp_and_sum)(const float* x, float peak, float scale, int64_t count, float* out);
   // Of the values that are at least `least`, which must be positive. Sums in float, so keep count small.
   Mass (*mass_from)(const float* x, int64_t count, float least);
+  // Copies the values in [low, high), and returns how many they are. `out` must have room for count.
+  int64_t (*collect)(const float* x, int64_t count, float low, float high, float* out);
 };
 
 static inline const Products<float>& products(const Arithmetic& table, float) { return table.float32; }
 static inline const Products<Half>& products(const Arithmetic& table, Half) { return table.float16; }
 static inline const Products<BFloat16>& products(const Arithmetic& table, BFloat16) { return table.bfloat16; }
+static inline const Int8Products& products(const Arithmetic& table, int8_t) { return table.int8; }
 
 }  // namespace ascend_llm

@@ -2,9 +2,8 @@
 #pragma once
 
 #include "arithmetic.h"
+#include "integers.h"
 #include "vector.h"
-
-#define UNROLLED _Pragma("GCC unroll 24")
 
 namespace ascend_llm {
 namespace {
@@ -17,8 +16,8 @@ template <class T>
 constexpr bool kUsesPairDot = kHasPairDot && std::is_same_v<T, BFloat16>;
 
 // Few rows take several panels at once, to have enough independent sums in flight.
-constexpr int panels_per_tile(int rows) {
-  const int fit = kSums / (rows * kPanelVectors);
+constexpr int panels_per_tile(int rows, int sums = kSums) {
+  const int fit = sums / (rows * kPanelVectors);
   return fit >= 4 ? 4 : fit >= 2 ? 2 : 1;
 }
 
@@ -63,21 +62,21 @@ inline Vec load_weights(const T* pair, int vector) {
 }
 
 // sums[r][v] += scalar(r) * vector(v). Only the smaller side is held in registers.
-template <int Rows, int Vectors, class Scalar, class Vector>
-__attribute__((always_inline)) inline void add_outer_product(Vec (&sums)[Rows][Vectors], Scalar scalar,
+template <class Sum, int Rows, int Vectors, class Scalar, class Vector>
+__attribute__((always_inline)) inline void add_outer_product(Sum (&sums)[Rows][Vectors], Scalar scalar,
                                                              Vector vector) {
   if constexpr (Rows < Vectors) {
-    Vec held[Rows];
+    Sum held[Rows];
     UNROLLED for (int r = 0; r < Rows; ++r) held[r] = broadcast(scalar(r));
     UNROLLED for (int v = 0; v < Vectors; ++v) {
-      const Vec passing = vector(v);
+      const Sum passing = vector(v);
       UNROLLED for (int r = 0; r < Rows; ++r) accumulate(held[r], passing, sums[r][v]);
     }
   } else {
-    Vec held[Vectors];
+    Sum held[Vectors];
     UNROLLED for (int v = 0; v < Vectors; ++v) held[v] = vector(v);
     UNROLLED for (int r = 0; r < Rows; ++r) {
-      const Vec passing = broadcast(scalar(r));
+      const Sum passing = broadcast(scalar(r));
       UNROLLED for (int v = 0; v < Vectors; ++v) accumulate(passing, held[v], sums[r][v]);
     }
   }
@@ -88,8 +87,15 @@ inline void prefetch(uintptr_t address) { __builtin_prefetch(reinterpret_cast<co
 // A tile of few rows waits for memory: it fetches a little ahead in each of its panels, and on into the
 // upcoming ones. Taller tiles wait for arithmetic, and share the fetching of all the upcoming panels.
 constexpr int kMemoryBoundRows = 3;
-constexpr int64_t kLeadBytes = 512;
 constexpr int64_t kShortPanelBytes = 4096;  // such as a page of keys, which is fetched a whole tile ahead
+
+// On Zen 3, 128 and 1024 are both 5 to 8% slower than 384. On Ice Lake, 384 is 4 to 7% slower than 1536.
+inline int64_t long_panel_lead_bytes() {
+#if defined(__x86_64__)
+  if (__builtin_cpu_is("intel")) return 1536;
+#endif
+  return 384;
+}
 
 // Two streams, because one does not fill a core's share of the memory bus.
 struct SharedPrefetch {
@@ -108,23 +114,25 @@ template <int Rows, int Panels, class T>
 __attribute__((noinline)) void multiply_tile(const PanelProduct<T>& product, int64_t row, int64_t panel,
                                              SharedPrefetch& shared_prefetch) {
   constexpr int kVectors = Panels * kPanelVectors;
-  const int64_t x_stride = product.x_stride, pairs = product.depth / 2;
+  const int64_t x_stride = product.x_stride, steps = product.depth / kDepthStep<T>;
   const float* x = product.x + row * x_stride;
   const T* panels[Panels];
   UNROLLED for (int p = 0; p < Panels; ++p) panels[p] = product.panels[panel + p];
-  constexpr int64_t kPairBytes = 2 * kPanelWidth * sizeof(T);
+  constexpr int64_t kStepBytes = kDepthStep<T> * kPanelWidth * sizeof(T);
   const uintptr_t to_upcoming = reinterpret_cast<uintptr_t>(product.upcoming) -
-                                reinterpret_cast<uintptr_t>(product.panels[0]) - pairs * kPairBytes;
-  const int64_t lead_bytes = pairs * kPairBytes <= kShortPanelBytes ? pairs * kPairBytes : kLeadBytes;
+                                reinterpret_cast<uintptr_t>(product.panels[0]) - steps * kStepBytes;
+  const int64_t lead_bytes =
+      steps * kStepBytes <= kShortPanelBytes ? steps * kStepBytes : long_panel_lead_bytes();
   SharedPrefetch upcoming = shared_prefetch;
-  Vec sums[Rows][kVectors];
-  UNROLLED for (int i = 0; i < Rows * kVectors; ++i) sums[i / kVectors][i % kVectors] = Vec{};
+  using Sum = std::conditional_t<kIsInt8<T>, Bits, Vec>;
+  Sum sums[Rows][kVectors];
+  UNROLLED for (int i = 0; i < Rows * kVectors; ++i) sums[i / kVectors][i % kVectors] = Sum{};
 
-  for (int64_t pair = 0; pair < pairs; ++pair) {
+  for (int64_t step = 0; step < steps; ++step) {
     const uintptr_t lead =
-        pair * kPairBytes + lead_bytes + (pair + lead_bytes / kPairBytes < pairs ? 0 : to_upcoming);
+        step * kStepBytes + lead_bytes + (step + lead_bytes / kStepBytes < steps ? 0 : to_upcoming);
     UNROLLED for (int p = 0; p < Panels; ++p) {
-      UNROLLED for (int line = 0; line < kPairBytes; line += kCacheLine) {
+      UNROLLED for (int line = 0; line < kStepBytes; line += kCacheLine) {
         if constexpr (Rows <= kMemoryBoundRows) {
           prefetch(reinterpret_cast<uintptr_t>(panels[p]) + lead + line);
         } else {
@@ -132,23 +140,35 @@ __attribute__((noinline)) void multiply_tile(const PanelProduct<T>& product, int
         }
       }
     }
-    const auto pair_in = [&](int vector) { return panels[vector / kPanelVectors] + pair * 2 * kPanelWidth; };
-    if constexpr (kUsesPairDot<T>) {
+    const auto step_in = [&](int vector) {
+      return panels[vector / kPanelVectors] + step * kDepthStep<T> * kPanelWidth;
+    };
+    if constexpr (kIsInt8<T>) {
+      const auto pass = [&](auto index) __attribute__((always_inline)) {
+        constexpr int kPass = decltype(index)::value;
+        add_outer_product(
+            sums, [&](int r) { return load_as<uint32_t>(x + r * x_stride + kInt8Passes * step + kPass); },
+            [&](int v) { return load_int8_weights<kPass>(step_in(v) + v % kPanelVectors * 4 * kLanes); });
+        asm volatile("" ::: "memory");
+      };
+      pass(Constant<0>{});
+      if constexpr (kInt8Passes == 2) pass(Constant<1>{});
+    } else if constexpr (kUsesPairDot<T>) {
       Bits weights[kVectors];
-      UNROLLED for (int v = 0; v < kVectors; ++v) weights[v] = load_as<Bits>(pair_in(v));
+      UNROLLED for (int v = 0; v < kVectors; ++v) weights[v] = load_as<Bits>(step_in(v));
       UNROLLED for (int r = 0; r < Rows; ++r) {
-        const Bits activations = load_as<uint32_t>(x + r * x_stride + pair) + Bits{};
+        const Bits activations = load_as<uint32_t>(x + r * x_stride + step) + Bits{};
         UNROLLED for (int v = 0; v < kVectors; ++v) sums[r][v] =
             pair_dot(activations, weights[v], sums[r][v]);
       }
     } else {
       add_outer_product(
-          sums, [&](int r) { return x[r * x_stride + 2 * pair]; },
-          [&](int v) { return load_weights<0>(pair_in(v), v % kPanelVectors); });
+          sums, [&](int r) { return x[r * x_stride + 2 * step]; },
+          [&](int v) { return load_weights<0>(step_in(v), v % kPanelVectors); });
       asm volatile("" ::: "memory");  // reload the weights: keeping them would push sums out of registers
       add_outer_product(
-          sums, [&](int r) { return x[r * x_stride + 2 * pair + 1]; },
-          [&](int v) { return load_weights<1>(pair_in(v), v % kPanelVectors); });
+          sums, [&](int r) { return x[r * x_stride + 2 * step + 1]; },
+          [&](int v) { return load_weights<1>(step_in(v), v % kPanelVectors); });
     }
   }
 
@@ -156,7 +176,7 @@ __attribute__((noinline)) void multiply_tile(const PanelProduct<T>& product, int
   float* out = product.out + row * product.out_stride + panel * kPanelWidth;
   const int64_t out_stride = product.out_stride;
   UNROLLED for (int r = 0; r < Rows; ++r) {
-    UNROLLED for (int v = 0; v < kVectors; ++v) store(sums[r][v], out + r * out_stride + v * kLanes);
+    UNROLLED for (int v = 0; v < kVectors; ++v) store(Vec(sums[r][v]), out + r * out_stride + v * kLanes);
   }
 }
 
@@ -167,7 +187,9 @@ void multiply(const PanelProduct<T>& product) {
   const uintptr_t half = product.panel_count * product.depth * kPanelWidth * sizeof(T) / 2;
   SharedPrefetch shared{upcoming, upcoming + half, kCacheLine / (row_tiles ? row_tiles : 1)};
   for_row_tiles(product.rows, [&](auto rows, int64_t row) {
-    constexpr int kRows = decltype(rows)::value, kPanels = panels_per_tile(kRows);
+    constexpr int kRows = decltype(rows)::value;
+    constexpr int kForProduct = kIsInt8<T> && !kHasQuadDot;  // it passes through a register
+    constexpr int kPanels = panels_per_tile(kRows, kSums - kForProduct);
     int64_t panel = 0;
     for (; panel + kPanels <= product.panel_count; panel += kPanels) {
       multiply_tile<kRows, kPanels>(product, row, panel, shared);

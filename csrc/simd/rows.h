@@ -38,7 +38,7 @@ inline float sum_lanes(Vec vector) {
 
 // Within 2 ulps. NaN stays NaN. Below -80 the result is 0, which keeps slow subnormals out of later sums.
 inline Vec exp(Vec x) {
-  const Vec low = broadcast(-80), high = broadcast(88);
+  const Vec low = broadcast(-80.f), high = broadcast(88.f);
   const Vec rounder = broadcast(0x1.8p23f);  // adding it leaves the nearest integer in the low bits
   const Vec clamped = x > high ? high : x;
   const Vec shifted = fma(clamped, broadcast(1.44269504f), rounder);
@@ -52,13 +52,13 @@ inline Vec exp(Vec x) {
   return x < low ? Vec{} : result;
 }
 
-void add_scaled(const float* x, const float* addend, float scale, int64_t count, float* out) {
+inline void add_scaled(const float* x, const float* addend, float scale, int64_t count, float* out) {
   for_vectors(count, [&](int64_t i, auto lanes) {
     store_some(fma(load_some(addend + i, lanes), broadcast(scale), load_some(x + i, lanes)), lanes, out + i);
   });
 }
 
-void rms_norm(const float* x, const float* weight, float epsilon, int64_t count, float* out) {
+inline void rms_norm(const float* x, const float* weight, float epsilon, int64_t count, float* out) {
   Vec squares = {};
   for_vectors(count, [&](int64_t i, auto lanes) {
     const Vec values = load_some(x + i, lanes);
@@ -70,14 +70,14 @@ void rms_norm(const float* x, const float* weight, float epsilon, int64_t count,
   });
 }
 
-void swiglu(const float* gate, const float* up, int64_t count, float* out) {
+inline void swiglu(const float* gate, const float* up, int64_t count, float* out) {
   for_vectors(count, [&](int64_t i, auto lanes) {
     const Vec gates = load_some(gate + i, lanes);
     store_some(gates / (1.f + exp(-gates)) * load_some(up + i, lanes), lanes, out + i);
   });
 }
 
-float finite_max(const float* x, int64_t count) {
+inline float finite_max(const float* x, int64_t count) {
   Vec peaks = broadcast(x[0]);
   Bits not_finite = {};
   for_vectors(count, [&](int64_t i, auto lanes) {
@@ -93,7 +93,7 @@ float finite_max(const float* x, int64_t count) {
   return peak;
 }
 
-float exp_and_sum(const float* x, float peak, float scale, int64_t count, float* out) {
+inline float exp_and_sum(const float* x, float peak, float scale, int64_t count, float* out) {
   Vec sums = {};
   for_vectors(count, [&](int64_t i, auto lanes) {
     const Vec values = exp((load_some(x + i, lanes, -__builtin_inff()) - peak) * scale);
@@ -103,7 +103,7 @@ float exp_and_sum(const float* x, float peak, float scale, int64_t count, float*
   return sum_lanes(sums);
 }
 
-Mass mass_from(const float* x, int64_t count, float least) {
+inline Mass mass_from(const float* x, int64_t count, float least) {
   Vec sums = {}, other_sums = {};  // two chains, which take turns
   Bits hits = {};
   for_vectors(count, [&](int64_t i, auto lanes) {
@@ -117,6 +117,26 @@ Mass mass_from(const float* x, int64_t count, float least) {
   uint32_t total = 0;
   for (int lane = 0; lane < kLanes; ++lane) total += hits[lane];
   return {sum_lanes(sums + other_sums), static_cast<double>(total)};
+}
+
+inline int64_t collect(const float* x, int64_t count, float low, float high, float* out) {
+  constexpr int64_t kRun = 32;
+  const auto within = [=](float value) { return (value >= low) & (value < high); };
+  int64_t kept = 0, first = 0;
+  const auto keep_until = [&](int64_t end) {
+    for (int64_t i = first; i < end; ++i) {
+      out[kept] = x[i];
+      kept += within(x[i]);
+    }
+  };
+  for (; first + kRun < count; first += kRun) {
+    int hits = 0;  // a test without an early exit vectorises
+#pragma GCC unroll 1
+    for (int64_t i = first; i < first + kRun; ++i) hits += within(x[i]);
+    if (hits) keep_until(first + kRun);
+  }
+  keep_until(count);
+  return kept;
 }
 
 }  // namespace

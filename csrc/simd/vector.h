@@ -4,9 +4,17 @@
 
 #include "../numbers.h"
 
-#if defined(SIMD_avx2) || defined(SIMD_avx512) || defined(SIMD_avx512_bf16)
+#if defined(SIMD_avx512) || defined(SIMD_avx512_vnni) || defined(SIMD_avx512_bf16)
+#define WITH_AVX512
+#elif defined(SIMD_neon) || defined(SIMD_neon_dot)
+#define WITH_NEON
+#endif
+
+#define UNROLLED _Pragma("GCC unroll 24")
+
+#if defined(SIMD_avx2) || defined(WITH_AVX512)
 #include <immintrin.h>
-#elif defined(SIMD_neon)
+#elif defined(WITH_NEON)
 #include <arm_neon.h>
 #endif
 
@@ -14,11 +22,11 @@ namespace ascend_llm {
 namespace {
 
 // kSums is how many registers a tile may fill with sums; the others hold weights and activations.
-#if defined(SIMD_avx512) || defined(SIMD_avx512_bf16)
+#if defined(WITH_AVX512)
 constexpr int kLanes = 16, kSums = 24;
 #elif defined(SIMD_avx2)
 constexpr int kLanes = 8, kSums = 12;
-#elif defined(SIMD_neon)
+#elif defined(WITH_NEON)
 constexpr int kLanes = 4, kSums = 24;
 #else
 constexpr int kLanes = 4, kSums = 12;
@@ -40,7 +48,7 @@ inline Vec load(const float* from) { return *reinterpret_cast<const UnalignedVec
 inline void store(Vec vector, float* to) { *reinterpret_cast<UnalignedVec*>(to) = vector; }
 inline Vec broadcast(float value) { return value - Vec{}; }  // subtraction keeps the sign of zero
 
-#if defined(SIMD_avx512) || defined(SIMD_avx512_bf16)
+#if defined(WITH_AVX512)
 
 // The masked forms compile to the plain instructions, without gcc 12's false warning about them.
 constexpr uint16_t kAllLanes = 0xffff;
@@ -58,7 +66,7 @@ inline Vec load(const BFloat16* from) {
   return Vec(Bits(_mm256_cvtepu16_epi32(load_as<__m128i>(from))) << 16);
 }
 
-#elif defined(SIMD_neon)
+#elif defined(WITH_NEON)
 
 inline Vec fma(Vec a, Vec b, Vec c) { return vfmaq_f32(c, a, b); }
 inline Vec load(const Half* from) { return vcvt_f32_f16(load_as<float16x4_t>(from)); }
@@ -82,7 +90,7 @@ inline void accumulate(Vec a, Vec b, Vec& sum) {
 #else
   sum = fma(a, b, sum);
 #endif
-#if defined(SIMD_neon)
+#if defined(WITH_NEON)
   asm volatile("" : "+w"(sum));
 #endif
 }

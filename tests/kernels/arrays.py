@@ -50,10 +50,11 @@ def round_up(count, unit):
 
 
 def pack(weight):
-    """[outputs, depth] to [panels, even depth, 16]."""
+    """[outputs, depth] to [panels, padded depth, 16]."""
     outputs, depth = weight.shape
-    padded = np.pad(weight, [(0, -outputs % PANEL), (0, depth % 2)])
-    panels, depth, run = len(padded) // PANEL, padded.shape[1], 2 if weight.dtype == np.int16 else 1
+    run = {"int8": 4, "int16": 2}.get(weight.dtype.name, 1)
+    padded = np.pad(weight, [(0, -outputs % PANEL), (0, -depth % max(run, 2))])
+    panels, depth = len(padded) // PANEL, padded.shape[1]
     return (
         padded.reshape(panels, PANEL, depth // run, run).swapaxes(1, 2).copy().reshape(panels, depth, PANEL)
     )

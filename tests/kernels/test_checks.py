@@ -18,6 +18,10 @@ def ones(*shape, dtype=np.float32):
     return np.ones(shape, dtype)
 
 
+def scaling(*experts):
+    return {"scales": ones(*experts, 32), "integer_bias": unset(*experts, 32), "input": ones(*experts, 2)}
+
+
 CACHE = {"keys": ones(2, 3, 32, 16, dtype=np.float16), "values": ones(2, 3, 16, 32, dtype=np.float16)}
 # kernel: (inputs, outputs), in the order of the arguments
 CALLS = {
@@ -35,6 +39,20 @@ CALLS = {
         {"x": ones(3, 6), "panels": ones(3, 2, 6, 16), "counts": np.int64([1, 0, 2])},
         {"out": nans(3, 32)},
     ),
+    "int8_linear": (
+        {"x": ones(3, 8), "panels": ones(2, 8, 16, dtype="b"), **scaling(), "bias": ones(32), "divisor": 1.0},
+        {"out": nans(3, 32)},
+    ),
+    "int8_grouped_matmul": (
+        {
+            "x": ones(3, 8),
+            "panels": ones(3, 2, 8, 16, dtype="b"),
+            **scaling(3),
+            "counts": np.int64([1, 0, 2]),
+        },
+        {"out": nans(3, 32)},
+    ),
+    "add_bias": ({"bias": ones(5)}, {"x": ones(3, 2, 5)}),
     "rms_norm": ({"x": ones(3, 2, 5), "weight": ones(5), "epsilon": 0.1}, {"out": nans(3, 2, 5)}),
     "add_rms_norm": (
         {"residual": ones(3, 5), "branch": ones(3, 5), "scale": 1.0, "weight": ones(5), "epsilon": 0.1},
@@ -110,6 +128,9 @@ FREE_SIZES = {
     ("linear", "x", 1, -1),
     ("grouped_matmul", "x", 1, -1),
     ("grouped_matmul", "out", 1, -1),
+    ("int8_linear", "x", 1, -1),
+    ("int8_grouped_matmul", "x", 1, -1),
+    *[("add_bias", "x", axis, change) for axis in (0, 1) for change in (-1, 1)],
     ("take_rows", "x", 0, 1),
     ("gating", "logits", 1, 1),
     ("expand_rows", "x", 0, -1),
@@ -159,6 +180,10 @@ def test_every_kernel_has_a_valid_call_here():
         getattr(KERNELS[0], kernel)(*valid_arguments(kernel).values())
 
 
+def test_int8_rows_whose_sums_could_overflow_are_refused():
+    assert_refused("int8_linear", "limit is 131071", x=ones(3, 2**17), panels=ones(2, 2**17, 16, dtype="b"))
+
+
 @pytest.mark.parametrize(("kernel", "name"), BUFFERS)
 def test_a_wrong_shape_dtype_or_stride_is_refused(kernel, name):
     valid = valid_arguments(kernel)[name]
@@ -167,8 +192,8 @@ def test_a_wrong_shape_dtype_or_stride_is_refused(kernel, name):
         changes = [change for change in (-1, 1) if (kernel, name, axis, change) not in FREE_SIZES]
         spoiled += [resized(valid, axis, size + change) for change in changes]
 
-    dtypes = {"f8", "u1", "u2", "u4", "c8", "O", ">f4", ">i4", "?", "i4", "i8"}
-    if name != "panels" or kernel == "pack_weight":
+    dtypes = {"f8", "u1", "u2", "u4", "c8", "O", ">f4", ">i4", "?", "i1", "i4", "i8"}
+    if name != "panels" or kernel.startswith(("pack_weight", "int8")):
         dtypes |= {"f4", "f2", "i2"}
     spoiled += [np.ones(valid.shape, dtype) for dtype in sorted(dtypes) if np.dtype(dtype) != valid.dtype]
 

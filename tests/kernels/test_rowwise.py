@@ -86,3 +86,10 @@ def test_take_rows_copies_in_the_given_order(kernels, rng):
         out = nans(TOKENS, size)
         kernels.take_rows(x, rows, out)
         assert_same_bits(out, x[rows])
+
+
+def test_add_bias_adds_to_every_head_in_place(kernels, rng):
+    x, bias = normal(rng, 3, 2, 37), normal(rng, 37)
+    expected = x + bias
+    kernels.add_bias(bias, x)
+    np.testing.assert_array_equal(x, expected)

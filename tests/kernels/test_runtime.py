@@ -41,10 +41,11 @@ def test_the_instruction_sets_are_those_of_this_cpu_fastest_first():
     flags = set(Path("/proc/cpuinfo").read_text().split())
     avx2 = {"avx2", "fma", "f16c"}
     avx512 = avx2 | {"avx512f", "avx512bw", "avx512dq", "avx512vl"}
-    needs = {"avx512_bf16": avx512 | {"avx512_bf16"}, "avx512": avx512, "avx2": avx2}
-    offered = (
-        ["neon"] if platform.machine() == "aarch64" else [name for name in needs if needs[name] <= flags]
-    )
+    vnni = avx512 | {"avx512_vnni"}
+    needs = {"avx512_bf16": vnni | {"avx512_bf16"}, "avx512_vnni": vnni, "avx512": avx512, "avx2": avx2}
+    if platform.machine() == "aarch64":
+        needs = {"neon_dot": {"asimddp"}, "neon": set()}
+    offered = [name for name in needs if needs[name] <= flags]
     if "avx512_bf16" in offered and FASTEST != "avx512_bf16":
         offered.remove("avx512_bf16")  # gcc 9 cannot build it
     assert _C.instruction_sets() == [*offered, "portable"]

@@ -92,9 +92,8 @@ runpy.run_path("setup.py", run_name="__main__")
 
 def run_kernel_tests(folder, instruction_sets, *arguments, launcher=(), env=None):
     """Runs tests/kernels on folder/ascend_llm, once that has shown itself to offer just these sets."""
-    shutil.copytree(
-        ROOT / "tests/kernels", folder / "tests/kernels", ignore=shutil.ignore_patterns("__pycache__")
-    )
+    ignore = shutil.ignore_patterns("__pycache__")
+    shutil.copytree(ROOT / "tests/kernels", folder / "tests/kernels", ignore=ignore, dirs_exist_ok=True)
     (folder / "tests/__init__.py").touch()
     (folder / "pytest.ini").touch()
     (folder / "conftest.py").write_text(f"""

@@ -65,7 +65,8 @@ const std::map<std::string, void (*)(Context&)> kKernels = {
     KERNEL(pack_weight), KERNEL(stack_expert), KERNEL(embed), KERNEL(linear), KERNEL(grouped_matmul),
     KERNEL(rms_norm), KERNEL(add_rms_norm), KERNEL(rope), KERNEL(swiglu), KERNEL(take_rows), KERNEL(gating),
     KERNEL(forward_permutation), KERNEL(expand_rows), KERNEL(finalize), KERNEL(write_kv), KERNEL(move_kv),
-    KERNEL(attention), KERNEL(pack_mask), KERNEL(sample), KERNEL(score),
+    KERNEL(attention), KERNEL(pack_mask), KERNEL(sample), KERNEL(score), KERNEL(narrow_routing),
+    KERNEL(int8_linear), KERNEL(int8_grouped_matmul), KERNEL(add_bias),
 };
 // clang-format on
 

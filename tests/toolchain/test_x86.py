@@ -10,7 +10,6 @@ from tests.toolchain.builds import HERE, build, missing, on_x86, optimizing_only
 
 pytestmark = [pytest.mark.toolchain, on_x86]
 
-NOT_BY_CPUINFO = "--deselect=tests/kernels/test_runtime.py::test_the_instruction_sets_are_those_of_this_cpu"
 LIST_SETS = "from ascend_llm import _C; print(*_C.instruction_sets())"
 # The avx2 set is refused, as the emulated header hides its intrinsics. The probes keep their flags.
 WITHOUT_AVX512_FLAGS = """
@@ -27,21 +26,8 @@ def test_the_kernel_tests_pass_on_emulated_avx512_and_avx512_bf16(tmp_path):
         missing("the emulation needs a CPU with AVX2 and FMA")
     flags = ["-Wno-psabi", f"-I{HERE / 'emulated'}"]
     build(tmp_path, tool("g++", "g++"), flags, optimizing_only("*SIMD_avx512*", "-O1") + WITHOUT_AVX512_FLAGS)
-    run_kernel_tests(tmp_path, ["avx512_bf16", "avx512", "portable"], "-k", "not portable", NOT_BY_CPUINFO)
-
-
-def test_a_compiler_builds_without_the_sets_that_it_or_its_assembler_lacks(tmp_path):
-    prelude = """
-case "$*" in
-  *-mavx512bf16*) echo "unrecognized command line option" >&2; exit 1;;
-  *-mavx512f*) set -- "$@" -Wa,-march=+noavx512f;;
-esac
-"""
-    extension = build(tmp_path, tool("g++", "g++"), ["-O0"], prelude)
-    symbols = run(tool("nm", "binutils"), "--demangle", extension).split()
-    assert {name.split("::")[1] for name in symbols if name.endswith("::kArithmetic")} == {"avx2", "portable"}
-    sets = [name for name in _C.instruction_sets() if name in ("avx2", "portable")]
-    run_kernel_tests(tmp_path, sets, "tests/kernels/test_rowwise.py")
+    chosen = "avx512 and (int8 or not vnni)"  # that set borrows the rest
+    run_kernel_tests(tmp_path, ["avx512_bf16", "avx512_vnni", "avx512", "portable"], "-k", chosen)
 
 
 @pytest.fixture

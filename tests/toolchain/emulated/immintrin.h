@@ -12,6 +12,7 @@ typedef long long __m256i __attribute__((vector_size(32)));
 namespace {
 namespace emulated {
 
+typedef uint8_t Bytes __attribute__((vector_size(64)));
 typedef uint16_t Words __attribute__((vector_size(32)));
 typedef uint32_t Doublewords __attribute__((vector_size(64)));
 
@@ -54,6 +55,20 @@ EMULATED __m512i _mm512_maskz_cvtepu16_epi32(uint16_t mask, __m256i words) {
   for (int lane = 0; lane < 16; ++lane) {
     if (mask >> lane & 1) result[lane] = emulated::Words(words)[lane];
   }
+  return __m512i(result);
+}
+
+EMULATED __m512i _mm512_madd_epi16(__m512i a, __m512i b) {
+  emulated::Doublewords result = {};
+  for (int i = 0; i < 32; ++i) result[i / 2] += __m512bh(a)[i] * __m512bh(b)[i];
+  return __m512i(result);
+}
+
+// The bytes of a are unsigned, and those of b signed.
+EMULATED __m512i _mm512_dpbusd_epi32(__m512i sum, __m512i a, __m512i b) {
+  using namespace emulated;
+  Doublewords result = Doublewords(sum);
+  for (int i = 0; i < 64; ++i) result[i / 4] += Bytes(a)[i] * static_cast<int8_t>(Bytes(b)[i]);
   return __m512i(result);
 }
 
