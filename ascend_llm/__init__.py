@@ -8,7 +8,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from ascend_llm import compare, ops
+    from ascend_llm import compare, ops, quantize
     from ascend_llm.engine.forward import KVCache
     from ascend_llm.engine.outputs import (
         CompletionOutput,
@@ -42,6 +42,7 @@ __all__ = [
     "StreamDelta",
     "compare",
     "ops",
+    "quantize",
 ]
 
 _HOMES = {

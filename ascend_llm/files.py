@@ -1,7 +1,10 @@
-"""Writes files whole or not at all."""
+"""Writes files and folders whole or not at all."""
 
+import contextlib
 import os
 import secrets
+import shutil
+from collections.abc import Iterator
 from pathlib import Path
 
 from ascend_llm.errors import InvalidInputError
@@ -20,19 +23,60 @@ def check_writable(path: Path) -> None:
 
 def write_whole(path: Path, content: str | bytes) -> None:
     data = content.encode(errors="backslashreplace") if isinstance(content, str) else content
-    target = Path(os.path.realpath(path))  # a link stays a link
-    draft = target.parent / f".{secrets.token_hex(8)}.partial"
-    try:
-        if _is_stream(path):
+    if _is_stream(path):
+        with _reported(path):
             path.write_bytes(data)
-            return
+        return
+    target, draft = _target_and_draft(path)
+    with _reported(path):
         try:
             draft.write_bytes(data)
             draft.replace(target)
         finally:
             draft.unlink(missing_ok=True)
+
+
+def check_new_folder(path: object) -> Path:
+    if not path or not isinstance(path, str | os.PathLike):
+        raise InvalidInputError(f"out must be a folder's name, got {path!r}.")
+    folder = Path(os.path.expanduser(path))
+    with _reported(folder):
+        if os.path.exists(folder) and (not folder.is_dir() or any(folder.iterdir())):
+            raise InvalidInputError(
+                f"{folder} exists and is not an empty folder. Remove it, or choose another."
+            )
+        if os.path.ismount(folder) or (folder.exists() and folder.samefile(".")):
+            raise InvalidInputError(
+                f"{folder} is in use and cannot be replaced. Name a new folder inside it."
+            )
+    return folder
+
+
+@contextlib.contextmanager
+def whole_folder(folder: Path) -> Iterator[Path]:
+    """Gives a draft to fill, which takes the folder's name if the block ends well."""
+    target, draft = _target_and_draft(folder)
+    with _reported(folder):
+        draft.mkdir(parents=True)
+    try:
+        yield draft
+        with _reported(folder):
+            draft.replace(target)
+    finally:
+        shutil.rmtree(draft, ignore_errors=True)
+
+
+@contextlib.contextmanager
+def _reported(path: Path) -> Iterator[None]:
+    try:
+        yield
     except OSError as error:
         raise InvalidInputError(f"Cannot write {path}: {error.strerror}. Choose another place.") from None
+
+
+def _target_and_draft(path: Path) -> tuple[Path, Path]:
+    target = Path(os.path.realpath(path))  # a link stays a link
+    return target, target.parent / f".{secrets.token_hex(8)}.partial"
 
 
 def _is_stream(path: Path) -> bool:

@@ -49,6 +49,7 @@ class LLM:
         backend: "ascend" is the vendor's fused operators, "cpu" our kernels, "reference" plain PyTorch on any
             `device`. "auto" is "ascend" on a host with an NPU, and else "cpu".
         dtype: Of the weights and the KV cache: "bfloat16", "float16", "float32", or "auto" for as stored.
+            A W8A8 checkpoint's int8 weights stay int8.
         load_format: "dummy" makes up random weights, and needs only config.json.
         max_model_len: Prompt and output together. By default the model's limit, or what the KV cache holds.
         max_num_seqs: Completions that run at once. Others wait.
@@ -303,7 +304,7 @@ class LLM:
 
     def _stream(self, completions: list[Completion]) -> Generator[StreamDelta | None, None, None]:
         deltas: deque[StreamDelta] = deque()
-        completions[0].request.deltas = deltas
+        completions[0].request.on_delta = deltas.append
         unfinished = len(completions)
         try:
             self._open_engine().submit(completions)

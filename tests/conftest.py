@@ -11,6 +11,7 @@ from ascend_llm.backends import select
 
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
+LONGEST = ("tests/toolchain", "tests/test_real_models", "tests/engine/parallel")
 
 
 @dataclass(frozen=True)
@@ -73,7 +74,8 @@ def pytest_collection_modifyitems(config, items):
         return device == "cpu" or "target" in item.fixturenames
 
     config.hook.pytest_deselected(items=[item for item in items if not wanted(item)])
-    items[:] = filter(wanted, items)
+    # The longest come first, so that parallel workers end together.
+    items[:] = sorted(filter(wanted, items), key=lambda item: not item.nodeid.startswith(LONGEST))
 
 
 def simulator_is_active():

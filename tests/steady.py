@@ -15,6 +15,9 @@ def write_steady(folder, **overrides):
     model.model.embed_tokens.weight[:, :experts] = ranks / experts - 0.5
     for layer in model.model.layers:
         layer.self_attn.o_proj.weight[:experts] = 0
+        if not hasattr(layer.mlp, "experts"):
+            layer.mlp.down_proj.weight[:experts] = 0
+            continue
         layer.mlp.experts.down_proj[:, :experts] = 0
         layer.post_attention_layernorm.weight[:experts] = 1
         layer.mlp.gate.weight.zero_()

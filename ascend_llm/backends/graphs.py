@@ -2,6 +2,7 @@
 
 import os
 import time
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -41,6 +42,25 @@ class DeviceGraph:
             else:
                 os.sched_yield()
         return self.result
+
+
+class GraphPool:
+    """The memory that one backend's graphs share."""
+
+    def __init__(self) -> None:
+        self._handle: Any = None
+        self._graphs: weakref.WeakSet[DeviceGraph] = weakref.WeakSet()
+
+    def capture(
+        self, device: torch.device, record: Callable[[Any], tuple[DeviceGraph, Tensor]]
+    ) -> tuple[DeviceGraph, Tensor]:
+        # The allocator refuses a pool whose graphs are all gone. Holding one keeps it from the collector.
+        survivor = next(iter(self._graphs), None)
+        if survivor is None:
+            self._handle = torch.get_device_module(device).graph_pool_handle()
+        graph, eager_result = record(self._handle)
+        self._graphs.add(graph)
+        return graph, eager_result
 
 
 def capture_cuda(forward: Callable[[], Tensor], pool: Any) -> tuple[DeviceGraph, Tensor]:

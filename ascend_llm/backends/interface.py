@@ -7,6 +7,7 @@ from typing import Any, Literal, Protocol, get_args
 import torch
 from torch import Tensor
 
+from ascend_llm.backends.quantized import Part
 from ascend_llm.backends.sampling import Sampled, SamplingBatch
 from ascend_llm.backends.shapes import OperatorShapes
 from ascend_llm.backends.step import Step
@@ -58,12 +59,14 @@ class Backend(ABC):
         """A norm's weight. What `load_` methods take may be a view of a mapped file: they keep none of it."""
 
     @abstractmethod
-    def load_matrix(self, parts: Sequence[Tensor], bias: Tensor | None = None) -> Matrix:
-        """parts: [out, in] each, joined along `out`. Serves `linear`, `logits` and `embed`."""
+    def load_matrix(self, parts: Sequence[Part], bias: Tensor | None = None) -> Matrix:
+        """parts: [out, in] each, joined along `out`, and alike in how they treat their input. Serves
+        `linear`, `logits` and, if float, `embed`."""
 
     @abstractmethod
-    def load_experts(self, count: int, experts: Iterable[Sequence[Tensor]]) -> Experts:
-        """Takes one expert at a time, each as the parts of a matrix."""
+    def load_experts(self, count: int, experts: Iterable[Sequence[Part]]) -> Experts:
+        """Takes one expert at a time, each as the parts of a matrix. All are of one type, but static ones
+        have input scales of their own."""
 
     @abstractmethod
     def new_cache(self, pages: int, kv_heads: int, head_size: int) -> LayerCache: ...
@@ -87,6 +90,10 @@ class Backend(ABC):
         self, residual: Tensor, branch: Tensor, scale: float, weight: Tensor, epsilon: float
     ) -> tuple[Tensor, Tensor]:
         """Returns the norm of `residual + scale * branch`, and that sum."""
+
+    def add_bias(self, x: Tensor, bias: Tensor) -> Tensor:
+        """Along the last axis, in place."""
+        return x.add_(bias)
 
     @abstractmethod
     def linear(self, x: Tensor, matrix: Matrix) -> Tensor:
@@ -142,6 +149,13 @@ class Backend(ABC):
 
     @abstractmethod
     def grouped_matmul(self, x: Tensor, experts: Experts, counts: Tensor) -> Tensor: ...
+
+    def routed_matmul(
+        self, x: Tensor, expert_ids: Tensor, experts: int, weights: Experts, own: range | None = None
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """`init_routing`, with its rows sent through `grouped_matmul`. A backend may fuse the two."""
+        rows, row_index, counts = self.init_routing(x, expert_ids, experts, own)
+        return self.grouped_matmul(rows, weights, counts), row_index, counts
 
     @abstractmethod
     def finalize(

@@ -3,7 +3,7 @@
 import contextlib
 import ctypes
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -20,6 +20,8 @@ CACHE_MULTIPLE = 8
 PASSES = 5
 ROW = 4096  # numbers
 
+Reader = tuple[str, Callable[[], object]]
+
 
 def measure_bandwidth(backend: Backend) -> Bandwidth:
     """On the backend's device, with as many threads as it has."""
@@ -28,7 +30,10 @@ def measure_bandwidth(backend: Backend) -> Bandwidth:
     size = max(1, min(size, backend.memory()[0] // 2) >> 24) << 24
     if on_host:
         threads = int(str(backend.describe()["threads"]))
-        methods = _read_with_libraries(size, threads) | _read_with_our_kernel(size, threads)
+        methods = {}
+        for name, read in host_readers(size, threads):
+            methods[name] = _best_rate(size, read)
+            del read  # before the next one takes its memory
     else:
         methods = _read_on_device(size, backend.device, backend.dtype)
         torch.get_device_module(backend.device).empty_cache()
@@ -45,38 +50,47 @@ def _best_rate(size: int, read: Callable[[], object]) -> float:
     return size / min(seconds)
 
 
-def _read_with_libraries(size: int, threads: int) -> dict[str, float]:
+def host_readers(size: int, threads: int) -> Iterator[Reader]:
+    """Ways to read `size` bytes, by name. Each has its memory for as long as it is kept."""
+    yield from _library_readers(size, threads)
+    for dtype in (torch.float32, torch.bfloat16):
+        yield _kernel_reader(size, threads, dtype)
+
+
+def _library_readers(size: int, threads: int) -> Iterator[Reader]:
     numbers = WeightArena(size).zeros((size // 4,), torch.float32)
     numbers.view("uint8").fill(0x3C)  # pages that were never written would all be the same one
     libc = ctypes.CDLL(None)  # its calls release the GIL
     libc.memchr.argtypes = [ctypes.c_void_p, ctypes.c_int, ctypes.c_size_t]
     libc.memcmp.argtypes = [ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t]
-    half = size // threads // 128 * 64
-    starts = [numbers.ctypes.data + 2 * half * thread for thread in range(threads)]
-    with ThreadPoolExecutor(threads) as pool:
+    half, pool = size // threads // 128 * 64, ThreadPoolExecutor(threads)
+    matrix = torch.from_numpy(numbers).view(-1, ROW)
 
-        def rate(read: Callable[[int], object]) -> float:
-            return _best_rate(2 * half * threads, lambda: list(pool.map(read, starts)))
+    def on_each_thread(read: Callable[[int], object]) -> Callable[[], object]:
+        return lambda: list(pool.map(read, (numbers.ctypes.data + 2 * half * i for i in range(threads))))
 
-        rates = {
-            "memchr, one stream a thread": rate(lambda start: libc.memchr(start, 0, 2 * half)),
-            "memcmp, two streams a thread": rate(lambda start: libc.memcmp(start, start + half, half)),
-        }
-    matrix, before = torch.from_numpy(numbers).view(-1, ROW), torch.get_num_threads()
-    torch.set_num_threads(threads)
-    try:
-        rates["torch sum"] = _best_rate(size, matrix.sum)
-        rates["torch matrix by vector"] = _best_rate(size, lambda: matrix @ matrix[0])
-    finally:
-        torch.set_num_threads(before)
-    return rates
+    def in_torch(read: Callable[[], object]) -> Callable[[], None]:
+        def run() -> None:
+            before = torch.get_num_threads()
+            torch.set_num_threads(threads)
+            try:
+                read()
+            finally:
+                torch.set_num_threads(before)
+
+        return run
+
+    yield "memchr, one stream a thread", on_each_thread(lambda at: libc.memchr(at, 0, 2 * half))
+    yield "memcmp, two streams a thread", on_each_thread(lambda at: libc.memcmp(at, at + half, half))
+    yield "torch sum", in_torch(matrix.sum)
+    yield "torch matrix by vector", in_torch(lambda: matrix @ matrix[0])
 
 
-def _read_with_our_kernel(size: int, threads: int) -> dict[str, float]:
-    """In float32, which has the least arithmetic for each byte."""
-    backend, block = CpuBackend(torch.float32, threads), torch.ones(256, ROW)
+def _kernel_reader(size: int, threads: int, dtype: torch.dtype) -> Reader:
+    backend, block, row = CpuBackend(dtype, threads), torch.ones(256, ROW, dtype=dtype), torch.ones(1, ROW)
     matrix = backend.load_matrix([block] * (size // block.nbytes))
-    return {"cpu backend linear": _best_rate(size, lambda: backend.linear(block[:1], matrix))}
+    suffix = "" if dtype == torch.float32 else ", bfloat16"
+    return f"cpu backend linear{suffix}", lambda: backend.linear(row, matrix)
 
 
 def _read_on_device(size: int, device: torch.device, dtype: torch.dtype) -> dict[str, float]:

@@ -22,6 +22,7 @@ from ascend_llm.engine.forward import KVCache
 from ascend_llm.llm import LLM
 
 NOT_OPERATORS = {"activate", "can_capture", "capture", "clear_pages", "describe", "memory", "new_cache"}
+COMPOSITES = {"routed_matmul"}  # their stages are timed
 BY_SHAPE = {"linear", "grouped_matmul"}
 OPERATOR_STEPS = 8
 TRACED_TOKENS = 4
@@ -44,7 +45,7 @@ class Clock:
         backend = self._backend
         with contextlib.ExitStack() as stack:
             for name, method in inspect.getmembers(backend, inspect.ismethod):
-                if not name.startswith("_") and name not in NOT_OPERATORS:
+                if not name.startswith("_") and name not in NOT_OPERATORS | COMPOSITES:
                     stack.enter_context(replaced(backend, name, self._operator(name, method)))
             # Recordings hold their own references, so these are replaced on the classes.
             for graph in (DeviceGraph, RecordedStep):

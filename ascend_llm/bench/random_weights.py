@@ -1,12 +1,14 @@
-"""A folder from which a model loads with random weights."""
+"""A model's folder without its weights: enough to plan it, or to load it with random ones."""
 
 import contextlib
 import json
+import shutil
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
 from ascend_llm.checkpoint.fields import Fields, read_text
+from ascend_llm.checkpoint.modelslim import DESCRIPTION_PATTERN
 from ascend_llm.checkpoint.source import ModelSource
 from ascend_llm.errors import check_integer
 from ascend_llm.models.families import family_of
@@ -18,7 +20,9 @@ def config_folder(model: str, layers: int | None = None, revision: str | None = 
     path = Path(model).expanduser()
     path = path if path.is_file() else ModelSource.find(model, revision).folder / "config.json"
     fields = Fields.read(path)
-    depth = family_of(fields).read_config(fields).num_layers  # errors name the user's file, not our copy
+    descriptions = list(path.parent.glob(DESCRIPTION_PATTERN)) if path.name == "config.json" else []
+    family = family_of(fields, from_modelslim=bool(descriptions))
+    depth = family.read_config(fields).num_layers  # errors name the user's file, not our copy
     config = json.loads(read_text(path))
     if layers is not None:
         config["num_hidden_layers"] = check_integer("--layers", layers, 1, depth)
@@ -28,4 +32,6 @@ def config_folder(model: str, layers: int | None = None, revision: str | None = 
             config["mlp_only_layers"] = [layer for layer in config["mlp_only_layers"] if layer < layers]
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "config.json").write_text(json.dumps(config))
+        for description in descriptions:
+            shutil.copyfile(description, Path(folder, description.name))
         yield Path(folder)

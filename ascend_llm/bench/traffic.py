@@ -8,18 +8,7 @@ from torch import Tensor
 from ascend_llm.bench.internals import decoder_of, replaced, traits_of
 from ascend_llm.bench.timing import Run
 from ascend_llm.llm import LLM
-from ascend_llm.models.config import ModelConfig
-
-
-def weights_read(config: ModelConfig, experts_in_use: float) -> float:
-    """In numbers, not bytes. Norms, biases and the embedding's rows are left out: they are under 0.1%."""
-    rows = config.vocab_size
-    for layer in range(config.num_layers):
-        rows += 2 * (config.num_heads + config.num_kv_heads) * config.head_size
-        moe = config.moe_in(layer)
-        rows += moe.num_experts if moe else 3 * config.mlp_size
-    expert_rows = 3 * config.moe.expert_size * len(config.moe.layers) if config.moe else 0
-    return (rows + expert_rows * experts_in_use) * config.hidden_size
+from ascend_llm.models.sizes import weight_bytes
 
 
 def step_bytes(llm: LLM, run: Run) -> int | None:
@@ -31,7 +20,8 @@ def step_bytes(llm: LLM, run: Run) -> int | None:
             return None
         experts = moe.top_k if len(run.results) == 1 else experts_in_use(llm, run)
     context = len(last.prompt_token_ids) + len(last.outputs[0].token_ids) / 2
-    weights = weights_read(decoder.config, experts) * decoder.backend.dtype.itemsize
+    sizes = weight_bytes(decoder.layout, decoder.backend.dtype.itemsize)
+    weights = sizes.read_in_a_step(experts / moe.num_experts if moe else 0)
     return round(weights + len(run.results) * context * traits_of(llm).kv_bytes_per_token)
 
 

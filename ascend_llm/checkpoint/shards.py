@@ -14,7 +14,6 @@ from ascend_llm.checkpoint.source import ModelSource
 from ascend_llm.errors import CheckpointError
 
 SINGLE_FILE = "model.safetensors"
-INDEX_FILE = "model.safetensors.index.json"
 MAX_MAPPED_BYTES = 32 << 20
 FLOAT_TYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
 
@@ -26,6 +25,20 @@ class Piece:
     name: str
     shape: tuple[int, ...]  # of the whole tensor, as the config implies it
     index: tuple[int | slice, ...] = ()
+    stored_as: tuple[str, ...] = tuple(FLOAT_TYPES)
+
+    @property
+    def companions(self) -> list["Piece"]:
+        """Other tensors that are read with it."""
+        return []
+
+    @property
+    def spare_names(self) -> list[str]:
+        """Tensors beside it that may be stored and need not be read."""
+        return []
+
+    def fits(self, shape: tuple[int, ...]) -> bool:
+        return shape == self.shape
 
     @property
     def sliced_shape(self) -> tuple[int, ...]:
@@ -40,28 +53,28 @@ class Piece:
 class Shards:
     """A file is fetched and opened only when one of its tensors is wanted."""
 
-    def __init__(self, source: ModelSource) -> None:
+    def __init__(self, source: ModelSource, single_file: str = SINGLE_FILE) -> None:
         self._source = source
         self._headers: dict[str, dict[str, tuple[str, tuple[int, ...]]]] = {}
         self._mapped: tuple[str, Any] | None = None
         self._mapped_bytes = 0
-        folder = source.folder
+        folder, index_file = source.folder, f"{single_file}.index.json"
         # Saving over an older, sharded save leaves its index behind. transformers also prefers the one file.
-        if os.path.lexists(folder / INDEX_FILE) and not (folder / SINGLE_FILE).exists():
-            self._listing = folder / INDEX_FILE
+        if os.path.lexists(folder / index_file) and not (folder / single_file).exists():
+            self._listing = folder / index_file
             self.files = _read_index(Fields.read(self._listing))
             return
-        self._listing = folder / SINGLE_FILE
-        source.fetch([SINGLE_FILE])
-        if not os.path.lexists(folder / SINGLE_FILE):
+        self._listing = folder / single_file
+        source.fetch([single_file])
+        if not os.path.lexists(folder / single_file):
             raise CheckpointError(
-                f"{source.hub_name or folder} has no {SINGLE_FILE} or {INDEX_FILE}. {_weights_hint(folder)}"
+                f"{source.hub_name or folder} has no {single_file} or {index_file}. {_weights_hint(folder)}"
             )
-        self.files = dict.fromkeys(self._header(SINGLE_FILE), SINGLE_FILE)  # tensor name: file name
+        self.files = dict.fromkeys(self._header(single_file), single_file)  # tensor name: file name
 
     def check_listed(self, pieces: list[Piece]) -> None:
         """Needs only the index."""
-        for piece in pieces:
+        for piece in with_companions(pieces):
             if piece.name not in self.files:
                 raise CheckpointError(
                     f"{self._listing} lacks the tensor {piece.name}. "
@@ -71,11 +84,17 @@ class Shards:
     def check(self, pieces: list[Piece]) -> None:
         """Fetches what the pieces need, and checks their headers without reading any weights."""
         self.check_listed(pieces)
+        pieces = with_companions(pieces)
         self._source.fetch(sorted({self.files[piece.name] for piece in pieces}))
         for piece in pieces:
-            self.dtype(piece.name)
-            shape = self._entry(piece.name)[1]
-            if shape != piece.shape:
+            stored_as, shape = self._entry(piece.name)
+            if stored_as not in piece.stored_as:
+                raise CheckpointError(
+                    f"{piece.name} in {self.path(piece.name)} is stored as {stored_as}, not as "
+                    f"{' or '.join(piece.stored_as)}. Use a float checkpoint, or a ModelSlim W8A8 one with "
+                    "the quant_model_description.json that belongs to it."
+                )
+            if not piece.fits(shape):
                 raise CheckpointError(
                     f"{piece.name} in {self.path(piece.name)} has shape {list(shape)}, but config.json "
                     f"implies {list(piece.shape)}. Use the config that belongs to these weights."
@@ -85,13 +104,8 @@ class Shards:
         return self._source.folder / self.files[name]
 
     def dtype(self, name: str) -> torch.dtype:
-        stored = self._entry(name)[0]
-        if stored not in FLOAT_TYPES:
-            raise CheckpointError(
-                f"{name} in {self.path(name)} is stored as {stored}. "
-                "Quantised weights are not supported: use a bfloat16, float16 or float32 checkpoint."
-            )
-        return FLOAT_TYPES[stored]
+        """Of a checked float tensor."""
+        return FLOAT_TYPES[self._entry(name)[0]]
 
     def read(self, piece: Piece) -> Tensor:
         """A view of the mapped file. Touched pages count as our memory until the mapping and its views are
@@ -100,7 +114,7 @@ class Shards:
         if self._mapped is None or self._mapped[0] != file_name or self._mapped_bytes > MAX_MAPPED_BYTES:
             self._mapped, self._mapped_bytes = (file_name, self._open(file_name)), 0
         tensor: Tensor = self._mapped[1].get_tensor(piece.name)[piece.index]
-        self._mapped_bytes += len(tensor) * tensor.stride(0) * tensor.element_size()
+        self._mapped_bytes += len(tensor) * tensor.stride(0) * tensor.element_size() if tensor.ndim else 0
         return tensor
 
     def equal(self, first: str, second: str) -> bool:
@@ -152,9 +166,24 @@ class Shards:
             raise CheckpointError(f"{path} is truncated or damaged ({error}). Download it again.") from None
 
 
+def first_present(source: ModelSource, single_files: list[str]) -> str:
+    """The first that is there, whole or as shards, or else the first of all. It may fetch a whole one."""
+    for name in single_files:
+        if os.path.lexists(source.folder / f"{name}.index.json"):
+            return name
+        source.fetch([name])
+        if os.path.lexists(source.folder / name):
+            return name
+    return single_files[0]
+
+
+def with_companions(pieces: list[Piece]) -> list[Piece]:
+    return [each for piece in pieces for each in (piece, *piece.companions)]
+
+
 def _weights_hint(folder: Path) -> str:
-    if any(folder.glob("quant_model*")):
-        return "Quantised weights are not supported: use the model's bfloat16 or float16 release."
+    if any(folder.glob("quant_model_weight*")) and not any(folder.glob("quant_model_description*.json")):
+        return "ModelSlim's weights need their quant_model_description.json: download it too."
     if any(folder.glob("*.safetensors")):
         return "Shards need their index: download it too."
     if pickled := min(

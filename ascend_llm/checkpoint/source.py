@@ -22,6 +22,8 @@ SMALL_FILES = [
     "chat_template.json",
     "additional_chat_templates/*.jinja",
     "model.safetensors.index.json",
+    "quant_model_description*.json",
+    "quant_model_weight*.index.json",
 ]
 
 

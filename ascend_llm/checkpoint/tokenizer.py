@@ -50,6 +50,10 @@ class Tokenizer:
         """Ids without text, which pad many vocabularies, are left out."""
         return self._vocabulary.decode(list(map(int, token_ids)), skip_special_tokens)
 
+    def token_bytes(self, token: int) -> bytes:
+        """What a token adds to a text, which may be part of a character."""
+        return self._vocabulary.token_bytes(token)
+
 
 def _tokenizer_class(folder: Path) -> str:
     return Fields.read(folder / "tokenizer_config.json", optional=True).text("tokenizer_class", default="")

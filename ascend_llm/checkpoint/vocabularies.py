@@ -2,6 +2,7 @@
 
 import base64
 import copy
+import re
 import unicodedata
 from functools import cached_property
 from pathlib import Path
@@ -20,12 +21,20 @@ QWEN_PATTERN = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*"
     r"|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
+# Byte-level vocabularies spell a visible byte as itself, and the others as the letters from U+0100 on.
+_VISIBLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
+_BYTE_OF_LETTER = {chr(byte): byte for byte in _VISIBLE} | {
+    chr(letter): byte for letter, byte in enumerate(sorted(set(range(256)) - set(_VISIBLE)), 256)
+}
+LONG_TEXT = 10_000  # characters; some milliseconds of work
 
 
 class Vocabulary(Protocol):
     def encode(self, text: str, add_special: bool, split_special: bool) -> list[int]: ...
 
     def decode(self, token_ids: list[int], skip_special: bool) -> str: ...
+
+    def token_bytes(self, token: int) -> bytes: ...
 
     def special_id(self, token: str) -> int | None: ...
 
@@ -70,10 +79,23 @@ class JsonVocabulary:
 
     def encode(self, text: str, add_special: bool, split_special: bool) -> list[int]:
         tokenizer = self._splitting_tokenizer if split_special else self._tokenizer
+        if len(text) > LONG_TEXT:  # only the call for batches lets other threads run meanwhile
+            return list(tokenizer.encode_batch([text], add_special_tokens=add_special)[0].ids)
         return list(tokenizer.encode(text, add_special_tokens=add_special).ids)
 
     def decode(self, token_ids: list[int], skip_special: bool) -> str:
         return str(self._tokenizer.decode(token_ids, skip_special_tokens=skip_special))
+
+    def token_bytes(self, token: int) -> bytes:
+        spelling: str = self._tokenizer.id_to_token(token) or ""
+        text = self.decode([token], False)
+        if "\ufffd" in text:  # part of a character
+            if found := re.fullmatch("<0x([0-9A-F]{2})>", spelling):
+                return bytes.fromhex(found[1])
+            if all(letter in _BYTE_OF_LETTER for letter in spelling):
+                return bytes(map(_BYTE_OF_LETTER.__getitem__, spelling))
+        # SentencePiece drops the space at the start of a text, so the token is read after itself.
+        return self.decode([token, token], False)[len(text) :].encode()
 
     def special_id(self, token: str) -> int | None:
         found: int | None = self._tokenizer.token_to_id(token)
@@ -119,6 +141,9 @@ class TiktokenVocabulary:
     def decode(self, token_ids: list[int], skip_special: bool) -> str:
         end = self._ordinary_count if skip_special else self._encoding.n_vocab
         return self._encoding.decode([token for token in token_ids if token < end], errors="replace")
+
+    def token_bytes(self, token: int) -> bytes:
+        return self._encoding.decode_single_token_bytes(token) if token < self._encoding.n_vocab else b""
 
     def special_id(self, token: str) -> int | None:
         return self._special_ids.get(token)

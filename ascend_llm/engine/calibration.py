@@ -19,6 +19,7 @@ LONG_CONTEXT, LONG_QUERIES = 2048, 8
 SLOW_STEP_SECONDS = 0.3  # larger sizes are extrapolated, so that a slow device still loads quickly
 ROUNDS, SECONDS = 5, 2.0  # whichever ends first, after two rounds
 STEADY = 1.25  # how far a size's two best times may differ on a quiet host
+UNSTEADY_SECONDS = 3600  # for which a busy host's figures serve; it would otherwise measure at every start
 
 Probe = tuple[int, int]  # new tokens, cached tokens
 
@@ -36,18 +37,19 @@ def step_costs(executor: Executor, context: int, max_tokens: int) -> StepCosts |
         "version": __version__,
         "replays": traits.replays,
         "model": [model.num_layers, model.vocab_size, *dataclasses.astuple(model.operator_shapes())],
+        "weight_bytes": traits.weight_bytes,  # a quantised model has the same shapes
         "probes": [fitting, long_context],
     }
     kept = KeptResult("step-costs", key)
-    if stored := kept.read():
+    if (stored := kept.read()) and time.time() < stored.pop("until", math.inf):
         return StepCosts(**stored)
 
     times = _Stopwatch(executor).measure(fitting, long_context)
     costs = _fit({probe: min(samples) for probe, samples in times.items()}, long_context)
     if not traits.batch_invariant:  # the costs shape the drafts, and those the rounding
         return StepCosts(**kept.settle(dataclasses.asdict(costs)))
-    if all(sorted(samples)[1] < STEADY * min(samples) for samples in times.values()):
-        kept.write(dataclasses.asdict(costs))
+    is_steady = all(sorted(samples)[1] < STEADY * min(samples) for samples in times.values())
+    kept.write(dataclasses.asdict(costs) | ({} if is_steady else {"until": time.time() + UNSTEADY_SECONDS}))
     return costs
 
 

@@ -4,7 +4,7 @@ import logging
 import math
 from dataclasses import dataclass
 
-from ascend_llm.engine.executor import Executor
+from ascend_llm.engine.executor import Executor, most_cache_pages
 from ascend_llm.engine.footprint import GIB
 from ascend_llm.errors import InvalidInputError, check_integer
 from ascend_llm.lookahead.config import LookaheadConfig, LookaheadSetting, check_setting
@@ -71,12 +71,10 @@ class EngineConfig:
             tokens = executor.spare_tokens(self.step_tokens(model))
         pages = tokens // traits.page_size
         draft = self.lookahead.max_draft_len if isinstance(self.lookahead, LookaheadConfig) else 0
-        # Slots are int32, and vendor attention takes caches of under 2^31 elements.
-        most_slots = (2**31 - 1) // (model.num_kv_heads * model.head_size) - 4096
         pages = min(
             pages,
             self.max_num_seqs * (math.ceil((context + draft) / traits.page_size) + 1),
-            most_slots // traits.page_size,
+            most_cache_pages(model, traits.page_size),
         )
 
         capacity = pages * traits.page_size

@@ -120,6 +120,12 @@ class Engine:
                     self.scheduler.restart()
                 raise
 
+    def check_alive(self) -> None:
+        """Raises if even the smallest step fails. Open requests are computed again afterwards."""
+        with self.exclusive():
+            self.scheduler.restart()
+            self._warm_up()
+
     @contextlib.contextmanager
     def _turn(self, seconds: float) -> Iterator[bool]:
         """Yields whether this thread may change the engine. It may not in the middle of its own turn."""

@@ -11,6 +11,7 @@ from torch import Tensor
 from ascend_llm.backends.interface import Backend
 from ascend_llm.backends.sampling import Sampled, SamplingBatch
 from ascend_llm.engine.device_map import MappedRunner
+from ascend_llm.engine.footprint import Reserve
 from ascend_llm.engine.graphs import GraphRunner
 from ascend_llm.engine.runners import EagerRunner, RecordingRunner
 from ascend_llm.engine.steps import Segment
@@ -18,6 +19,7 @@ from ascend_llm.engine.workspace import workspace_bytes
 from ascend_llm.errors import CLOSED, InvalidInputError
 from ascend_llm.models.config import ModelConfig
 from ascend_llm.models.decoder import Decoder
+from ascend_llm.models.sizes import weight_bytes
 
 ENGINE, FORWARD = "engine", "forward"  # the names of the two KV caches
 
@@ -29,6 +31,7 @@ class Traits:
     dtype: str
     page_size: int
     kv_bytes_per_token: int  # on one rank
+    weight_bytes: int  # likewise
     batch_invariant: bool
     replays: bool
     description: dict[str, Any]  # what speed and rounding depend on
@@ -41,6 +44,12 @@ class Traits:
     def pads(self) -> bool:
         """A recording with the same bits at any size needs no padding, and a device's graph does."""
         return self.replays and not self.batch_invariant
+
+
+def most_cache_pages(model: ModelConfig, page_size: int) -> int:
+    """Slots are int32, and vendor attention takes caches of under 2^31 elements, padding pages included."""
+    pages = (2**31 - 1) // (model.num_kv_heads * model.head_size * page_size)
+    return pages - GraphRunner.spare_pages(page_size)
 
 
 class Executor(Protocol):
@@ -68,14 +77,16 @@ class Executor(Protocol):
 
     def clear_pages(self, cache: str, pages: Sequence[int]) -> None: ...
 
+    def ping(self) -> None:
+        """Raises if a worker is lost. It does nothing on the device."""
+
     def close(self) -> None: ...
 
 
 class LocalExecutor:
     def __init__(
-        self, decoder: Decoder, reserves: Mapping[Backend, float], *, replays: bool, ranks_on_host: int = 1
+        self, decoder: Decoder, reserves: Mapping[Backend, Reserve], *, replays: bool, ranks_on_host: int = 1
     ) -> None:
-        """reserves: what to leave free, as a share of the host's free memory or as a device's bytes."""
         self.decoder, self.backend, self.model = decoder, decoder.backend, decoder.config
         self.runners: dict[str, EagerRunner] = {}
         self._reserves, self._ranks_on_host = reserves, ranks_on_host
@@ -89,6 +100,7 @@ class LocalExecutor:
             dtype=str(description["dtype"]),
             page_size=decoder.page_size,
             kv_bytes_per_token=sum(map(decoder.kv_bytes_per_token, decoder.backends)),
+            weight_bytes=weight_bytes(decoder.layout, self.backend.dtype.itemsize).total,
             batch_invariant=all(backend.batch_invariant for backend in decoder.backends),
             replays=replays and not self._is_mapped and self.backend.can_capture(),
             description=description,
@@ -124,6 +136,9 @@ class LocalExecutor:
     def clear_pages(self, cache: str, pages: Sequence[int]) -> None:
         self._runner(cache).clear_pages(pages)
 
+    def ping(self) -> None:
+        """There is no worker to lose."""
+
     def close(self) -> None:
         backends = self.decoder.backends
         self.runners.clear()
@@ -147,9 +162,9 @@ class LocalExecutor:
     def _spare_bytes(self, backend: Backend, step_tokens: int) -> int:
         reserve = self._reserves[backend]
         if backend.device.type == "cpu":
-            return int(backend.memory()[0] * (1 - reserve))  # other programs share the host
+            return reserve.leaves(backend.memory()[0])
         reserved = workspace_bytes(self.decoder, backend, step_tokens)
         if self.traits.pads:  # graphs keep a pool of their own
             padding = GraphRunner.spare_pages(backend.page_size) * backend.page_size
             reserved = 2 * reserved + padding * self.traits.kv_bytes_per_token
-        return backend.memory()[0] - int(reserve) - reserved
+        return reserve.leaves(backend.memory()[0] - reserved)

@@ -1,4 +1,4 @@
-"""What a model will take of a device, from config.json alone."""
+"""What a model will take of a device, without reading its weights."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -13,6 +13,17 @@ USUAL_SHARE, CROWDED_SHARE = 0.9, 0.98
 COLLECTIVE_BUFFERS = 400 << 20  # HCCL's default of 200 MB, to send and again to receive
 TOKENIZER_BYTES = 900  # for each token of the vocabulary, as measured with granite's
 SORTING_COPIES = 8  # float32 copies of a row of logits while top-p sorts it
+
+
+@dataclass(frozen=True)
+class Reserve:
+    """What the KV cache must leave free: some bytes, and a share of the rest."""
+
+    size: int = 0
+    share: float = 0
+
+    def leaves(self, free: int) -> int:
+        return int((free - self.size) * (1 - self.share))
 
 
 @dataclass(frozen=True)
@@ -50,24 +61,27 @@ class Footprint:
         else:  # graphs keep a pool of their own
             workspace = 2 * workspace + (stored.rank.world_size > 1) * COLLECTIVE_BUFFERS
         return cls(
-            weights=stored.own_parameters(layers, ends=ends) * itemsize,
+            weights=stored.own_bytes(itemsize, layers, ends=ends).total,
             kv_per_token=2 * len(layers) * shapes.kv_heads * shapes.head_size * itemsize,
             workspace=workspace,
         )
 
-    def share(self, total: int, utilization: float | None) -> float:
-        """By default a device keeps a tenth free, unless the weights alone nearly fill it."""
-        return utilization or (CROWDED_SHARE if self.weights > 0.8 * total else USUAL_SHARE)
-
-    def cache_bytes(self, free: int, total: int, utilization: float | None, *, on_host: bool) -> int:
-        """What will be left for the KV cache, given the memory before loading. Negative if too little."""
-        left = free - self.weights - self.workspace
+    def reserve(self, free: int, total: int, utilization: float | None, *, on_host: bool) -> Reserve:
+        """Given the memory before loading."""
         if on_host:  # other programs share it
-            return int(left * (utilization or USUAL_SHARE))
-        return left - int(total * (1 - self.share(total, utilization)))
+            return Reserve(share=1 - (utilization or USUAL_SHARE))
+        if utilization:  # a given share is ours alone, whatever others hold of the device
+            return Reserve(max(0, free - int(utilization * total)))
+        is_crowded = self.weights > 0.8 * total
+        return Reserve(int(total * (1 - (CROWDED_SHARE if is_crowded else USUAL_SHARE))))
 
-    def check(self, place: str, free: int, cache_bytes: int, tokens: int) -> None:
+    def cache_bytes(self, free: int, reserve: Reserve) -> int:
+        """What will be left for the KV cache. Negative if too little."""
+        return reserve.leaves(free - self.weights - self.workspace)
+
+    def check(self, place: str, free: int, reserve: Reserve, tokens: int) -> None:
         """Refuses a device that cannot hold the model and a cache of `tokens`."""
+        cache_bytes = self.cache_bytes(free, reserve)
         cache = tokens * self.kv_per_token
         if cache_bytes < cache:
             raise InvalidInputError(

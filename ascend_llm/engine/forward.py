@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ascend_llm.backends.reference.attention import join
-from ascend_llm.engine.executor import FORWARD, Executor
+from ascend_llm.engine.executor import FORWARD, Executor, most_cache_pages
 from ascend_llm.engine.forward_rows import Row
 from ascend_llm.engine.steps import Segment
 from ascend_llm.errors import InvalidInputError, check_integer
@@ -170,12 +170,10 @@ class ForwardRunner:
     def _allocate(self, needed: int) -> None:
         """Replaces the pages by at least twice as many. A backend's layout is its own and cannot be copied,
         so each cache is computed again at its next use; doubling keeps the total cost linear."""
-        config = self._model
         first = FIRST_HOST_TOKENS if self._executor.traits.on_host else FIRST_DEVICE_TOKENS
         free_pages = self._executor.free_tokens() // self._page_size
         most = max(self._books.count, int(MEMORY_SHARE * (free_pages + self._books.count)))
-        # Vendor attention takes caches of under 2^31 elements.
-        most = min(most, (2**31 - 1) // (config.num_kv_heads * config.head_size * self._page_size))
+        most = min(most, most_cache_pages(self._model, self._page_size))
         if needed > most:
             raise InvalidInputError(
                 f"These rows need a cache of {needed * self._page_size} tokens, but the free memory holds "

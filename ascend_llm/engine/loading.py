@@ -10,7 +10,7 @@ from ascend_llm.backends.group import ALONE, Group
 from ascend_llm.backends.interface import SELF_CHECKS, Backend, SelfCheck
 from ascend_llm.engine.device_map import assign_layers, check_device_map
 from ascend_llm.engine.executor import LocalExecutor
-from ascend_llm.engine.footprint import USUAL_SHARE, Footprint
+from ascend_llm.engine.footprint import Footprint, Reserve
 from ascend_llm.errors import InvalidInputError, check_choice, check_integer, check_number
 from ascend_llm.models.decoder import Decoder
 from ascend_llm.models.stored import StoredModel
@@ -99,9 +99,8 @@ def _check_memory(
     layers: list[int],
     ends: bool,
     ranks_on_host: int,
-) -> float:
-    """Returns what to leave free: a share of the host's free memory, or a device's bytes."""
-    on_host, utilization = backend.device.type == "cpu", settings.gpu_memory_utilization
+) -> Reserve:
+    on_host = backend.device.type == "cpu"
     footprint = Footprint.of(
         stored, backend.dtype.itemsize, settings.step_tokens, on_host=on_host, layers=layers, ends=ends
     )
@@ -109,12 +108,8 @@ def _check_memory(
     place = str(backend.device)
     if on_host and ranks_on_host > 1:
         free, place = free // ranks_on_host, "This rank's part of the host"
-    if not settings.least_cache_tokens:
-        utilization = 1
-    if utilization and not on_host:  # a given share is ours alone, whatever others hold of the device
-        utilization, total = min(1, utilization * total / max(free, 1)), free
-    cache_bytes = footprint.cache_bytes(free, total, utilization, on_host=on_host)
-    footprint.check(place, free, cache_bytes, settings.least_cache_tokens)
-    if on_host:
-        return 1 - (settings.gpu_memory_utilization or USUAL_SHARE)
-    return total * (1 - footprint.share(total, utilization))
+    reserve = footprint.reserve(free, total, settings.gpu_memory_utilization, on_host=on_host)
+    footprint.check(
+        place, free, reserve if settings.least_cache_tokens else Reserve(), settings.least_cache_tokens
+    )
+    return reserve

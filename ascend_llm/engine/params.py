@@ -1,8 +1,8 @@
 """How one request is sampled and ended."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
-from typing import TypeVar
+from dataclasses import dataclass, replace
+from typing import Any, TypeVar
 
 from ascend_llm.errors import InvalidInputError, check_integer, check_number
 from ascend_llm.lookahead.config import LookaheadSetting, check_setting
@@ -90,6 +90,15 @@ class SamplingParams:
             )
         tokens = _as_list("stop_token_ids", self.stop_token_ids)
         self.stop_token_ids = [check_integer("Each of stop_token_ids", token, 0) for token in tokens]
+
+
+def over_defaults(defaults: SamplingParams, given: Mapping[str, Any]) -> SamplingParams:
+    """A model's defaults, with the settings that a user gave in their place."""
+    params = replace(defaults, **given)
+    narrows = params.top_k > 1 or params.top_p < 1 or params.min_p > 0
+    if narrows and given.keys() & {"top_k", "top_p", "min_p"} and "temperature" not in given:
+        params.temperature = params.temperature or 1.0  # these would do nothing for a greedy model
+    return params
 
 
 def _as_list(name: str, values: Iterable[T] | None) -> list[T]:

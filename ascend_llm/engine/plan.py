@@ -1,4 +1,4 @@
-"""Whether a model fits on some devices, split in each legal way, from config.json alone."""
+"""Whether a model fits on some devices, split in each legal way, without its weights."""
 
 import math
 from dataclasses import dataclass
@@ -96,7 +96,7 @@ def plan_split(stored: StoredModel, rank: Rank, hardware: Hardware, settings: Pl
     wanted, itemsize = config.context_length(model), settings.dtype_for(stored, hardware).itemsize
     # The first rank has the biases, and the last has the larger part of whatever divides unevenly.
     shares = [
-        StoredModel(stored.source, Rank(index, rank.world_size, rank.splits_experts))
+        stored.for_rank(Rank(index, rank.world_size, rank.splits_experts))
         for index in {0, rank.world_size - 1}
     ]
     footprint, fullest = max(
@@ -106,7 +106,8 @@ def plan_split(stored: StoredModel, rank: Rank, hardware: Hardware, settings: Pl
 
     sharers = rank.world_size if on_host else 1
     memory = hardware.memory_bytes // sharers
-    cache_bytes = footprint.cache_bytes(memory, memory, settings.gpu_memory_utilization, on_host=on_host)
+    reserve = footprint.reserve(memory, memory, settings.gpu_memory_utilization, on_host=on_host)
+    cache_bytes = footprint.cache_bytes(memory, reserve)
     page_size = CpuBackend.page_size if on_host else NPU_PAGE_SIZE
     pages = cache_bytes // (footprint.kv_per_token * page_size)
     tokens = max(0, pages if on_host else pages - GraphRunner.spare_pages(page_size)) * page_size
@@ -115,7 +116,7 @@ def plan_split(stored: StoredModel, rank: Rank, hardware: Hardware, settings: Pl
 
     limit = None
     if hardware.bytes_per_second:
-        limit = hardware.bytes_per_second / (sharers * itemsize * _read_for_a_token(fullest))
+        limit = hardware.bytes_per_second / (sharers * _read_for_a_token(fullest, itemsize))
     return Split(
         tensor_parallel_size=rank.world_size,
         enable_expert_parallel=rank.splits_experts,
@@ -132,13 +133,8 @@ def plan_split(stored: StoredModel, rank: Rank, hardware: Hardware, settings: Pl
     )
 
 
-def _read_for_a_token(stored: StoredModel) -> int:
-    """The weights that a rank reads to decode one request. Whole experts are taken to spread evenly."""
-    model, rank, shapes = stored.config, stored.rank, stored.operator_shapes()
-    read = stored.own_parameters(range(model.num_layers), ends=False)
-    read += len(range(model.vocab_size)[rank.share(model.vocab_size)]) * model.hidden_size
-    if model.moe:
-        used = math.ceil(shapes.top_k / rank.world_size) if shapes.own else shapes.top_k
-        idle = (shapes.own_experts or shapes.experts) - used
-        read -= len(model.moe.layers) * idle * 3 * model.hidden_size * shapes.expert_size
-    return read
+def _read_for_a_token(stored: StoredModel, itemsize: int) -> int:
+    """The bytes that a rank reads to decode one request. Whole experts are taken to spread evenly."""
+    shapes = stored.operator_shapes()
+    used = math.ceil(shapes.top_k / stored.rank.world_size) if shapes.own else shapes.top_k
+    return stored.own_bytes(itemsize).read_in_a_step(used / (shapes.own_experts or shapes.experts or 1))

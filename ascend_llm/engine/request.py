@@ -1,7 +1,7 @@
 """A request, and the state of each of its completions."""
 
 import time
-from collections import deque
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -35,7 +35,7 @@ class Request:
     end_tokens: frozenset[int]
     max_length: int  # of prompt and output together
     lookahead: LookaheadSetting
-    deltas: deque[StreamDelta] | None = None  # filled only for a stream
+    on_delta: Callable[[StreamDelta], None] | None = None  # called by the thread that runs the step
     arrival: float = field(default_factory=time.perf_counter)
 
 
@@ -117,12 +117,12 @@ class Completion:
             histogram += [0] * (accepted + 1 - len(histogram))
             histogram[accepted] += 1
             self.metrics.decode_seconds = elapsed - self.metrics.first_token_seconds
-        if self.request.deltas is not None:
+        if self.request.on_delta is not None:
             text = self.text.release(final=finish_reason is not None) if self.text else ""
             logprobs = None if self.params.logprobs is None else self.logprobs[start:]
             tokens = self.tokens[self.prompt_length + start :]
             logits = torch.from_numpy(np.stack(self.logits[start:])) if self.logits[start:] else None
-            self.request.deltas.append(StreamDelta(self.index, text, tokens, logprobs, finish_reason, logits))
+            self.request.on_delta(StreamDelta(self.index, text, tokens, logprobs, finish_reason, logits))
         if finish_reason:
             self.finish_reason = finish_reason
 

@@ -51,6 +51,10 @@ class Scheduler:
         while self.waiting and self.waiting[0].finish_reason:
             self.waiting.popleft()
 
+    def drop_cancelled(self) -> None:
+        """From anywhere in the queue. No other thread may submit meanwhile."""
+        self.waiting = deque(completion for completion in self.waiting if not completion.finish_reason)
+
     def restart(self) -> None:
         """After a step was interrupted at an unknown point: nothing cached is trusted."""
         for completion in [*self.running, *self.waiting]:

@@ -1,6 +1,6 @@
 """Builds a completion's text token by token, and finds stop strings in it."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from ascend_llm.checkpoint.tokenizer import Tokenizer
 
@@ -15,6 +15,7 @@ class OutputText:
         self._tokenizer, self._stops, self._skip_special = tokenizer, stops, skip_special
         self._longest_stop = max(map(len, stops), default=0)
         self.text = ""
+        self.tags: Mapping[int, str] = {}  # skipped special tokens that are to be written all the same
         self._released = 0
         # A token's text can depend on the one before (a leading space), so tokens are decoded in a window.
         # Its first `_settled` tokens are only context, and `_seen` of its characters are already counted.
@@ -35,7 +36,7 @@ class OutputText:
             self._settled, self._seen = len(self._window), len(self._decode())
 
         start = max(0, len(self.text) - self._longest_stop + 1)
-        self.text += fresh
+        self.text += fresh + self.tags.get(token, "")
         # The stop that is complete first wins, as it would if each character were a token.
         found = [
             (at + len(stop), at, stop) for stop in self._stops if (at := self.text.find(stop, start)) >= 0

@@ -8,7 +8,13 @@ from ascend_llm.backends.group import Group
 from ascend_llm.backends.interface import Backend, LayerCache, PreparedStep
 from ascend_llm.models.config import ModelConfig, MoeConfig
 from ascend_llm.models.layout import Rank
-from ascend_llm.models.taps import Tap
+from ascend_llm.models.taps import Tap, untapped
+from ascend_llm.models.weights import project
+
+
+def with_norm_bias(backend: Backend, normed: Tensor, weights: dict[str, Any], role: str) -> Tensor:
+    bias = weights.get(f"{role}_bias")
+    return normed if bias is None else backend.add_bias(normed, bias)
 
 
 def _summed(backend: Backend, group: Group, part: Tensor, tap: Tap, block: str) -> Tensor:
@@ -26,14 +32,14 @@ class Attention:
 
     def __call__(self, x: Tensor, step: PreparedStep, cache: LayerCache, tap: Tap) -> Tensor:
         config, weights, backend = self.config, self.weights, self.backend
-        qkv = backend.linear(x, weights["qkv"]).view(x.shape[0], -1, config.head_size)
+        qkv = project(backend, x, weights["qkv"]).view(x.shape[0], -1, config.head_size)
         q, k, v = qkv.split_with_sizes(
             [self.heads, self.kv_heads, self.kv_heads], 1
         )  # [tokens, heads, head_size]
         q, k, v = tap("attn.q", q), tap("attn.k", k), tap("attn.v", v)
         if config.qk_norm:
-            q = tap("attn.q_norm", backend.rms_norm(q, weights["query_norm"], config.norm_epsilon))
-            k = tap("attn.k_norm", backend.rms_norm(k, weights["key_norm"], config.norm_epsilon))
+            q = tap("attn.q_norm", self._norm(q, "query_norm"))
+            k = tap("attn.k_norm", self._norm(k, "key_norm"))
         q, k = backend.rope(q, k, step)
         q, k = tap("attn.q_rope", q), tap("attn.k_rope", k)
         backend.write_kv(k, v, cache, step)
@@ -42,13 +48,17 @@ class Attention:
             backend, self.group, backend.linear(context.flatten(1), weights["output"]), tap, "attn"
         )
 
+    def _norm(self, x: Tensor, role: str) -> Tensor:
+        normed = self.backend.rms_norm(x, self.weights[role], self.config.norm_epsilon)
+        return with_norm_bias(self.backend, normed, self.weights, role)
+
 
 class Mlp:
     def __init__(self, weights: dict[str, Any], backend: Backend, group: Group) -> None:
         self.weights, self.backend, self.group = weights, backend, group
 
     def __call__(self, x: Tensor, tap: Tap) -> Tensor:
-        gate_up = tap("mlp.gate_up", self.backend.linear(x, self.weights["gate_up"]))
+        gate_up = tap("mlp.gate_up", project(self.backend, x, self.weights["gate_up"]))
         activated = tap("mlp.act", self.backend.swiglu(gate_up))
         return _summed(
             self.backend, self.group, self.backend.linear(activated, self.weights["down"]), tap, "mlp"
@@ -68,10 +78,15 @@ class Moe:
         logits = tap("moe.router_logits", backend.linear(x, weights["router"]))  # [tokens, experts]
         shares, expert_ids = backend.gating(logits, config.top_k, config.renormalize)  # [tokens, top_k]
         expert_ids, shares = tap("moe.topk_idx", expert_ids), tap("moe.topk_w", shares)
-        rows, row_index, counts = backend.init_routing(x, expert_ids, config.num_experts, *self._own)
-        counts, row_index = tap("moe.counts", counts), tap("moe.row_idx", row_index)
-        rows = tap("moe.expanded_x", rows)  # [tokens * top_k, hidden_size]
-        rows = tap("moe.gate_up", backend.grouped_matmul(rows, weights["gate_up"], counts))
+        if tap is untapped:
+            rows, row_index, counts = backend.routed_matmul(
+                x, expert_ids, config.num_experts, weights["gate_up"], *self._own
+            )
+        else:
+            rows, row_index, counts = backend.init_routing(x, expert_ids, config.num_experts, *self._own)
+            counts, row_index = tap("moe.counts", counts), tap("moe.row_idx", row_index)
+            rows = tap("moe.expanded_x", rows)  # [tokens * top_k, hidden_size]
+            rows = tap("moe.gate_up", backend.grouped_matmul(rows, weights["gate_up"], counts))
         rows = tap("moe.act", backend.swiglu(rows))
         rows = tap("moe.down", backend.grouped_matmul(rows, weights["down"], counts))
         return _summed(

@@ -1,14 +1,14 @@
 """The forward pass. It only takes views of tensors and calls the backend, so it can be recorded."""
 
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
 from ascend_llm.backends.group import ALONE, Group
 from ascend_llm.backends.interface import Backend, LayerCache, PreparedStep
 from ascend_llm.backends.step import Step
-from ascend_llm.models.blocks import Attention, Mlp, Moe
+from ascend_llm.models.blocks import Attention, Mlp, Moe, with_norm_bias
 from ascend_llm.models.config import ModelConfig
 from ascend_llm.models.stored import StoredModel
 from ascend_llm.models.taps import Observer, Tap, tap_for
@@ -22,10 +22,16 @@ class Hidden(NamedTuple):
 
 
 def add_and_norm(
-    backend: Backend, config: ModelConfig, hidden: Hidden, weight: Tensor, tap: Tap, names: tuple[str, str]
+    backend: Backend,
+    config: ModelConfig,
+    hidden: Hidden,
+    weights: dict[str, Any],
+    role: str,
+    tap: Tap,
+    names: tuple[str, str],
 ) -> tuple[Tensor, Tensor]:
     """Returns the normed stream and the stream. `names` are the taps of the stream and of its norm."""
-    normed, stream = None, hidden.residual
+    normed, stream, weight = None, hidden.residual, weights[role]
     if hidden.branch is not None:
         normed, stream = backend.add_rms_norm(
             stream, hidden.branch, config.residual_scale, weight, config.norm_epsilon
@@ -33,7 +39,7 @@ def add_and_norm(
     observed = tap(names[0], stream)
     if normed is None or observed is not stream:
         normed = backend.rms_norm(observed, weight, config.norm_epsilon)
-    return tap(names[1], normed), observed
+    return tap(names[1], with_norm_bias(backend, normed, weights, role)), observed
 
 
 class Layer:
@@ -57,11 +63,11 @@ class Layer:
     ) -> Hidden:
         backend, config, tap = self.backend, self.config, tap_for(observer, self.prefix)
         x, stream = add_and_norm(
-            backend, config, hidden, self.weights["attention_norm"], tap, ("input", "attn_norm")
+            backend, config, hidden, self.weights, "attention_norm", tap, ("input", "attn_norm")
         )
         hidden = Hidden(stream, self.attention(x, step, cache, tap))
         x, stream = add_and_norm(
-            backend, config, hidden, self.weights["ffn_norm"], tap, ("ffn_input", "ffn_norm")
+            backend, config, hidden, self.weights, "ffn_norm", tap, ("ffn_input", "ffn_norm")
         )
         return Hidden(stream, self.feed_forward(x, tap))
 
@@ -80,7 +86,7 @@ class Ends:
     def logits(self, hidden: Hidden, step: Step, observer: Observer | None = None) -> Tensor:
         backend, config, weights, tap = self.backend, self.config, self.weights, tap_for(observer)
         x, _ = add_and_norm(
-            backend, config, hidden, weights["final_norm"], tap, ("final_input", "final_norm")
+            backend, config, hidden, weights, "final_norm", tap, ("final_input", "final_norm")
         )
         head = weights.get("head", weights["embedding"])
         logits = backend.logits(x, step.logit_rows, head, config.logits_divisor)
@@ -101,6 +107,7 @@ class Decoder:
     ) -> None:
         """`backend` has the ends and, unless `layer_backends` says otherwise, the layers."""
         self.config, self.backend, self.group = stored.config, backend, group
+        self.layout = stored.layout
         self.backends = list(dict.fromkeys([backend, *layer_backends]))
         self.page_size = max(each.page_size for each in self.backends)
         backend.activate()

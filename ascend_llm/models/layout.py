@@ -1,9 +1,10 @@
 """Which pieces of which stored tensors make up each of the decoder's weights, on one rank."""
 
-from collections.abc import Container, Iterator
+from collections.abc import Container, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import accumulate
 
+from ascend_llm.checkpoint.modelslim import Description, Int8Piece, NormPiece
 from ascend_llm.checkpoint.shards import Piece
 from ascend_llm.errors import InvalidInputError
 from ascend_llm.models.config import ModelConfig, MoeConfig
@@ -60,7 +61,7 @@ class Rank:
 @dataclass(frozen=True)
 class MatrixPieces:
     parts: list[Piece]  # [out, in] each, to be joined along `out`
-    biases: list[Piece] = field(default_factory=list)
+    biases: list[Piece | None] = field(default_factory=list)  # none, or an entry for each part
 
 
 @dataclass
@@ -74,23 +75,43 @@ class Pieces:
     def __iter__(self) -> Iterator[Piece]:
         yield from self.vectors.values()
         for matrix in self.matrices.values():
-            yield from (*matrix.parts, *matrix.biases)
+            yield from (*matrix.parts, *filter(None, matrix.biases))
         for stack in self.experts.values():
             yield from (piece for parts in stack for piece in parts)
 
 
+def is_uniform(stack: list[list[Piece]]) -> bool:
+    """Whether all the experts' parts are float, or all dynamic, or all static."""
+    kinds = {piece.static if isinstance(piece, Int8Piece) else None for parts in stack for piece in parts}
+    return len(kinds) == 1
+
+
 class Layout:
-    def __init__(self, config: ModelConfig, names: TensorNames, stored: Container[str], rank: Rank) -> None:
+    def __init__(
+        self,
+        config: ModelConfig,
+        names: TensorNames,
+        stored: Container[str],
+        rank: Rank,
+        description: Description | None = None,
+    ) -> None:
         rank.check(config)
         self.config, self.names, self.rank = config, names, rank
-        self._stored = stored
+        self._stored, self._description = stored, description
+
+    def kind_of_layer(self, index: int) -> Hashable:
+        """Equal for layers that differ only in their values."""
+        types = self._description.types_under(self.names.layer.format(index)) if self._description else None
+        return self.config.moe_in(index) is None, types
 
     def ends(self) -> Pieces:
         """The embedding, the final norm and, unless it is the same matrix, the head."""
         config, names = self.config, self.names
-        pieces = Pieces(vectors={"final_norm": Piece(f"{names.final_norm}.weight", (config.hidden_size,))})
+        head = self._weight(names.head, ())
+        pieces = Pieces(self._norm("final_norm", names.final_norm, config.hidden_size, [head]))
         tables = {"embedding": names.embedding, "head": names.head}
-        if config.tied_embeddings:  # a tied pair may be saved under either name
+        is_tied = config.tied_embeddings and not isinstance(head, Int8Piece)
+        if is_tied:  # a tied pair may be saved under either name
             saved = names.head if f"{names.embedding}.weight" not in self._stored else names.embedding
             tables = dict.fromkeys(tables, saved if f"{saved}.weight" in self._stored else names.embedding)
         # Ranks split the embedding by its width, so that no rank has to test whose token it is.
@@ -98,7 +119,7 @@ class Layout:
         pieces.matrices["embedding"] = MatrixPieces(
             [Piece(f"{tables['embedding']}.weight", shape, (ALL, columns))]
         )
-        if not config.tied_embeddings or self.rank.world_size > 1:
+        if not is_tied or self.rank.world_size > 1:
             pieces.matrices["head"] = self._by_rows(
                 [(tables["head"], config.vocab_size, self.rank.share(config.vocab_size))]
             )
@@ -107,25 +128,54 @@ class Layout:
     def layer(self, index: int) -> Pieces:
         config, names = self.config, self.names
         prefix = names.layer.format(index)
-        norms = {"attention_norm": config.hidden_size, "ffn_norm": config.hidden_size}
-        if config.qk_norm:
-            norms |= {"query_norm": config.head_size, "key_norm": config.head_size}
-        pieces = Pieces(
-            {role: Piece(f"{prefix}{getattr(names, role)}.weight", (size,)) for role, size in norms.items()}
-        )
-
+        pieces = Pieces()
         query = self._head_rows(config.num_heads)
         pieces.matrices["qkv"] = self._by_rows(self._qkv_modules(prefix), config.qkv_bias)
         pieces.matrices["output"] = self._by_columns(prefix + names.output, *query, config.output_bias)
 
         if moe := config.moe_in(index):
             self._add_experts(pieces, prefix, moe)
+            readers = pieces.matrices["router"].parts + [p for ps in pieces.experts["gate_up"] for p in ps]
         else:
             mlp = self._mlp(
                 prefix + names.gate, prefix + names.up, prefix + names.down, config.mlp_size, config.mlp_bias
             )
             pieces.matrices["gate_up"], pieces.matrices["down"] = mlp
+            readers = mlp[0].parts
+
+        for role, parts in {"attention_norm": pieces.matrices["qkv"].parts, "ffn_norm": readers}.items():
+            pieces.vectors |= self._norm(role, prefix + getattr(names, role), config.hidden_size, parts)
+        for role in ("query_norm", "key_norm") if config.qk_norm else ():
+            pieces.vectors |= self._norm(role, prefix + getattr(names, role), config.head_size)
         return pieces
+
+    def _norm(self, role: str, module: str, size: int, readers: Sequence[Piece] = ()) -> dict[str, Piece]:
+        """`readers` are the projections of its output. Smoothing can give a norm a bias."""
+        vectors = {role: Piece(f"{module}.weight", (size,))}
+        if self._description and f"{module}.module.weight" in self._stored:
+            is_int8 = {isinstance(reader, Int8Piece) for reader in readers}
+            has_both, twin = f"{module}.weight" in self._stored, f"{module}.module"
+            if any(is_int8) or not has_both:
+                module, twin = twin, module
+            serves_both = has_both and len(is_int8) > 1
+            vectors[role] = NormPiece(f"{module}.weight", (size,), twin=twin, serves_both=serves_both)
+        if self._description and f"{module}.bias" in self._stored:
+            vectors[f"{role}_bias"] = Piece(f"{module}.bias", (size,))
+        return vectors
+
+    def _weight(self, module: str, shape: tuple[int, ...], *index: slice) -> Piece:
+        if self._description:
+            return self._description.piece(module, shape, index)
+        return Piece(f"{module}.weight", shape, index)
+
+    def _bias(self, weight: Piece, declared: bool | None) -> Piece | None:
+        """Smoothing can also give a projection a bias, unless `declared` is None."""
+        name = weight.name.removesuffix("weight") + "bias"
+        if isinstance(weight, Int8Piece) and weight.static:  # its integer bias includes this one
+            return None
+        if declared or (declared is not None and self._description and name in self._stored):
+            return Piece(name, weight.shape[:1], weight.index[:1])
+        return None
 
     def _qkv_modules(self, prefix: str) -> list[tuple[str, int, slice]]:
         config, names = self.config, self.names
@@ -147,8 +197,8 @@ class Layout:
             if prefix + f.gate_up in self._stored or prefix + f.down in self._stored
         )
         fused = next(stored, None)
-        router = fused.router if fused else f"{names.router}.weight"
-        pieces.matrices["router"] = MatrixPieces([Piece(prefix + router, (count, hidden))])
+        router = fused.router.removesuffix(".weight") if fused else names.router
+        pieces.matrices["router"] = self._by_rows([(prefix + router, count, ALL)])
         gate_up, down = pieces.experts.setdefault("gate_up", []), pieces.experts.setdefault("down", [])
         share = self.rank.expert_width(moe)
         for expert in self.rank.experts(moe) or range(count):
@@ -166,12 +216,12 @@ class Layout:
                     prefix + name.format(expert)
                     for name in (names.expert_gate, names.expert_up, names.expert_down)
                 )
-                first, second = self._mlp(gate, up, out, size, False, share)
+                first, second = self._mlp(gate, up, out, size, None, share)
                 gate_up.append(first.parts)
                 down.append(second.parts)
 
     def _mlp(
-        self, gate: str, up: str, down: str, size: int, bias: bool, share: slice | None = None
+        self, gate: str, up: str, down: str, size: int, bias: bool | None, share: slice | None = None
     ) -> tuple[MatrixPieces, MatrixPieces]:
         share = share or self.rank.share(size)
         return self._by_rows([(gate, size, share), (up, size, share)], bias), self._by_columns(
@@ -182,18 +232,12 @@ class Layout:
         own, size = self.rank.heads(heads), self.config.head_size
         return heads * size, slice(own.start * size, own.stop * size)
 
-    def _by_rows(self, modules: list[tuple[str, int, slice]], bias: bool = False) -> MatrixPieces:
+    def _by_rows(self, modules: list[tuple[str, int, slice]], bias: bool | None = False) -> MatrixPieces:
         """Projections from the hidden state, each given as its name, its outputs and this rank's share."""
-        return MatrixPieces(
-            [
-                Piece(f"{name}.weight", (size, self.config.hidden_size), (rows,))
-                for name, size, rows in modules
-            ],
-            [Piece(f"{name}.bias", (size,), (rows,)) for name, size, rows in modules if bias],
-        )
+        parts = [self._weight(name, (size, self.config.hidden_size), rows) for name, size, rows in modules]
+        return MatrixPieces(parts, [self._bias(part, bias) for part in parts])
 
-    def _by_columns(self, name: str, size: int, columns: slice, bias: bool) -> MatrixPieces:
+    def _by_columns(self, name: str, size: int, columns: slice, bias: bool | None) -> MatrixPieces:
         """A projection back to the hidden state. The ranks' results are summed, so only one adds the bias."""
-        hidden = self.config.hidden_size
-        biases = [Piece(f"{name}.bias", (hidden,))] if bias and self.rank.index == 0 else []
-        return MatrixPieces([Piece(f"{name}.weight", (hidden, size), (ALL, columns))], biases)
+        weight = self._weight(name, (self.config.hidden_size, size), ALL, columns)
+        return MatrixPieces([weight], [self._bias(weight, bias) if self.rank.index == 0 else None])

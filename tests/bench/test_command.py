@@ -3,6 +3,9 @@ import statistics
 
 import pytest
 
+from tests.quantized import write_quantized
+from tests.tiny import write_tiny
+
 QUICK = ["--prompt-length", 8, "--output-length", 4, "--rounds", 1]
 
 
@@ -46,6 +49,16 @@ def test_random_weights_need_only_a_config_file(bench, tiny_moe, tmp_path):
     operators = report["cases"][0]["profile"]["decode"]["operators"]
     assert [operator["calls"] for operator in operators if operator["name"] == "attention"] == [1]
     assert "in Python outside the kernels" in text
+
+
+def test_a_w8a8_model_reads_fewer_bytes_and_as_many_with_random_weights(bench, tmp_path):
+    write_tiny(tmp_path / "float", "llama")
+    write_quantized(folder := tmp_path / "int8", family="llama", biases=True, old=True)
+    whole, real = (bench(each)[0]["cases"][0]["step_bytes"] for each in (tmp_path / "float", folder))
+    (folder / "quant_model_weight_w8a8.safetensors").unlink()
+    assert bench(folder, "--random-weights")[0]["cases"][0]["step_bytes"] == real
+    assert 0.25 < real / whole < 0.4  # the head and the KV cache stay float32
+    assert bench(folder, "--random-weights", "--layers", 1)[0]["cases"][0]["step_bytes"] < 0.7 * real
 
 
 def test_drafts_on_an_moe_claim_no_share_of_the_bandwidth(bench, tiny_moe):

@@ -10,32 +10,33 @@ from ascend_llm.bench.internals import decoder_of, traits_of
 from ascend_llm.bench.profile import Clock, profile_case
 from ascend_llm.bench.prompts import PromptSource
 from ascend_llm.bench.timing import Run, run_batch
-from ascend_llm.bench.traffic import experts_in_use, step_bytes, weights_read
+from ascend_llm.bench.traffic import experts_in_use, step_bytes
 from ascend_llm.engine.outputs import RequestMetrics, RequestOutput
 from ascend_llm.llm import LLM
+from ascend_llm.models.sizes import weight_bytes
 from tests.tiny import END, write_tiny
 
 PLAIN = {"lookahead": None, "enable_prefix_caching": False}
 SOURCE = PromptSource(END, None)
 
 
-def matrix_numbers(model, wanted=lambda name: True):
-    return sum(p.numel() for name, p in model.named_parameters() if p.ndim > 1 and wanted(name))
+def numbers_in(model, wanted=lambda name: True):
+    return sum(p.numel() for name, p in model.named_parameters() if wanted(name))
 
 
 @pytest.mark.parametrize("family", ["llama", "qwen3_moe", "granitemoe"])
-def test_with_every_expert_a_step_reads_every_matrix_but_an_untied_embedding(tmp_path, family):
+def test_with_every_expert_a_step_reads_every_weight_but_an_untied_embedding(tmp_path, family):
     model = write_tiny(tmp_path, family)
-    config = decoder_of(LLM(tmp_path, **PLAIN)).config
-    expected = matrix_numbers(model, lambda name: config.tied_embeddings or "embed" not in name)
-    assert weights_read(config, config.moe.num_experts if config.moe else 0) == expected
+    layout = decoder_of(LLM(tmp_path, **PLAIN)).layout
+    expected = numbers_in(model, lambda name: layout.config.tied_embeddings or "embed" not in name)
+    assert weight_bytes(layout, 1).read_in_a_step(1) == expected
 
 
 def test_one_request_reads_its_own_experts_and_its_cache(tiny_moe):
     folder, model = tiny_moe
     llm = LLM(folder, **PLAIN)
-    experts = matrix_numbers(model, lambda name: "experts" in name)
-    others = matrix_numbers(model, lambda name: "experts" not in name and "embed" not in name)
+    experts = numbers_in(model, lambda name: "experts" in name)
+    others = numbers_in(model, lambda name: "experts" not in name and "embed" not in name)
     keys_and_values = 2 * 2 * 2 * 64 * np.mean([11, 12, 13])  # layers, heads, head size, tokens
     expected = 4 * (others + experts * 2 / 16 + keys_and_values)
     assert step_bytes(llm, run_batch(llm, SOURCE.take(1, 10), 4)) == expected

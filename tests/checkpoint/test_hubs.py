@@ -19,6 +19,7 @@ from ascend_llm import CheckpointError
 from ascend_llm.checkpoint import hubs
 from tests.checkpoint.conftest import answer
 from tests.models import alibaba
+from tests.quantized import write_quantized
 
 NAME, COMMIT = "owner/tiny", "c" * 40
 
@@ -88,6 +89,23 @@ def test_only_needed_files_are_fetched_and_a_warm_cache_needs_no_network(hub, sh
     assert sorted(hub.sent) == sorted(path.name for path in sharded[0].iterdir())
     stop(hub)
     assert answer(NAME) == sharded[1]
+
+
+@pytest.mark.parametrize(
+    ("description", "weights"),
+    [
+        ("quant_model_description_w8a8.json", "quant_model_weight_w8a8.safetensors"),
+        ("quant_model_description.json", "quant_model_weight_w8a8_dynamic.safetensors"),
+        ("quant_model_description.json", "quant_model_weights.safetensors"),
+    ],
+)
+def test_an_export_is_found_by_any_of_its_names_beside_a_stale_index(hub, tmp_path, description, weights):
+    write_quantized(folder := tmp_path / "export", family="llama")
+    (folder / "quant_model_description.json").rename(folder / description)
+    (folder / "quant_model_weights.safetensors").rename(folder / weights)
+    hub.files |= {path.name: path.read_bytes() for path in folder.iterdir()}
+    assert answer(NAME) == answer(folder)
+    assert [name for name in hub.sent if name.endswith(".safetensors")] == [weights]
 
 
 def test_one_bar_counts_the_bytes_of_all_shards(hub, monkeypatch, caplog):

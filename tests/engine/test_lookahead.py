@@ -1,5 +1,6 @@
 import dataclasses
 import random
+import time
 
 import pytest
 import torch
@@ -9,7 +10,8 @@ from ascend_llm.engine import calibration
 from ascend_llm.lookahead.costs import StepCosts
 from tests.engine.checks import assert_idle, assert_same_bits, greedy, one_by_one
 from tests.engine.test_batching import KV_BYTES
-from tests.tiny import random_prompt, reference_logits
+from tests.quantized import write_quantized
+from tests.tiny import random_prompt, reference_logits, write_tiny
 
 MAXIMUM = LookaheadConfig(5, 5, 5)
 SETTINGS = [
@@ -161,3 +163,23 @@ def test_off_the_cpu_backend_costs_are_measured_once_and_kept(tiny_moe, tmp_path
     kept, second = run()
     assert kept == costs
     assert_same_bits(second, first)
+
+
+def test_kept_step_costs_serve_the_same_model_but_not_its_quantised_twin(tmp_path, monkeypatch):
+    monkeypatch.setenv("ASCEND_LLM_CACHE", str(tmp_path / "cache"))
+    write_tiny(tmp_path / "float", "llama")
+    write_quantized(tmp_path / "int8", family="llama")
+    for folder, seconds, expected in (("float", 0.5, 0.5), ("float", 0.25, 0.5), ("int8", 0.25, 0.25)):
+        monkeypatch.setattr(calibration._Stopwatch, "_time", lambda *_, seconds=seconds: seconds)
+        engine = LLM(tmp_path / folder)._engine
+        assert calibration.step_costs(engine.executor, engine.max_model_len, 512).seconds[0] == expected
+
+
+def test_step_costs_from_a_busy_host_serve_for_an_hour(tiny_moe, tmp_path, monkeypatch):
+    monkeypatch.setenv("ASCEND_LLM_CACHE", str(tmp_path))
+    engine, start = LLM(tiny_moe[0], lookahead=None)._engine, time.time()
+    for minutes, best, expected in ((0, 0.02, 0.02), (59, 0.01, 0.02), (61, 0.01, 0.01)):
+        times = {(size, 1): [best, 2 * best] for size in (1, 2)}
+        monkeypatch.setattr(calibration._Stopwatch, "measure", lambda *_, times=times: times)
+        monkeypatch.setattr(time, "time", lambda minutes=minutes: start + 60 * minutes)
+        assert calibration.step_costs(engine.executor, 64, 64).seconds == [expected] * 2

@@ -124,7 +124,7 @@ def logits_and_margins(model, tokens):
 @pytest.mark.parametrize("name", CASES)
 def test_prefill_and_decode_match_transformers(target, tmp_path, name):
     model = write_case(tmp_path, CASES[name])
-    llm = target.llm(tmp_path, self_check="off")
+    llm = target.llm(tmp_path, self_check="off", lookahead=None)
     prompts = [random_prompt(length, length) for length in (37, 1, 9)]
     prefills = llm.forward([prompt["prompt_token_ids"] for prompt in prompts])
     compared = 0
@@ -148,20 +148,23 @@ def test_a_tensors_header_outranks_the_configs_dtype(target, tmp_path, stored):
     model.model.rotary_emb = type(model.model.rotary_emb)(model.config)  # its frequencies were rounded too
     tokens = random_prompt(12)["prompt_token_ids"]
     expected, _ = logits_and_margins(model, tokens)
-    logits = target.llm(tmp_path, self_check="off").forward([tokens])[0].cpu()
+    logits = target.llm(tmp_path, self_check="off", lookahead=None).forward([tokens])[0].cpu()
     assert (logits - expected).abs().max() < target.tolerance
-    assert target.llm(tmp_path, self_check="off", dtype="auto")._engine.executor.backend.dtype == stored
+    assert (
+        target.llm(tmp_path, self_check="off", lookahead=None, dtype="auto")._engine.executor.backend.dtype
+        == stored
+    )
 
 
 def test_end_tokens_are_the_union_of_both_configs(target, tmp_path):
     write_tiny(tmp_path, "qwen3")
     prompts = [random_prompt(5, seed) for seed in range(4)]
-    results = target.llm(tmp_path, self_check="off").generate(prompts, PARAMS)
+    results = target.llm(tmp_path, self_check="off", lookahead=None).generate(prompts, PARAMS)
     firsts = [result.outputs[0].token_ids[0] for result in results]
     assert len({*firsts, END}) == 5
     edit_json(tmp_path / "config.json", eos_token_id=firsts[0])
     edit_json(tmp_path / "generation_config.json", eos_token_id=firsts[1:3])
-    results = target.llm(tmp_path, self_check="off").generate(
+    results = target.llm(tmp_path, self_check="off", lookahead=None).generate(
         prompts, SamplingParams(temperature=0, max_tokens=1)
     )
     assert [result.outputs[0].finish_reason for result in results] == ["stop", "stop", "stop", "length"]
@@ -173,7 +176,7 @@ def test_no_bos_is_added_and_ids_without_text_do_not_fail(target, tmp_path):
     tensors["lm_head.weight"][: END + 2] = 0  # so only padding rows can win
     save_file(tensors, tmp_path / "model.safetensors")
     params = SamplingParams(temperature=0, max_tokens=4, logprobs=2)
-    result = target.llm(tmp_path, self_check="off").generate("Hi", params)[0]
+    result = target.llm(tmp_path, self_check="off", lookahead=None).generate("Hi", params)[0]
     assert result.prompt_token_ids == list(b"Hi")
     assert all(END + 2 <= token < VOCAB_SIZE for token in result.outputs[0].token_ids)
     assert (result.outputs[0].text, result.outputs[0].finish_reason) == ("", "length")

@@ -65,7 +65,7 @@ def test_a_preempted_request_keeps_its_first_alpha(target, qwen1):
     page = target.backend().page_size
     bytes_per_token = 2 * 2 * 128 * getattr(torch, target.dtype).itemsize
     tokens = max(96, 3 * page)  # two requests start, and cannot both finish
-    llm = target.llm(folder, self_check="off", kv_cache_memory_bytes=tokens * bytes_per_token)
+    llm = target.llm(folder, self_check="off", lookahead=None, kv_cache_memory_bytes=tokens * bytes_per_token)
     params = SamplingParams(temperature=0, max_tokens=max(60, page + 10), ignore_eos=True, output_logits=True)
     results = llm.generate([random_prompt(14, seed) for seed in range(3)], params)
     preempted = [result for result in results if result.metrics.preemptions]
@@ -85,13 +85,15 @@ def test_a_preempted_request_keeps_its_first_alpha(target, qwen1):
 )
 def test_each_config_setting_is_followed(target, tmp_path, settings):
     model = write_qwen1(tmp_path, **settings)
-    results = target.llm(tmp_path, self_check="off").generate([random_prompt(40), random_prompt(9)], PARAMS)
+    results = target.llm(tmp_path, self_check="off", lookahead=None).generate(
+        [random_prompt(40), random_prompt(9)], PARAMS
+    )
     assert_matches(model, results, target.tolerance)
 
 
 def test_forward_takes_alpha_from_each_rows_own_length(target, qwen1):
     folder, model = qwen1
-    llm = target.llm(folder, self_check="off")
+    llm = target.llm(folder, self_check="off", lookahead=None)
     rows = [random_prompt(length, length)["prompt_token_ids"] for length in (16, 40, 17)]
     ids = torch.tensor([[256] * (40 - len(row)) + row for row in rows])
     caches = [KVCache() for _ in rows]

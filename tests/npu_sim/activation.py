@@ -31,26 +31,29 @@ def _without_task_queue() -> Iterator[None]:
 
 
 @contextmanager
-def _without_missing_cann_notice() -> Iterator[None]:
-    """The wheel prints it to stdout, where it would mix with the program's output."""
-    original = builtins.print
+def _without_cann_folder() -> Iterator[None]:
+    """The wheel would say on stdout that it lacks one, and search the working directory for its version."""
+    original_print, original_walk = builtins.print, os.walk
 
     def filtered(*values: Any, **options: Any) -> None:
         if not (values and "ASCEND_HOME_PATH environment variable is not set" in str(values[0])):
-            original(*values, **options)
+            original_print(*values, **options)
 
-    builtins.print = filtered
+    def walk(top: Any, *args: Any, **options: Any) -> Any:
+        return () if top == os.path.realpath("") else original_walk(top, *args, **options)
+
+    builtins.print, os.walk = filtered, walk
     try:
         yield
     finally:
-        builtins.print = original
+        builtins.print, os.walk = original_print, original_walk
 
 
 @contextmanager
 def simulated() -> Iterator[None]:
     """The body executes `torch_npu/__init__.py`."""
     faults.load()
-    with _without_task_queue(), _without_missing_cann_notice():
+    with _without_task_queue(), _without_cann_folder():
         yield
     from npu_sim import collectives, dispatch, graphs, recording
 

@@ -221,15 +221,15 @@ def _host_generator(generator: torch.Generator | None) -> torch.Generator:
     return torch.Generator().manual_seed(hash((generator.initial_seed(), generator.get_offset())) % 2**63)
 
 
-def _has(name: str, key: str) -> bool:
-    return bool(torch._C._dispatch_has_kernel_for_dispatch_key(name, key))
+def _registered(key: str) -> set[str]:
+    return set(torch._C._dispatch_get_registrations_for_dispatch_key(key))
 
 
-def _operators(key: str, wanted: Callable[[str], bool]) -> Iterator[_Operator]:
-    for name in torch._C._dispatch_get_all_op_names():
+def _operators(key: str, names: set[str]) -> Iterator[_Operator]:
+    for name in sorted(names):
         namespace, _, full_name = name.partition("::")
         short_name = full_name.partition(".")[0]
-        if namespace not in ("aten", "npu") or not wanted(name):
+        if namespace not in ("aten", "npu"):
             continue
         if short_name in _NO_VALUES or short_name.endswith(("_get_max_workspace", "_infer_output")):
             continue
@@ -252,17 +252,17 @@ def _wrap_kernels() -> None:
             )
 
 
-def _falls_back(name: str) -> bool:
-    on_device = any(_has(name, key) for key in ("PrivateUse1", *_COMPOSITE_KEYS))
-    return name.startswith("aten::") and not on_device and _has(name, "CPU")
+def _falling_back() -> set[str]:
+    names = _registered("CPU").difference(*map(_registered, ("PrivateUse1", *_COMPOSITE_KEYS)))
+    return {name for name in names if name.startswith("aten::")}
 
 
 def install() -> None:
     # Some of the wheel's autograd kernels launch directly, and never reach the backend key.
     for key in ("PrivateUse1", "AutogradPrivateUse1"):
-        _device_operators.extend(_operators(key, partial(_has, key=key)))
+        _device_operators.extend(_operators(key, _registered(key)))
     _wrap_kernels()
-    for operator in _operators("PrivateUse1", _falls_back):
+    for operator in _operators("PrivateUse1", _falling_back()):
         _fallback_library.impl(operator.op, operator.fall_back, "PrivateUse1", with_keyset=True)
 
 

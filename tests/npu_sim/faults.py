@@ -9,6 +9,9 @@ import threading
 VARIABLE = "NPU_SIM_FAULTS"
 _PLAIN = (
     "mask_past_512",
+    "quantizers_truncate",
+    "no_integer_bias",
+    "unsorted_scales",
     "capture_fails",
     "replay_ignores_update",
     "replay_wrong",

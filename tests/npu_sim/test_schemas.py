@@ -30,6 +30,12 @@ CALLS = {
     "npu_moe_compute_expert_tokens": ((ints(4), 4), {}),
     "npu_moe_init_routing_v2": ((half(3, 8), ints(3, 2)), ROUTING),
     "npu_grouped_matmul": (([half(3, 8)], [half(2, 8, 16)]), GROUPS),
+    "npu_dynamic_quant": ((half(3, 8),), {}),
+    "npu_quantize": ((half(3, 8), half(8), half(8), torch.qint8, -1, False), {}),
+    "npu_quant_matmul": (
+        (ints(3, 8).char(), ints(8, 16).char(), torch.rand(16)),
+        {"pertoken_scale": torch.rand(3), "output_dtype": torch.float16},
+    ),
     "npu_swiglu": ((half(3, 8),), {}),
     "npu_moe_token_unpermute": ((half(6, 8), ints(6), half(3, 2)), {}),
     "npu_moe_finalize_routing": ((half(6, 8), None, None, None, half(3, 2), ints(6), None, 2), {}),

@@ -2,15 +2,18 @@
 
 import functools
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 
 import torch
 import torch_npu
 from torch import Tensor
+from torch.nn import functional
 
-from ascend_llm.backends.ascend import attention, device, environment, forms, graphs, self_check
+from ascend_llm.backends.ascend import attention, device, environment, forms, graphs, int8, self_check
+from ascend_llm.backends.ascend.experts import vendor_grouped_matmul, vendor_routing
 from ascend_llm.backends.ascend.forms import PLAIN
-from ascend_llm.backends.interface import Graph, SelfCheck
+from ascend_llm.backends.interface import Experts, Graph, Matrix, SelfCheck
+from ascend_llm.backends.quantized import Int8Part
 from ascend_llm.backends.reference import ReferenceBackend
 from ascend_llm.backends.reference.attention import PagedCache, StepViews, attend, join
 from ascend_llm.backends.reference.backend import forward_permutation
@@ -51,6 +54,23 @@ class AscendBackend(ReferenceBackend):
 
     def _form(self, operator: str, head_size: int = 128) -> str:
         return self.forms.get(operator) or _best_forms(head_size, self.dtype)[operator]
+
+    def _load_int8(self, parts: Sequence[Int8Part], bias: Tensor | None) -> Matrix:
+        loaded = super()._load_int8(parts, bias)
+        return int8.Int8Matrix(loaded.weight, loaded.bias, self.dtype)
+
+    def _load_int8_experts(self, count: int, experts: Iterable[Sequence[Int8Part]]) -> Experts:
+        upload = super()._load_int8
+        return int8.stack(count, (upload(parts, None).weight for parts in experts), self.dtype)
+
+    def linear(self, x: Tensor, matrix: Matrix) -> Tensor:
+        if not isinstance(matrix, int8.Int8Matrix):
+            return functional.linear(x, matrix.weight, matrix.bias)
+        if matrix.weight.static:
+            values = int8.quantize_static(x, matrix, self._form("static_quant"))
+            return int8.matmul(values, None, matrix, self._form("static_matmul"))
+        values, row_scale = int8.quantize_dynamic(x, self._form("dynamic_quant"))
+        return int8.matmul(values, row_scale, matrix, self._form("dynamic_matmul"))
 
     def rms_norm(self, x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
         if self._form("rms_norm") == PLAIN:
@@ -137,18 +157,7 @@ class AscendBackend(ReferenceBackend):
     ) -> tuple[Tensor, Tensor, Tensor]:
         form, (tokens, top_k) = self._form("routing"), expert_ids.shape
         if form == "npu_moe_init_routing_v2":
-            rows, row_index, counts, _ = torch_npu.npu_moe_init_routing_v2(
-                x,
-                expert_ids,
-                active_num=tokens * top_k,
-                expert_num=experts,
-                # Always given: the default is frozen at the process's first call.
-                active_expert_range=[own.start, own.stop] if own else [0, experts],
-                expert_tokens_num_flag=True,
-                expert_tokens_num_type=1,
-                row_idx_type=0,
-                quant_mode=-1,  # torch-npu 2.7.1 would quantise by default
-            )
+            rows, row_index, counts, _ = vendor_routing(x, expert_ids, experts, own)
             # A 310P runs an older kernel, which returns int32 running sums whatever is asked for.
             return rows, row_index, _counts(counts) if counts.dtype == torch.int32 else counts
         if form == PLAIN or x.numel() >= 1 << 24:  # the older operator's limit
@@ -163,20 +172,36 @@ class AscendBackend(ReferenceBackend):
         ends = torch_npu.npu_moe_compute_expert_tokens(sorted_ids, experts)
         return rows, row_index.view(top_k, tokens).T.flatten(), _counts(ends)
 
-    def grouped_matmul(self, x: Tensor, experts: Tensor, counts: Tensor) -> Tensor:
-        form = self._form("grouped_matmul")
-        if form == PLAIN:
-            return super().grouped_matmul(x, experts, counts)
-        by_counts = form == forms.BY_COUNTS and len(counts) > 1  # a list of one count is not allowed
-        out: Tensor = torch_npu.npu_grouped_matmul(
-            [x],
-            [experts],
-            group_list=counts if by_counts else counts.cumsum(0),
-            group_list_type=int(by_counts),
-            split_item=2,
-            group_type=0,
-        )[0]
-        return out
+    def quantized_routing(
+        self, x: Tensor, expert_ids: Tensor, experts: int, own: range | None
+    ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        """`init_routing` with int8 rows, and then their scales."""
+        return vendor_routing(x, expert_ids, experts, own, quantize=True)
+
+    def routed_matmul(
+        self, x: Tensor, expert_ids: Tensor, experts: int, weights: Experts, own: range | None = None
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        is_dynamic = isinstance(weights, int8.Int8Experts) and weights.inputs is None
+        if not is_dynamic or self._form("quantized_routing") != "npu_moe_init_routing_v2":
+            return super().routed_matmul(x, expert_ids, experts, weights, own)
+        values, row_index, counts, row_scale = self.quantized_routing(x, expert_ids, experts, own)
+        return self.grouped_matmul(values, weights, counts, row_scale), row_index, counts
+
+    def grouped_matmul(
+        self, x: Tensor, experts: Experts, counts: Tensor, row_scale: Tensor | None = None
+    ) -> Tensor:
+        """With `row_scale`, x is quantised already."""
+        if not isinstance(experts, int8.Int8Experts):
+            form = self._form("grouped_matmul")
+            if form == PLAIN:
+                return super().grouped_matmul(x, experts, counts)
+            return vendor_grouped_matmul(x, experts, counts, form)
+        if experts.inputs is not None:
+            x = int8.quantize_by_expert(x, experts.inputs, counts)
+            return int8.grouped_matmul(x, None, experts, counts, self._form("static_grouped_matmul"))
+        if row_scale is None:
+            x, row_scale = int8.quantize_dynamic(x, self._form("dynamic_quant"))
+        return int8.grouped_matmul(x, row_scale, experts, counts, self._form("dynamic_grouped_matmul"))
 
     def finalize(
         self,
@@ -203,20 +228,18 @@ class AscendBackend(ReferenceBackend):
     def can_capture(self) -> bool:
         if setting := environment.setting_against_graphs():
             logger.warning("Steps run eagerly, which is slower, because %s rules out graph replay.", setting)
-        return (
-            not setting and self._form("grouped_matmul") != PLAIN
-        )  # the plain form reads counts on the host
+        # A plain grouped product reads its counts on the host.
+        return not setting and PLAIN not in map(self.forms.get, forms.GROUPED_OPERATORS)
 
     def capture(self, forward: Callable[[], Tensor]) -> tuple[Graph, Tensor]:
-        self._graph_pool = self._graph_pool or torch_npu.npu.graph_pool_handle()
-        self._capture_stream = self._capture_stream or torch_npu.npu.Stream()
-        return graphs.capture(forward, self._graph_pool, self._capture_stream)
+        stream = self._capture_stream = self._capture_stream or torch_npu.npu.Stream()
+        return self._graph_pool.capture(self.device, lambda pool: graphs.capture(forward, pool, stream))
 
 
 @functools.cache
 def _best_forms(head_size: int, dtype: torch.dtype) -> dict[str, str]:
     shapes = OperatorShapes(hidden_size=1, heads=1, kv_heads=1, head_size=head_size, experts=1)
-    candidates = forms.forms_for(shapes, str(dtype).removeprefix("torch."))
+    candidates = forms.forms_for(forms.with_all_int8(shapes), str(dtype).removeprefix("torch."))
     return {operator: choices[0] for operator, choices in candidates.items()}
 
 

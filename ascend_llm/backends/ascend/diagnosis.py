@@ -16,7 +16,9 @@ from ascend_llm.backends.shapes import OperatorShapes
 from ascend_llm.errors import DeviceError
 
 FORMAT_VERSION = 1
-QWEN3_30B = OperatorShapes(2048, heads=32, kv_heads=4, head_size=128, experts=128, top_k=8, expert_size=768)
+QWEN3_30B = forms.with_all_int8(
+    OperatorShapes(2048, heads=32, kv_heads=4, head_size=128, experts=128, top_k=8, expert_size=768)
+)
 OLDEST_TORCH_NPU = (2, 7, 1)
 
 # From the vendor's compatibility table.

@@ -1,4 +1,6 @@
-"""The ways in which each operator can be computed, best first. Plain PyTorch is always the last."""
+"""The ways in which each operator can be computed, best first. The last needs no operator of its own."""
+
+import dataclasses
 
 from ascend_llm.backends.shapes import OperatorShapes
 
@@ -12,6 +14,7 @@ FULL_MASK = f"{FUSED_ATTENTION} (BSND, full mask)"
 SCORE_BIAS = f"{FUSED_ATTENTION} (BSND, mask as pse_shift)"
 BY_COUNTS = "npu_grouped_matmul (counts)"
 BY_RUNNING_SUMS = "npu_grouped_matmul (running sums)"
+STAGED = "separate routing and quantisation"
 
 VENDOR_FORMS = {
     "linear": [],  # torch's own operators, checked because nothing works without them
@@ -27,8 +30,27 @@ VENDOR_FORMS = {
     "routing": ["npu_moe_init_routing_v2", "npu_moe_init_routing"],
     "grouped_matmul": [BY_COUNTS, BY_RUNNING_SUMS],
     "finalize": ["npu_moe_token_unpermute", "npu_moe_finalize_routing"],
+    "dynamic_quant": ["npu_dynamic_quant"],
+    "static_quant": ["npu_quantize"],
+    "dynamic_matmul": ["npu_quant_matmul"],
+    "static_matmul": ["npu_quant_matmul"],
+    "dynamic_grouped_matmul": [BY_COUNTS, BY_RUNNING_SUMS],
+    "static_grouped_matmul": [BY_COUNTS, BY_RUNNING_SUMS],
+    "quantized_routing": ["npu_moe_init_routing_v2"],
 }
 MOE_OPERATORS = ("gating", "routing", "grouped_matmul", "finalize")
+GROUPED_OPERATORS = ("grouped_matmul", "dynamic_grouped_matmul", "static_grouped_matmul")
+# By the flag of `OperatorShapes` that calls for them.
+INT8_OPERATORS = {
+    "dynamic_linear": ("dynamic_quant", "dynamic_matmul"),
+    "static_linear": ("static_quant", "static_matmul"),
+    "dynamic_experts": ("dynamic_quant", "dynamic_grouped_matmul", "quantized_routing"),
+    "static_experts": ("static_grouped_matmul",),
+}
+
+
+def with_all_int8(shapes: OperatorShapes) -> OperatorShapes:
+    return dataclasses.replace(shapes, **dict.fromkeys(INT8_OPERATORS, True))
 
 
 def forms_for(shapes: OperatorShapes, dtype: str) -> dict[str, list[str]]:
@@ -42,8 +64,13 @@ def forms_for(shapes: OperatorShapes, dtype: str) -> dict[str, list[str]]:
         ruled_out |= {PACKED_CAUSAL, BATCHED_CAUSAL, FULL_MASK, SCORE_BIAS}
     if shapes.own:  # one takes no range of experts, and the other multiplies a stale row by zero
         ruled_out |= {"npu_moe_init_routing", "npu_moe_finalize_routing"}
-    return {
-        operator: [*(form for form in forms if form not in ruled_out), PLAIN]
-        for operator, forms in VENDOR_FORMS.items()
-        if shapes.experts or operator not in MOE_OPERATORS
-    }
+    int8 = {operator for operators in INT8_OPERATORS.values() for operator in operators}
+    used = VENDOR_FORMS.keys() - int8 - set(() if shapes.experts else MOE_OPERATORS)
+    used.update(*(operators for flag, operators in INT8_OPERATORS.items() if getattr(shapes, flag)))
+    candidates = {}
+    for operator, forms in VENDOR_FORMS.items():
+        if operator in used:
+            documented = [] if operator in int8 and dtype == "float32" else forms  # they give 16 bits
+            last = STAGED if operator == "quantized_routing" else PLAIN
+            candidates[operator] = [*(form for form in documented if form not in ruled_out), last]
+    return candidates

@@ -2,7 +2,7 @@
 
 import dataclasses
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import numpy as np
 import torch
@@ -113,24 +113,16 @@ class Probes:
     def grouped_matmul(self) -> list[Tensor]:
         experts = self.shapes.own_experts or self.shapes.experts
         hidden, width = self.shapes.hidden_size, self.shapes.expert_size
-        used = sorted(
-            {1 % experts, experts // 2, max(experts - 2, 0)}
-        )  # empty ones before, between and after
-        spare = bool(self.shapes.own)  # rows of other ranks' experts, which may be all of them
         outputs = []
         for inputs, width_out in ((hidden, 2 * width), (width, hidden)):
             stack = torch.empty(
                 experts, inputs, width_out, dtype=self.backend.dtype, device=self.backend.device
             )
-            for expert in used:
+            for expert in self._used_experts():
                 stack[expert].copy_(self._noise(inputs, width_out) * 2**-5)
-            for sizes in ((1, 1, 1), TOKEN_COUNTS, *[(0, 0, 0)] * spare):
-                counts = torch.zeros(experts, dtype=torch.int64)
-                counts[used] = torch.tensor(sizes[: len(used)])
-                x = self._noise(int(counts.sum()) + 5 * spare, inputs)
-                outputs.append(
-                    self.backend.grouped_matmul(x, stack, self._on_device(counts))[: int(counts.sum())]
-                )
+            for counts, rows in self._groups():
+                out = self.backend.grouped_matmul(self._noise(rows, inputs), stack, self._on_device(counts))
+                outputs.append(out[: int(counts.sum())])
             del stack
         return outputs
 
@@ -148,6 +140,20 @@ class Probes:
                 self.backend.finalize(rows, row_index, weights, self._on_device(expert_ids), self.shapes.own)
             )
         return outputs
+
+    def _used_experts(self) -> list[int]:
+        """With empty ones before, between and after."""
+        experts = self.shapes.own_experts or self.shapes.experts
+        return sorted({1 % experts, experts // 2, max(experts - 2, 0)})
+
+    def _groups(self) -> Iterator[tuple[Tensor, int]]:
+        """Each expert's count of rows, and the number of all rows."""
+        used = self._used_experts()
+        spare = bool(self.shapes.own)  # rows of other ranks' experts, which may be all of them
+        for sizes in ((1, 1, 1), TOKEN_COUNTS, *[(0, 0, 0)] * spare):
+            counts = torch.zeros(self.shapes.own_experts or self.shapes.experts, dtype=torch.int64)
+            counts[used] = torch.tensor(sizes[: len(used)])
+            yield counts, int(counts.sum()) + 5 * spare
 
     def _attend(self, step: StepViews) -> Tensor:
         # The step's own values are large, so that one of them seen wrongly stands out among hundreds.

@@ -34,7 +34,9 @@ class Subject:
 
     def kept(self) -> KeptResult:
         backends = Path(__file__).parents[1]
-        sources = sorted([*backends.glob("ascend/*.py"), *backends.glob("reference/*.py")])
+        sources = sorted(
+            [*backends.glob("ascend/*.py"), *backends.glob("reference/*.py"), backends / "quantized.py"]
+        )
         code = hashlib.sha256(b"".join(source.read_bytes() for source in sources)).hexdigest()
         return KeptResult("self-check", {**dataclasses.asdict(self), "code": code})
 

@@ -9,7 +9,8 @@ import torch_npu
 from ascend_llm.backends.ascend import device, forms
 from ascend_llm.backends.ascend.backend import AscendBackend
 from ascend_llm.backends.ascend.environment import describe_error
-from ascend_llm.backends.ascend.probes import Probes, disagreement
+from ascend_llm.backends.ascend.int8_probes import Int8Probes
+from ascend_llm.backends.ascend.probes import disagreement
 from ascend_llm.backends.reference import ReferenceBackend
 from ascend_llm.backends.shapes import OperatorShapes
 
@@ -27,14 +28,14 @@ def serve(job: dict[str, Any]) -> Iterator[str | None]:
     yield None
 
     for operator, candidates in job["candidates"].items():
-        expected = Probes(reference, shapes, dtype).run(operator)
+        expected = Int8Probes(reference, shapes, dtype).run(operator)
         for form in candidates:
             backend.forms = dict.fromkeys(forms.VENDOR_FORMS, forms.PLAIN) | {operator: form}
-            if form != forms.PLAIN and not hasattr(torch_npu, form.split()[0]):
+            if form.startswith("npu_") and not hasattr(torch_npu, form.split()[0]):
                 yield "is missing from this torch_npu"
                 continue
             try:
-                problem = disagreement(Probes(backend, shapes, dtype).run(operator), expected, dtype)
+                problem = disagreement(Int8Probes(backend, shapes, dtype).run(operator), expected, dtype)
             except Exception as error:
                 problem = f"raised {describe_error(error)}"
                 if not _still_works(backend.device):

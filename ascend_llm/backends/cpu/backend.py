@@ -13,26 +13,19 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from ascend_llm import _C
-from ascend_llm.backends.cpu.memory import BlockPool, WeightArena, as_array, map_zeros, populate
-from ascend_llm.backends.extension import buffer
+from ascend_llm.backends import early_memory
+from ascend_llm.backends.cpu.memory import BlockPool, as_array, map_zeros
+from ascend_llm.backends.cpu.packing import PANEL, Packed, Packer
 from ascend_llm.backends.host import INSTRUCTION_SET_VARIABLE, cpu_name, default_threads, host_memory
 from ascend_llm.backends.interface import Backend, Graph
+from ascend_llm.backends.quantized import Part
 from ascend_llm.backends.sampling import Sampled, SamplingBatch, Scores
 from ascend_llm.backends.step import Step
 from ascend_llm.errors import check_choice
 from ascend_llm.interrupts import DeferredInterrupts
 
-PANEL = _C.PANEL_WIDTH
 # In numbers. malloc would map and zero these afresh in every layer. Larger ones are not worth keeping.
 POOLED_SIZES = range(1 << 19, 1 << 23)
-
-
-@dataclass(frozen=True)
-class Packed:
-    panels: NDArray[Any]  # [panels, depth, 16], or [experts, panels, depth, 16]
-    outputs: int
-    inputs: int
-    bias: NDArray[np.float32] | None = None
 
 
 @dataclass(frozen=True)
@@ -70,7 +63,7 @@ class CpuBackend(Backend):
         self.dtype = dtype
         self.threads = threads or default_threads()
         self._kernels = _C.Kernels(self.instruction_set, self.threads)
-        self._arena = WeightArena()
+        self._packer = Packer(self._kernels, dtype, self.threads)
         self._pool, self._eager_pool = BlockPool(), BlockPool()
         self._recording: list[Callable[[], None]] | None = None
 
@@ -85,25 +78,12 @@ class CpuBackend(Backend):
     def load_vector(self, weight: Tensor) -> Tensor:
         return weight.to(torch.float32, copy=True)
 
-    def load_matrix(self, parts: Sequence[Tensor], bias: Tensor | None = None) -> Packed:
-        stack = self.load_experts(1, [parts])
+    def load_matrix(self, parts: Sequence[Part], bias: Tensor | None = None) -> Packed:
         own_bias = None if bias is None else self.load_vector(bias).numpy()
-        return Packed(stack.panels[0], stack.outputs, stack.inputs, own_bias)
+        return self.load_experts(1, [parts]).only_matrix(own_bias)
 
-    def load_experts(self, count: int, experts: Iterable[Sequence[Tensor]]) -> Packed:
-        packed = None
-        for expert, parts in enumerate(experts):
-            if packed is None:
-                outputs, inputs = sum(len(part) for part in parts), parts[0].shape[1]
-                shape = (count, math.ceil(outputs / PANEL), inputs + inputs % 2, PANEL)
-                packed = Packed(self._arena.zeros(shape, self.dtype), outputs, inputs)
-                populate(packed.panels, self.threads)
-            first_output = 0
-            for part in parts:
-                self._kernels.pack_weight(buffer(part.to(self.dtype)), first_output, packed.panels[expert])
-                first_output += len(part)
-        assert packed is not None
-        return packed
+    def load_experts(self, count: int, experts: Iterable[Sequence[Part]]) -> Packed:
+        return self._packer.pack(count, experts)
 
     def new_cache(self, pages: int, kv_heads: int, head_size: int) -> PagedCache:
         def zeros(*shape: int) -> NDArray[Any]:
@@ -115,7 +95,8 @@ class CpuBackend(Backend):
         return PagedCache(zeros(kv_heads, pages, size, PANEL), zeros(kv_heads, pages, PANEL, size))
 
     def memory(self) -> tuple[int, int]:
-        return host_memory()
+        free, total = host_memory()
+        return free + sum(memory.ready for memory in early_memory.waiting), total
 
     def embed(self, table: Packed, token_ids: Tensor, scale: float) -> Tensor:
         out = self._empty(token_ids.shape[0], table.inputs)
@@ -137,9 +118,14 @@ class CpuBackend(Backend):
         )
         return normed, total
 
+    def add_bias(self, x: Tensor, bias: Tensor) -> Tensor:
+        self._kernels.add_bias(bias.numpy(), x.numpy()[:, None] if x.ndim == 2 else x.numpy())
+        return x
+
     def linear(self, x: Tensor, matrix: Packed, divisor: float = 1.0) -> Tensor:
         out = self._empty(x.shape[0], matrix.outputs)
-        self._kernels.linear(x.numpy(), matrix.panels, matrix.bias, divisor, out.numpy())
+        kernel = self._kernels.int8_linear if matrix.scaling else self._kernels.linear
+        kernel(x.numpy(), matrix.panels, *matrix.scaling, matrix.bias, divisor, out.numpy())
         return out
 
     def swiglu(self, gate_up: Tensor) -> Tensor:
@@ -208,7 +194,8 @@ class CpuBackend(Backend):
 
     def grouped_matmul(self, x: Tensor, experts: Packed, counts: Tensor) -> Tensor:
         out = self._empty(x.shape[0], experts.outputs)
-        self._kernels.grouped_matmul(x.numpy(), experts.panels, counts.numpy(), out.numpy())
+        kernel = self._kernels.int8_grouped_matmul if experts.scaling else self._kernels.grouped_matmul
+        kernel(x.numpy(), experts.panels, *experts.scaling, counts.numpy(), out.numpy())
         return out
 
     def finalize(

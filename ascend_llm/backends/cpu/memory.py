@@ -1,6 +1,5 @@
 """Host memory for weights, KV pages and recorded steps."""
 
-import contextlib
 import ctypes
 import math
 import mmap
@@ -15,28 +14,28 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from ascend_llm.backends import early_memory
+from ascend_llm.backends.early_memory import map_anonymous
 from ascend_llm.backends.extension import buffer
 
 HUGE_PAGE = 2 << 20
-MADV_POPULATE_WRITE = 23
+MADV_POPULATE_WRITE = 23  # changes no contents; before Linux 5.14 it does nothing
 
 
 def map_zeros(size: int, *, huge_pages: bool) -> NDArray[np.uint8]:
     """Bytes that take up memory only once they are touched."""
-    region = mmap.mmap(-1, max(size, 1), flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
-    with contextlib.suppress(AttributeError, OSError):  # a system without transparent huge pages
-        region.madvise(mmap.MADV_HUGEPAGE if huge_pages else mmap.MADV_NOHUGEPAGE)
-    return np.frombuffer(region, np.uint8)[:size]
+    return np.frombuffer(map_anonymous(size, huge_pages=huge_pages), np.uint8)[:size]
 
 
 def populate(array: NDArray[Any], threads: int) -> None:
     """Has the system zero an array's pages now, a run for each thread. Threads that pack one matrix would
-    wait for the same huge page. Before Linux 5.14 this does nothing."""
+    wait for the same huge page."""
     start, end = array.ctypes.data - array.ctypes.data % mmap.PAGESIZE, array.ctypes.data + array.nbytes
     runs = min(threads, array.nbytes // HUGE_PAGE)
     if runs < 2 or sys.platform != "linux":
         return
-    size, madvise = math.ceil((end - start) / runs / HUGE_PAGE) * HUGE_PAGE, ctypes.CDLL(None).madvise
+    size = math.ceil((end - start) / runs / HUGE_PAGE) * HUGE_PAGE
+    madvise = ctypes.CDLL(None).madvise  # releases the GIL
     with ThreadPoolExecutor(runs) as pool:
         for at in range(start, end, size):
             pool.submit(
@@ -57,11 +56,15 @@ class WeightArena:
 
     def zeros(self, shape: tuple[int, ...], dtype: torch.dtype) -> NDArray[Any]:
         size = math.prod(shape) * dtype.itemsize
+        if early_memory.waiting:
+            self._start_chunk(np.frombuffer(early_memory.waiting.pop().take(), np.uint8))
         if size > len(self._rest):
-            chunk = map_zeros(max(size, self._chunk_bytes) + HUGE_PAGE, huge_pages=True)
-            self._rest = chunk[-chunk.ctypes.data % HUGE_PAGE :]
+            self._start_chunk(map_zeros(max(size, self._chunk_bytes) + HUGE_PAGE, huge_pages=True))
         memory, self._rest = self._rest[:size], self._rest[size + -size % 64 :]
         return as_array(memory, shape, dtype)
+
+    def _start_chunk(self, chunk: NDArray[np.uint8]) -> None:
+        self._rest = chunk[-chunk.ctypes.data % HUGE_PAGE :]
 
 
 class BlockPool:

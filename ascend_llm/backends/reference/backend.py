@@ -1,9 +1,9 @@
 """The reference backend: plain PyTorch on any device, rounding where transformers does."""
 
+import itertools
 import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -11,9 +11,10 @@ from torch.nn import functional
 
 from ascend_llm.backends.ascend.device import activate_npu
 from ascend_llm.backends.extension import stack_experts
-from ascend_llm.backends.graphs import capture_cuda
+from ascend_llm.backends.graphs import GraphPool, capture_cuda
 from ascend_llm.backends.host import cpu_name, host_memory
-from ascend_llm.backends.interface import Backend, Graph, SelfCheck
+from ascend_llm.backends.interface import Backend, Experts, Graph, Matrix, SelfCheck
+from ascend_llm.backends.quantized import Int8Part, Part, floats, int8_product, int8s
 from ascend_llm.backends.reference import sampler
 from ascend_llm.backends.reference.attention import PagedCache, StepViews, attend, join
 from ascend_llm.backends.sampling import Sampled, SamplingBatch
@@ -25,6 +26,12 @@ from ascend_llm.backends.step import Step
 class Linear:
     weight: Tensor  # [out, in]
     bias: Tensor | None
+
+
+@dataclass(frozen=True)
+class Int8Linear:
+    weight: Int8Part
+    bias: Tensor | None  # float32
 
 
 def forward_permutation(expert_ids: Tensor, own: range | None = None) -> tuple[Tensor, Tensor]:
@@ -53,12 +60,13 @@ class ReferenceBackend(Backend):
         self.device = torch.device(device)
         self._has_experts = True
         self._groups_on_device = False  # whether the experts' product can run without reading counts back
-        self._graph_pool: Any = None
+        self._graph_pool = GraphPool()
 
     def fit(self, shapes: OperatorShapes, check: SelfCheck = "replace") -> None:
         self._has_experts = shapes.experts > 0
         aligned = shapes.hidden_size % 8 == shapes.expert_size % 8 == 0
-        self._groups_on_device = aligned and self.dtype == torch.bfloat16 and has_grouped_kernel(self.device)
+        is_bfloat16 = self.dtype == torch.bfloat16 and not (shapes.dynamic_experts or shapes.static_experts)
+        self._groups_on_device = aligned and is_bfloat16 and has_grouped_kernel(self.device)
 
     def activate(self) -> None:
         if self.device.type == "cuda":
@@ -75,10 +83,33 @@ class ReferenceBackend(Backend):
     def load_vector(self, weight: Tensor) -> Tensor:
         return self._upload([weight])
 
-    def load_matrix(self, parts: Sequence[Tensor], bias: Tensor | None = None) -> Linear:
-        return Linear(self._upload(parts), None if bias is None else self._upload([bias]))
+    def load_matrix(self, parts: Sequence[Part], bias: Tensor | None = None) -> Matrix:
+        if quantized := int8s(parts):
+            return self._load_int8(quantized, bias)
+        return Linear(self._upload(floats(parts)), None if bias is None else self._upload([bias]))
 
-    def load_experts(self, count: int, experts: Iterable[Sequence[Tensor]]) -> Tensor:
+    def load_experts(self, count: int, experts: Iterable[Sequence[Part]]) -> Experts:
+        rest = iter(experts)
+        first = next(rest)
+        experts = itertools.chain([first], rest)
+        if int8s(first):
+            return self._load_int8_experts(count, map(int8s, experts))
+        return self._load_float_experts(count, map(floats, experts))
+
+    def _load_int8(self, parts: Sequence[Int8Part], bias: Tensor | None) -> Matrix:
+        biases = [part.integer_bias for part in parts if part.integer_bias is not None]
+        joined = Int8Part(
+            self._upload([part.values for part in parts], torch.int8),
+            self._upload([part.scale for part in parts], torch.float32),
+            parts[0].static,
+            self._upload(biases, torch.int32) if biases else None,
+        )
+        return Int8Linear(joined, None if bias is None else self._upload([bias], torch.float32))
+
+    def _load_int8_experts(self, count: int, experts: Iterable[Sequence[Int8Part]]) -> Experts:
+        return [ReferenceBackend._load_int8(self, parts, None) for parts in experts]
+
+    def _load_float_experts(self, count: int, experts: Iterable[Sequence[Tensor]]) -> Tensor:
         """Returns [experts, in, out]."""
         if self.device.type == "cpu":
             return stack_experts(count, experts, self.dtype)
@@ -91,14 +122,15 @@ class ReferenceBackend(Backend):
         assert stack is not None
         return stack
 
-    def _upload(self, parts: Sequence[Tensor]) -> Tensor:
+    def _upload(self, parts: Sequence[Tensor], dtype: torch.dtype | None = None) -> Tensor:
         """Joins the parts on the device. Copies straight from a file mapping can hang an NPU, so they
         pass through ordinary memory, 64 MiB at a time."""
-        joined = torch.empty(sum(map(len, parts)), *parts[0].shape[1:], dtype=self.dtype, device=self.device)
+        dtype = dtype or self.dtype
+        joined = torch.empty(sum(map(len, parts)), *parts[0].shape[1:], dtype=dtype, device=self.device)
         row = 0
         for part in parts:
-            for chunk in part.split(max(1, (64 << 20) // (part[0].numel() * self.dtype.itemsize))):
-                joined[row : row + len(chunk)].copy_(chunk.to(self.dtype, copy=self.device.type != "cpu"))
+            for chunk in part.split(max(1, (64 << 20) // (part[0].numel() * dtype.itemsize))):
+                joined[row : row + len(chunk)].copy_(chunk.to(dtype, copy=self.device.type != "cpu"))
                 row += len(chunk)
         return joined
 
@@ -129,14 +161,17 @@ class ReferenceBackend(Backend):
         total = torch.add(residual, branch, alpha=scale)
         return self.rms_norm(total, weight, epsilon), total
 
-    def linear(self, x: Tensor, matrix: Linear) -> Tensor:
+    def linear(self, x: Tensor, matrix: Matrix) -> Tensor:
+        if isinstance(matrix, Int8Linear):
+            product = int8_product(x, matrix.weight)
+            return (product if matrix.bias is None else product + matrix.bias).to(x.dtype)
         return functional.linear(x, matrix.weight, matrix.bias)
 
     def swiglu(self, gate_up: Tensor) -> Tensor:
         gate, up = gate_up.chunk(2, -1)
         return functional.silu(gate) * up
 
-    def logits(self, hidden: Tensor, rows: Tensor, head: Linear, divisor: float) -> Tensor:
+    def logits(self, hidden: Tensor, rows: Tensor, head: Matrix, divisor: float) -> Tensor:
         if not len(rows):  # a prompt's early chunks; vendor operators refuse empty tensors
             return torch.empty(0, len(head.weight), dtype=torch.float32, device=self.device)
         logits = self.linear(hidden.index_select(0, rows), head).float()
@@ -193,14 +228,16 @@ class ReferenceBackend(Backend):
         counts = (expert_ids.reshape(-1, 1) == torch.arange(own.start, own.stop, device=x.device)).sum(0)
         return x.index_select(0, order // expert_ids.shape[1]), row_index, counts
 
-    def grouped_matmul(self, x: Tensor, experts: Tensor, counts: Tensor) -> Tensor:
-        if self._groups_on_device:
+    def grouped_matmul(self, x: Tensor, experts: Experts, counts: Tensor) -> Tensor:
+        is_float = isinstance(experts, Tensor)
+        if self._groups_on_device and is_float:
             return torch._grouped_mm(x, experts, offs=counts.cumsum(0, dtype=torch.int32))
-        out = x.new_zeros(len(x), experts.shape[2])
+        out = x.new_zeros(len(x), experts.shape[2] if is_float else len(experts[0].weight))
         row = 0
         for expert, count in enumerate(counts.tolist()):
             if count:
-                out[row : row + count] = x[row : row + count] @ experts[expert]
+                rows, weight = x[row : row + count], experts[expert]
+                out[row : row + count] = rows @ weight if is_float else self.linear(rows, weight)
             row += count
         return out
 
@@ -226,5 +263,4 @@ class ReferenceBackend(Backend):
         return self.device.type == "cuda" and (self._groups_on_device or not self._has_experts)
 
     def capture(self, forward: Callable[[], Tensor]) -> tuple[Graph, Tensor]:
-        self._graph_pool = self._graph_pool or torch.cuda.graph_pool_handle()
-        return capture_cuda(forward, self._graph_pool)
+        return self._graph_pool.capture(self.device, lambda pool: capture_cuda(forward, pool))

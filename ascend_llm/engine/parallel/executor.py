@@ -33,7 +33,8 @@ def start_team(service: str, size: int, backend: str, device: str | None, *, gra
             "Lower tensor_parallel_size, or span hosts with torchrun."
         )
     probes = first.type == "npu" and not spans_hosts
-    return Team(service, size, vector_cores.environment(size, str(first), graphs=graphs) if probes else None)
+    environment = vector_cores.environment(size, str(first), graphs=graphs) if probes else None
+    return Team(service, size, environment, graphs=graphs)
 
 
 class ParallelExecutor:
@@ -100,6 +101,9 @@ class ParallelExecutor:
 
     def clear_pages(self, cache: str, pages: Sequence[int]) -> None:
         self.team.call("forward", "clear_pages", cache, list(pages))
+
+    def ping(self) -> None:
+        self.team.call("forward", "ping")
 
     def close(self) -> None:
         self.team.close()

@@ -43,7 +43,10 @@ class Team:
     The first failure ends every worker, and later calls raise it again.
     """
 
-    def __init__(self, service: str, size: int, environment: Mapping[str, str] | None = None) -> None:
+    def __init__(
+        self, service: str, size: int, environment: Mapping[str, str] | None = None, *, graphs: bool = False
+    ) -> None:
+        self._graph_hint = " On a device, try enforce_eager=True." if graphs else ""
         self._seconds = {
             name: seconds_from_environment(name, usual) for name, usual in DEFAULT_SECONDS.items()
         }
@@ -134,7 +137,7 @@ class Team:
             yield
         except BaseException as error:
             cut = DeviceError(
-                f"A call to the workers was cut short by {type(error).__name__}. Create a new LLM."
+                f"A call to the workers was cut short by {type(error).__name__}. Load the model again."
             )
             self._failure = self._failure or (error if isinstance(error, DeviceError) else cut)
             self.close()
@@ -174,6 +177,8 @@ class Team:
             raise _ended(member.rank, message["ended"])
         elif "error" in message:
             text = f"Rank {member.rank}: {message['error']}"
+            if "details" in message:
+                raise worker.RankError(text, message["details"], member.rank)
             if message["kind"] != "PeerError":
                 raise worker.OWN_ERRORS.get(message["kind"], DeviceError)(text)
             return DeviceError(f"{text} {likely_cause(text, '`ascend-llm doctor` checks the links.')}")
@@ -208,7 +213,7 @@ class Team:
         )
         return DeviceError(
             f"{who} stalled for {self._seconds[limit]:g} s. If a call can rightly take longer, raise "
-            f"{limit}. On a device, try enforce_eager=True."
+            f"{limit}.{self._graph_hint}"
         )
 
 

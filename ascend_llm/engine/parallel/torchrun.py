@@ -81,7 +81,7 @@ def gather(size: int) -> tuple[dict[int, Joined], list[str], object]:
             except TimeoutError:
                 absent = sorted(set(range(1, size)) - joined.keys())
                 raise DeviceError(
-                    f"Ranks {absent} did not reach LLM(...) within {seconds:g} s ({JOIN_VARIABLE}). Every "
+                    f"Ranks {absent} did not join within {seconds:g} s ({JOIN_VARIABLE}). Every "
                     f"rank must run the same program, and be able to connect to {host}."
                 ) from None
             if greeting := _greeting(connection, secret):

@@ -20,6 +20,14 @@ BEAT_SECONDS = 0.5
 LINK_LOST = 3  # an exit code
 
 
+class RankError(DeviceError):
+    """Raised by a service, it reaches the caller with its `details`, which are JSON values, and its rank."""
+
+    def __init__(self, message: str, details: dict[str, Any], rank: int | None = None) -> None:
+        super().__init__(message)
+        self.details, self.rank = details, rank
+
+
 def main(descriptor: str) -> None:
     _Worker(Wire(socket.socket(fileno=int(descriptor)))).serve()
 
@@ -58,6 +66,8 @@ class _Worker(logging.Handler):
                 )
                 return {"result": None}
             return {"result": getattr(self._service, call)(*arguments)}
+        except RankError as error:
+            return {"error": str(error), "details": error.details}
         except Exception as error:
             kind = type(error).__name__
             return {"error": str(error) if kind in OWN_ERRORS else describe_error(error), "kind": kind}

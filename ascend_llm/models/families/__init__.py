@@ -14,7 +14,7 @@ FAMILIES = {
 }
 
 
-def family_of(config: Fields) -> Family:
+def family_of(config: Fields, *, from_modelslim: bool = False) -> Family:
     model_type = config.text("model_type")
     if model_type not in FAMILIES:
         raise config.error(f"the model type {model_type!r} is not supported, only {', '.join(FAMILIES)}.")
@@ -25,9 +25,9 @@ def family_of(config: Fields) -> Family:
             raise config.error(
                 f"the architecture {architecture} does not generate text. Use a causal language model."
             )
-    if config.has("quantization_config"):
+    if config.has("quantization_config") and not from_modelslim:  # some exports repeat their description
         method = config.section("quantization_config").text("quant_method", default="unnamed")
         raise config.error(
-            f"{method} quantisation is not supported. Use the model's bfloat16 or float16 release."
+            f"{method} quantisation is not supported. Use the model's float release, or a ModelSlim W8A8 one."
         )
     return FAMILIES[model_type]

@@ -26,6 +26,11 @@ _FORMS = [
 GRANITE_MOE = Family(
     _read_config,
     TensorNames(
-        fused_experts=tuple(FusedExperts(*(f"block_sparse_moe.{name}" for name in form)) for form in _FORMS)
+        # Quantised checkpoints need a name for each expert's projections.
+        router="block_sparse_moe.router.layer",
+        expert_gate="block_sparse_moe.experts.{}.gate_proj",
+        expert_up="block_sparse_moe.experts.{}.up_proj",
+        expert_down="block_sparse_moe.experts.{}.down_proj",
+        fused_experts=tuple(FusedExperts(*(f"block_sparse_moe.{name}" for name in form)) for form in _FORMS),
     ),
 )

@@ -2,9 +2,15 @@ import os
 import subprocess
 import sys
 
+import torch
+
+from ascend_llm.backends.ascend.int8_probes import Int8Probes
+from ascend_llm.backends.ascend.probes import disagreement
+from ascend_llm.backends.reference import ReferenceBackend
 from tests.conftest import TARGETS
 from tests.engine.checks import greedy
 from tests.engine.test_lookahead import LOOPING
+from tests.npu_sim import record
 from tests.tiny import random_prompt, reference_logits
 
 
@@ -16,6 +22,28 @@ def assert_right_output(llm, model):
     for result in results:
         TARGETS["npu"][0].assert_logits_close(result.outputs[0].logits, reference_logits(model, result))
     return results
+
+
+def one_decode_step(llm, batch, **params):
+    engine = llm._engine
+    requests = [
+        engine.prepare(None, random_prompt(3 + i, i)["prompt_token_ids"], greedy(9, **params))
+        for i in range(batch)
+    ]
+    engine.submit(completions := [request[0] for request in requests])
+    for _ in range(3):
+        engine.advance()
+    with record() as seen:
+        engine.advance()
+    engine.abort(completions)
+    return seen
+
+
+def problem_of(backend, shapes, operator, form):
+    reference = ReferenceBackend(torch.float32)
+    reference.page_size, backend.forms = backend.page_size, {operator: form}
+    got, expected = (Int8Probes(each, shapes, backend.dtype).run(operator) for each in (backend, reference))
+    return disagreement(got, expected, backend.dtype)
 
 
 def warnings(caplog):

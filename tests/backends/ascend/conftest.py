@@ -1,6 +1,15 @@
+import contextlib
+import functools
+import importlib
+import json
+from types import SimpleNamespace
+
 import pytest
+import torch
 
 from ascend_llm import LLM
+from ascend_llm.backends.ascend import self_check
+from tests.npu_sim import is_active
 from tests.steady import write_steady
 
 
@@ -15,6 +24,24 @@ def moe_128(tmp_path_factory):
 def npu_llm(moe_128):
     defaults = {"dtype": "float16", "lookahead": None, "max_num_seqs": 16}
     return lambda **options: LLM(moe_128[0], **(defaults | options))
+
+
+@pytest.fixture(autouse=True)
+def _trials_in_this_process(request, monkeypatch):
+    """A child takes seconds to start, and simulated trials need one only if they end or hang it."""
+
+    def child(module, job):
+        replies = importlib.import_module(module).serve(json.loads(json.dumps(job)))
+        return contextlib.nullcontext(SimpleNamespace(receive=lambda timeout: next(replies)))
+
+    if is_active() and "real_child" not in request.fixturenames:
+        monkeypatch.setattr(self_check, "Child", child)
+        request.addfinalizer(functools.partial(torch.set_num_threads, torch.get_num_threads()))
+
+
+@pytest.fixture
+def real_child():
+    """Keeps the self-check in a process of its own."""
 
 
 @pytest.fixture

@@ -1,8 +1,10 @@
 """Qwen3-235B at its full size, as one rank. The simulator checks each call, and computes nothing."""
 
+import gc
 import json
 from collections import Counter
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -12,6 +14,7 @@ from ascend_llm.backends import select
 from ascend_llm.backends.ascend import forms
 from ascend_llm.backends.group import Group
 from ascend_llm.backends.sampling import SamplingBatch
+from ascend_llm.checkpoint.modelslim import DESCRIPTION_FILE
 from ascend_llm.checkpoint.source import ModelSource
 from ascend_llm.engine.footprint import COLLECTIVE_BUFFERS, Footprint
 from ascend_llm.engine.plan import NPU_PAGE_SIZE
@@ -21,6 +24,7 @@ from ascend_llm.models.decoder import Decoder
 from ascend_llm.models.layout import Rank
 from ascend_llm.models.stored import StoredModel
 from tests import npu_sim
+from tests.quantized import DYNAMIC, FLOAT, STATIC, usual
 
 pytestmark = pytest.mark.simulator
 
@@ -101,6 +105,33 @@ class OneRank:
         return logits, seen
 
 
+class Int8Rank(OneRank):
+    """One layer and an int8 head, through the real loader."""
+
+    def __init__(self, folder, rank):
+        (folder / "config.json").write_text(
+            json.dumps(json.loads(CONFIG.read_text()) | {"num_hidden_layers": 1})
+        )
+        names = list(StoredModel(ModelSource(folder), random_weights=True).shards.files)
+        types = {name: usual(name.removesuffix(".weight")) if "_proj" in name else FLOAT for name in names}
+        (folder / DESCRIPTION_FILE).write_text(json.dumps(types | {"lm_head.weight": DYNAMIC}))
+        assert {STATIC, DYNAMIC} < set(types.values())
+        self.stored = StoredModel(ModelSource(folder), rank)
+        self.stored.shards = SimpleNamespace(files=types, read=self._ones, unmap=lambda: None)
+        self.backend = select.create_backend(*select.resolve("ascend", "npu"), torch.bfloat16)
+        self.backend.fit(self.stored.operator_shapes(), "off")
+        self.group, self.pages = CountingGroup(rank), list(range(CONTEXT // NPU_PAGE_SIZE))
+        gc.collect()
+        before = torch.npu.memory_allocated()
+        self.decoder = Decoder(self.stored, self.backend, group=self.group)
+        self.weight_bytes = torch.npu.memory_allocated() - before
+
+    @staticmethod
+    def _ones(piece):
+        dtype = {"I8": torch.int8, "I32": torch.int32}.get(piece.stored_as[0], torch.bfloat16)
+        return torch.ones(1, dtype=dtype).expand(piece.sliced_shape)
+
+
 @pytest.fixture(autouse=True)
 def _shapes_only():
     select.open_device(select.resolve("ascend", "npu")[1])
@@ -135,6 +166,25 @@ def test_every_call_passes_with_two_all_reduces_a_layer(tmp_path, rank):
         assert Counter(call.name for call in seen.calls) == expected
         layer = [("npu_fused_infer_attention_score", stream), ("npu_moe_token_unpermute", stream)]
         assert model.group.sums == [(None, stream), *layer * LAYERS, ("npu_add_rms_norm", logits.shape)]
+
+
+@pytest.mark.parametrize("rank", RANKS, ids=name_of)
+def test_every_call_passes_with_w8a8_and_the_weights_stay_int8(tmp_path, rank):
+    model = Int8Rank(tmp_path, rank)
+    footprint = Footprint.of(model.stored, 2, 512, on_host=False)
+    assert model.weight_bytes == pytest.approx(footprint.weights, rel=0.02)  # the allocator rounds up
+
+    int8_calls = {"npu_quantize": 2, "npu_quant_matmul": 3, "npu_dynamic_quant": 2}  # with the head's
+    for segments in model.steps().values():
+        logits, seen = model.run(segments)
+        assert logits.shape == (sum(segment.logit_count for segment in segments), VOCABULARY)
+        assert Counter(call.name for call in seen.calls) == CALLS_IN_A_LAYER | int8_calls | {
+            "npu_rms_norm": 3
+        }
+        grouped = [call for call in seen.calls if call.name == "npu_grouped_matmul"]
+        assert {tensors[0].dtype for call in grouped for tensors in call.args} == {torch.int8}
+    with_graphs = 2 * workspace_bytes(model.decoder, model.backend, 512)
+    assert with_graphs <= footprint.workspace - COLLECTIVE_BUFFERS
 
 
 @pytest.mark.parametrize("rank", RANKS, ids=name_of)

@@ -7,9 +7,9 @@ import pytest
 import torch
 
 from ascend_llm.backends.ascend import forms
-from ascend_llm.backends.ascend.probes import Probes, disagreement
-from ascend_llm.backends.reference import ReferenceBackend
+from ascend_llm.backends.ascend.probes import disagreement
 from ascend_llm.backends.shapes import OperatorShapes
+from tests.backends.ascend.checks import problem_of
 from tests.npu_sim import is_active
 
 pytestmark = pytest.mark.npu
@@ -17,7 +17,8 @@ pytestmark = pytest.mark.npu
 # One rank of eight of Qwen3-235B. The simulator computes on the host, so it gets narrower layers.
 HIDDEN, EXPERTS = (256, 16) if is_active() else (4096, 128)
 SHAPES = {
-    size: OperatorShapes(HIDDEN, 8, 1, size, experts=EXPERTS, top_k=8, expert_size=192) for size in (64, 128)
+    size: forms.with_all_int8(OperatorShapes(HIDDEN, 8, 1, size, experts=EXPERTS, top_k=8, expert_size=192))
+    for size in (64, 128)
 }
 FORMS = [
     (size, operator, form)
@@ -26,13 +27,6 @@ FORMS = [
     for form in candidates
     if size == 128 or operator in ("rope", "kv_write", "causal_attention", "tree_attention")
 ]
-
-
-def problem_of(backend, shapes, operator, form):
-    reference = ReferenceBackend(torch.float32)
-    reference.page_size, backend.forms = backend.page_size, {operator: form}
-    got, expected = (Probes(each, shapes, backend.dtype).run(operator) for each in (backend, reference))
-    return disagreement(got, expected, backend.dtype)
 
 
 def answer(question):

@@ -8,29 +8,13 @@ import torch
 from ascend_llm import LLM, LookaheadConfig, ops
 from ascend_llm.backends.ascend import forms
 from ascend_llm.backends.ascend.diagnosis import QWEN3_30B
-from ascend_llm.backends.ascend.probes import Probes
-from tests.backends.ascend.checks import assert_right_output, warnings
-from tests.engine.checks import greedy
+from ascend_llm.backends.ascend.int8_probes import Int8Probes
+from tests.backends.ascend.checks import assert_right_output, one_decode_step, warnings
 from tests.npu_sim import oldest_schema_problems, planted, record
-from tests.tiny import random_prompt, write_tiny
+from tests.tiny import write_tiny
 
 pytestmark = pytest.mark.simulator
 TREES = LookaheadConfig(2, 3, 2)
-
-
-def one_decode_step(llm, batch, **params):
-    engine = llm._engine
-    requests = [
-        engine.prepare(None, random_prompt(3 + i, i)["prompt_token_ids"], greedy(9, **params))
-        for i in range(batch)
-    ]
-    engine.submit(completions := [request[0] for request in requests])
-    for _ in range(3):
-        engine.advance()
-    with record() as seen:
-        engine.advance()
-    engine.abort(completions)
-    return seen
 
 
 @pytest.mark.parametrize("batch", [1, 5, 16])
@@ -62,9 +46,9 @@ def test_every_stage_runs_on_the_vendors_operator_with_no_fallback(npu_llm, moe_
     with record() as seen:
         assert_right_output(llm, moe_128[1])
     assert llm.backend == "ascend" and not seen.cpu_fallbacks and not warnings(caplog)
-    assert {call.name for call in seen.calls} == {
-        best[0].split()[0] for best in forms.VENDOR_FORMS.values() if best
-    }
+    checked = [forms.VENDOR_FORMS[operator] for operator in llm._engine.executor.backend.forms]
+    assert len(checked) == 13  # none for int8
+    assert {call.name for call in seen.calls} == {best[0].split()[0] for best in checked if best}
     attention = [call.kwargs for call in seen.calls if call.name == forms.FUSED_ATTENTION]
     assert {(call["input_layout"], "atten_mask" in call) for call in attention} == {
         ("TND", True),
@@ -112,7 +96,7 @@ def test_every_form_fits_the_oldest_torch_npu(target, monkeypatch):
         for form in candidates[:-1]:
             backend.forms = {operator: form}
             with planted("oldest_schemas") if "softmax_v2" not in form else planted(), record() as seen:
-                Probes(backend, shapes, torch.float16).run(operator)
+                Int8Probes(backend, shapes, torch.float16).run(operator)
             assert seen.calls
             missing |= {form} if oldest_schema_problems(seen.calls) else set()
     assert missing == {"npu_moe_gating_top_k_softmax_v2"}  # a second choice, which that release lacks

@@ -11,6 +11,7 @@ import torch
 from ascend_llm import LLM, DeviceError
 from ascend_llm.backends.ascend import diagnosis, environment
 from tests.backends.ascend.checks import run_cli
+from tests.engine.checks import greedy
 
 ROOT = Path(__file__).parents[3]
 without_torch_npu = pytest.mark.skipif(
@@ -109,11 +110,11 @@ def test_doctor_reports_devices_and_each_operator(moe_128, tmp_path, fresh_verdi
 
 
 @pytest.mark.simulator
-@pytest.mark.parametrize(("code", "cause"), [("507033", "holds the NPU"), ("207004", "numbered from 0")])
-def test_an_unusable_npu_is_an_error_with_its_cause(moe_128, code, cause):
-    run = run_cli("generate", moe_128[0], "hello", NPU_SIM_UNUSABLE=code)
+def test_an_unusable_npu_is_an_error_with_its_cause(moe_128):
+    run = run_cli("generate", moe_128[0], "hello", NPU_SIM_UNUSABLE="507033")
     assert run.returncode == 1 and "Traceback" not in run.stderr
-    assert "present but cannot be used" in run.stderr and cause in run.stderr
+    assert "present but cannot be used" in run.stderr and "holds the NPU" in run.stderr
+    assert "numbered from 0" in environment.likely_cause("error code is 207004")
 
 
 @pytest.mark.npu
@@ -123,7 +124,7 @@ def test_an_llm_keeps_to_its_share_of_a_shared_card_and_gives_it_back(npu_llm):
     neighbour = torch.empty(512 << 20, dtype=torch.uint8, device="npu")
     free, total = torch.npu.mem_get_info()
     with npu_llm(gpu_memory_utilization=neighbour.nbytes / 2 / total, max_num_seqs=4096) as llm:
-        llm.generate([{"prompt_token_ids": [i] * 500} for i in range(2)])
+        llm.generate([{"prompt_token_ids": [i] * 500} for i in range(2)], greedy(4))
         torch.npu.empty_cache()
         assert 128 << 20 < free - torch.npu.mem_get_info()[0] < (256 + 64) << 20  # the allocator rounds up
     assert free - torch.npu.mem_get_info()[0] < 64 << 20

@@ -1,4 +1,8 @@
+import functools
+import gc
+
 import pytest
+import torch
 
 from ascend_llm import LLM, DeviceError, LookaheadConfig
 from tests.backends.ascend.checks import assert_right_output, warnings
@@ -43,3 +47,13 @@ def test_a_setting_that_forbids_capture_is_named(npu_llm, moe_128, monkeypatch, 
     assert_right_output(npu_llm(), moe_128[1])
     (warning,) = warnings(caplog)
     assert "ASCEND_LAUNCH_BLOCKING=1" in warning
+
+
+@pytest.mark.npu
+def test_capture_works_after_every_earlier_graph_is_gone(target):
+    backend, x = target.backend(), torch.ones(8).npu()
+    for factor in (2, 3):
+        graph, _ = backend.capture(functools.partial(torch.mul, x, factor))
+        assert graph.rerun().tolist() == [factor] * 8
+        del graph
+        gc.collect()

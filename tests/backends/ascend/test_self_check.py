@@ -21,7 +21,9 @@ FAULTS = {
 }
 
 
-def test_each_planted_fault_is_caught_once_and_the_output_stays_right(npu_llm, moe_128, caplog, monkeypatch):
+def test_each_planted_fault_is_caught_once_and_the_output_stays_right(
+    npu_llm, moe_128, caplog, monkeypatch, real_child
+):
     monkeypatch.setenv(self_check.TIMEOUT_VARIABLE, "8")
     with planted(*FAULTS):
         llm = npu_llm(lookahead=TREES)

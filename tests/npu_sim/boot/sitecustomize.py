@@ -1,13 +1,28 @@
-"""Python imports this at start-up from PYTHONPATH. It does nothing more until torch_npu is imported."""
+"""Python imports this at start-up from PYTHONPATH. It does nothing more until torch is imported."""
 
 from __future__ import annotations
 
+import gc
 import os
 import sys
 from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from types import ModuleType
 
 _BOOT = os.path.dirname(os.path.abspath(__file__))
+
+
+class _QuickLoader(SourceFileLoader):
+    """What torch's import makes lives to the end, so collecting it, then or later, only costs time."""
+
+    def exec_module(self, module: ModuleType) -> None:
+        was_enabled = gc.isenabled()
+        gc.disable()
+        try:
+            super().exec_module(module)
+        finally:
+            gc.freeze()
+            if was_enabled:
+                gc.enable()
 
 
 class _SimulatingLoader(SourceFileLoader):
@@ -23,8 +38,8 @@ class NpuSimFinder:
     def find_spec(name: str, path: object = None, target: object = None) -> ModuleSpec | None:
         if name == "npu_sim":  # found here, so that its neighbours stay off the import path
             return PathFinder.find_spec(name, [os.path.dirname(os.path.dirname(_BOOT))])
-        if name == "torch_npu" and (spec := PathFinder.find_spec(name)) and spec.origin:
-            spec.loader = _SimulatingLoader(name, spec.origin)
+        if name in ("torch", "torch_npu") and (spec := PathFinder.find_spec(name)) and spec.origin:
+            spec.loader = (_QuickLoader if name == "torch" else _SimulatingLoader)(name, spec.origin)
             return spec
         return None
 

@@ -6,6 +6,7 @@ import torch
 from npu_sim import host, runtime
 from npu_sim.kernels.base import (
     FLOATS,
+    HALVES,
     Compute,
     Refusal,
     kernel,
@@ -15,7 +16,32 @@ from npu_sim.kernels.base import (
     require_rank,
     require_shape,
 )
+from npu_sim.kernels.quantization import DTYPES, scaled_product
 from torch import Tensor
+
+
+def _only(tensors: list[Tensor] | None) -> Tensor | None:
+    require(len(tensors or ()) <= 1, "one weight takes lists of one tensor")
+    return tensors[0] if tensors else None
+
+
+def _output_type(
+    rows: Tensor, biases: Tensor | None, scales: Tensor | None, row_scales: Tensor | None, asked: int | None
+) -> torch.dtype:
+    dtype = rows.dtype if asked is None else DTYPES[asked]
+    if rows.dtype != torch.int8:
+        require(scales is None and row_scales is None, "float inputs take no scales")
+        require(dtype == rows.dtype, f"{rows.dtype} inputs cannot give {dtype}")
+        require_dtype((torch.float16 if dtype == torch.float16 else torch.float32,), bias=biases)
+        return dtype
+    require(dtype != torch.float32, "int8 inputs cannot give torch.float32")
+    if dtype not in HALVES:
+        raise NotImplementedError("The simulated NPU models int8 groups only with a 16-bit output_dtype.")
+    require(scales is not None, "int8 inputs need a scale")
+    require_dtype((torch.bfloat16 if dtype == torch.bfloat16 else torch.float32,), scale=scales)
+    require_dtype((torch.float32,), per_token_scale=row_scales)
+    require_dtype((torch.int32,), bias=biases)
+    return dtype
 
 
 @kernel(on_310p=True)
@@ -23,6 +49,8 @@ def npu_grouped_matmul(
     x: list[Tensor],
     weight: list[Tensor],
     bias: list[Tensor] | None,
+    scale: list[Tensor] | None,
+    per_token_scale: list[Tensor] | None,
     group_list: Tensor | None,
     split_item: int | None,
     group_type: int | None,
@@ -30,15 +58,21 @@ def npu_grouped_matmul(
     output_dtype: int | None,
 ) -> Compute:
     require(group_type in (-1, 0, 2), f"group_type must be -1, 0 or 2, not {group_type}")
-    if group_type != 0 or len(x) != 1 or len(weight) != 1 or x[0].dtype == torch.int8:
+    if (
+        group_type != 0
+        or len(x) != 1
+        or len(weight) != 1
+        or (group_list_type == 2 and x[0].dtype == torch.int8)
+    ):
         raise NotImplementedError(
-            "The simulated NPU models one float x, one stacked weight and group_type=0."
+            "The simulated NPU models one x, one stacked weight, group_type=0 and a flat group_list."
         )
-    rows, stacked, biases = x[0], weight[0], bias[0] if bias else None
+    rows, stacked = x[0], weight[0]
+    biases, scales, row_scales = map(_only, (bias, scale, per_token_scale))
     require(split_item in (2, 3), f"one x and one weight need split_item 2 or 3, not {split_item}")
-    require_dtype((torch.float16,) if runtime.IS_310P else FLOATS, x=rows)
+    require_dtype((torch.float16,) if runtime.IS_310P else (*FLOATS, torch.int8), x=rows)
     require_dtype((rows.dtype,), weight=stacked)
-    require_dtype((torch.float16 if rows.dtype == torch.float16 else torch.float32,), bias=biases)
+    dtype = _output_type(rows, biases, scales, row_scales, output_dtype)
     require_rank((2,), x=rows)
     require_rank((3,), weight=stacked)
     groups, depth, width = stacked.shape
@@ -48,7 +82,8 @@ def npu_grouped_matmul(
     transposed = not stacked.is_contiguous() and stacked.mT.is_contiguous()
     require(max(depth, depth if transposed else width) < 65536, "the inner axes must be shorter than 65536")
     require(not runtime.IS_310P or width % 16 == 0, f"the output width must be a multiple of 16, not {width}")
-    require_shape((groups, width), bias=biases)
+    require_shape((groups, width), bias=biases, scale=scales)
+    require_shape((len(rows),), per_token_scale=row_scales)
     if group_list is None:
         raise Refusal("group_type=0 needs a group_list")
     require(group_list_type in (None, 0, 1), "float inputs need group_list_type 0 or 1")
@@ -56,15 +91,22 @@ def npu_grouped_matmul(
     require_shape((groups,), group_list=group_list)
     require(group_list_type != 1 or groups > 1, "a list of counts must not have length 1")
 
+    def product(group: int, own: slice) -> Tensor:
+        its_bias = None if biases is None else biases[group]
+        if scales is not None:
+            its_scales = None if row_scales is None else row_scales[own]
+            return scaled_product(rows[own], stacked[group], scales[group], its_scales, its_bias)
+        floats = host.matmul(rows[own], stacked[group])
+        return floats if its_bias is None else floats + its_bias
+
     def compute() -> list[Tensor]:
-        out = poison((len(rows), width), rows.dtype)  # rows that belong to no group stay so
+        out = poison((len(rows), width), dtype)  # rows that belong to no group stay so
         start = 0
         for group, entry in enumerate(group_list.tolist()):
             end = start + entry if group_list_type == 1 else entry
             require(start <= end <= len(rows), f"group {group} covers rows [{start}, {end}) of {len(rows)}")
             if end > start:
-                product = host.matmul(rows[start:end], stacked[group])
-                out[start:end] = product if biases is None else product + biases[group]
+                out[start:end] = product(group, slice(start, end))
             start = end
         return [out]
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import torch
-from npu_sim import runtime
+from npu_sim import faults, runtime
 from npu_sim.kernels.base import (
     FLOATS,
     Compute,
@@ -15,6 +15,7 @@ from npu_sim.kernels.base import (
     require_rank,
     require_shape,
 )
+from npu_sim.kernels.quantization import quantize_each_row
 from torch import Tensor
 
 
@@ -115,11 +116,15 @@ def npu_moe_init_routing_v2(
     expert_num: int,
     expert_tokens_num_type: int,
     expert_tokens_num_flag: bool,
+    quant_mode: int,
     active_expert_range: list[int],
     row_idx_type: int,
 ) -> Compute:
     _check_dispatch(x, expert_idx)
-    require_dtype(FLOATS if runtime.IS_310P else (*FLOATS, torch.int8), x=x)
+    if quant_mode not in (-1, 1):
+        raise NotImplementedError("The simulated NPU models routing with quant_mode -1 or 1.")
+    require(quant_mode == -1 or not runtime.IS_310P, f"{runtime.SOC} cannot quantise as it routes")
+    require_dtype(FLOATS if runtime.IS_310P or quant_mode == 1 else (*FLOATS, torch.int8), x=x)
     require(expert_tokens_num_type in (0, 1, 2), "expert_tokens_num_type must be 0, 1 or 2")
     require(row_idx_type in (0, 1), "row_idx_type must be 0 or 1")
     require(active_num >= -1, f"active_num must be at least -1, not {active_num}")
@@ -154,15 +159,20 @@ def npu_moe_init_routing_v2(
         require_range(0, expert_num + 1, expert_idx=ids)  # gating gives finished rows the id expert_num
         local = ((ids >= start) & (ids < end)).nonzero()[:, 0]
         sources = local[ids[local].argsort(stable=True)]
-        expanded = poison((rows, x.shape[1]), x.dtype)
-        expanded[: len(sources)] = x[sources[:rows] // k]
+        picked, scales = x[sources[:rows] // k], poison((rows,), torch.float32)
+        if quant_mode == 1:
+            picked, scales[: len(sources)] = quantize_each_row(picked)
+            if "unsorted_scales" in faults.active:
+                scales[: len(sources)] = quantize_each_row(x[local[:rows] // k])[1]
+        expanded = poison((rows, x.shape[1]), picked.dtype)
+        expanded[: len(sources)] = picked
         index = poison((total,), torch.int32)
         if row_idx_type == 0:
             index.fill_(-1)[sources] = torch.arange(len(sources), dtype=torch.int32, device=x.device)
         else:
             index[: len(sources)] = sources
         counts = (ids[local] - start).bincount(minlength=end - start)
-        unused = poison((expert_num,), torch.int32) if runtime.IS_310P else poison((rows,), torch.float32)
-        return expanded, index, expert_tokens(counts), unused
+        last = poison((expert_num,), torch.int32) if runtime.IS_310P else scales
+        return expanded, index, expert_tokens(counts), last
 
     return compute
