@@ -38,8 +38,15 @@ def compare(
     tolerance: Annotated[
         float | None, typer.Option(help="A fixed limit on the relative L2 error, such as 5e-2.")
     ] = None,
+    float_model: Annotated[
+        str | None,
+        typer.Option(
+            "--float",
+            help="The float model that a quantised one was made from. Also ranks the layers by their loss.",
+        ),
+    ] = None,
     every_tap: Annotated[
-        bool, typer.Option("--every-tap", help="Print all taps, not each stage's worst.")
+        bool, typer.Option("--every-tap", help="Print all taps and layers, not only the worst.")
     ] = False,
     json_file: Annotated[Path | None, typer.Option("--json", help="Also write the report here.")] = None,
     html_file: Annotated[Path | None, typer.Option("--html", help="Also write a page with charts.")] = None,
@@ -55,7 +62,14 @@ def compare(
     from ascend_llm import compare as api
 
     report = api.compare(
-        model, prompt, token_ids=ids, reference=reference, layer=layer, tolerance=tolerance, **tested
+        model,
+        prompt,
+        token_ids=ids,
+        reference=reference,
+        layer=layer,
+        tolerance=tolerance,
+        float_model=float_model,
+        **tested,
     )
     verdict, _, rest = printable(report.to_text(every_tap=every_tap)).partition("\n")
     try:

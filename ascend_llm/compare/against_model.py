@@ -6,7 +6,7 @@ from ascend_llm.compare.moe import diagnose
 from ascend_llm.compare.parallel import TeamRunner, open_runner
 from ascend_llm.compare.progress import with_progress
 from ascend_llm.compare.references import Reference
-from ascend_llm.compare.report import Report
+from ascend_llm.compare.results import Findings
 from ascend_llm.compare.rounding import Precision, coarsest, in_order_of
 from ascend_llm.compare.runner import Runner, StageError, Stream, stream_after
 from ascend_llm.compare.stages import EXPERT_IDS, EXPERT_ROWS, Part
@@ -14,13 +14,19 @@ from ascend_llm.compare.subject import Subject, describe_split
 from ascend_llm.compare.yardstick import Yardstick
 from ascend_llm.models.decoder import Hidden
 
+FLIPS = (
+    "One activation that rounds to another int8 value makes more do so, until the accumulated errors and the "
+    "KL are as large as quantisation's own noise. The isolated errors are the sharp ones."
+)
 
-def compare_with_reference(subject: Subject, reference: Reference, tolerance: float | None) -> Report:
+
+def compare_with_reference(subject: Subject, reference: Reference, tolerance: float | None) -> Findings:
     choice = subject.choice
     with open_runner(subject, reference.parts, reference.workload) as runner:
         ranks = max(choice.tensor_parallel_size, reference.ranks)
         precision = Precision(coarsest(runner.dtype, reference.dtype), ranks)
-        judge = Judge(subject.sizes, reference.workload, precision, tolerance, subject.stored)
+        quantizer = subject.quantizer(runner.dtype)
+        judge = Judge(subject.sizes, reference.workload, precision, tolerance, subject.stored, quantizer)
         bench = _Bench(subject, runner, reference, precision)
         for part in with_progress(reference.parts, "Comparing"):
             try:
@@ -32,7 +38,8 @@ def compare_with_reference(subject: Subject, reference: Reference, tolerance: fl
         facts = runner.describe()
     tested = f"{facts['backend']} backend on {facts['device']}, {facts['dtype']}"
     tested += describe_split(choice.tensor_parallel_size, choice.enable_expert_parallel)
-    return Report(judge.findings(subject.name, tested, reference.description, facts, reference.notes))
+    notes = [*reference.notes, FLIPS] if subject.is_quantized else reference.notes
+    return judge.findings(subject.name, tested, reference.description, facts, notes)
 
 
 class _Bench:
@@ -41,7 +48,9 @@ class _Bench:
     ) -> None:
         self._reference, self._moe_layers = reference, subject.sizes.moe_layers
         self._tested = Stream(runner)
-        self._yardstick = Yardstick(subject.stored, reference.workload, precision)
+        self._quantizer = tested = subject.quantizer(runner.dtype)
+        self._their_quantizer = theirs = reference.follow(tested)
+        self._yardstick = Yardstick(subject.stored, reference.workload, precision, tested, theirs)
         self._entering: Hidden | None = None  # the reference's stream
 
     def observe(self, part: Part) -> tuple[Observed, Suspects | None]:
@@ -65,12 +74,13 @@ class _Bench:
             # Its experts show nothing of their insides. Its moe.out vouches for ours.
             wanted = wanted | {stage: exact[stage] for stage in EXPERT_ROWS}
         replay = {stage: wanted[stage] for stage in (given, EXPERT_IDS) if stage and stage in wanted}
-        isolated_rounding = yardstick.isolated(entering, wanted, exact)
+        feed = self._their_quantizer.feed(wanted)
+        isolated_rounding = yardstick.isolated(entering, feed, exact)
         accumulated_rounding = yardstick.accumulated(replay, exact if is_exact else None)
         self._entering = stream_after(wanted)
 
         runner.load(part)
-        isolated = runner.run(entering, wanted)
+        isolated = runner.run(entering, feed)
         rank_taps = runner.rank_taps if isinstance(runner, TeamRunner) else []
         accumulated = self._tested.advance(replay)
         isolated, accumulated = in_order_of(isolated, wanted), in_order_of(accumulated, wanted)
@@ -81,8 +91,8 @@ class _Bench:
             isolated=Run(isolated, isolated_rounding),
             exact={} if is_exact else exact,
             given=given,
-            moe=diagnose(runner, accumulated, wanted) if is_moe else None,
+            moe=diagnose(runner, accumulated, wanted, self._quantizer) if is_moe else None,
         )
         if not isinstance(runner, TeamRunner):
             return seen, None
-        return seen, Suspects(runner.split, rank_taps, runner.stored, reference, entering, seen)
+        return seen, Suspects(runner.split, rank_taps, runner.stored, reference, entering, feed, seen)

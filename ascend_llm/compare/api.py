@@ -1,5 +1,6 @@
 """The two public calls. All that can be refused is refused before any weights are read."""
 
+import dataclasses
 import os
 from collections.abc import Sequence
 from pathlib import Path
@@ -7,10 +8,9 @@ from pathlib import Path
 import torch
 
 from ascend_llm.backends.interface import SelfCheck
-from ascend_llm.compare import hugging_face, raw_folder, recording, references
+from ascend_llm.compare import hugging_face, loss, raw_folder, recording, references
 from ascend_llm.compare.against_model import compare_with_reference
 from ascend_llm.compare.between_traces import compare_traces
-from ascend_llm.compare.folders import check_new_folder, whole_folder
 from ascend_llm.compare.prompts import Prompt
 from ascend_llm.compare.references import Reference
 from ascend_llm.compare.report import Report
@@ -18,6 +18,7 @@ from ascend_llm.compare.subject import BackendChoice, Subject
 from ascend_llm.compare.trace_folder import MANIFEST, Trace, is_trace
 from ascend_llm.engine.parallel import torchrun
 from ascend_llm.errors import InvalidInputError, check_choice, check_number
+from ascend_llm.files import check_new_folder, whole_folder
 
 Place = str | os.PathLike[str]
 NAMED_REFERENCES = ("auto", "transformers", "reference")
@@ -31,6 +32,7 @@ def compare(
     reference: Place = "auto",
     layer: int | None = None,
     tolerance: float | None = None,
+    float_model: Place | None = None,
     backend: str = "auto",
     device: str | torch.device | None = None,
     dtype: str | torch.dtype = "auto",
@@ -50,6 +52,8 @@ def compare(
             folder. "auto" is transformers where it can run the whole model, and else ours.
         layer: Only this layer, counted from 0.
         tolerance: A fixed limit on the relative L2 error, in place of the measured ones.
+        float_model: The model that a quantised `model` was made from. The report then also ranks the layers
+            by what quantisation loses, which has no part in the verdict.
         self_check: "off" shows a faulty Ascend operator. "replace" tests what `LLM` would run in its place.
 
     The other arguments are those of `LLM`.
@@ -76,6 +80,8 @@ def compare(
                 f"{model} is a trace, so the reference must be another trace. To check a trace against a "
                 "model, give the model first and the trace as the reference."
             )
+        if float_model is not None:
+            raise InvalidInputError(f"{model} is a trace, but --float needs the quantised model's weights.")
         tested = Trace(Path(os.path.expanduser(model)))
         tested.check_prompt(wanted.token_ids)
         unused = choice != BackendChoice() or revision or prompt is not None
@@ -85,7 +91,13 @@ def compare(
         return compare_traces(tested, Trace(folder), layer, tolerance, notes)
     subject = Subject(model, revision, layer, choice)
     chosen = _from_folder(folder, subject, wanted) if folder else _from_weights(reference, subject, wanted)
-    return compare_with_reference(subject, chosen, tolerance)
+    if float_model is None:
+        return Report(compare_with_reference(subject, chosen, tolerance))
+    # A headerless folder has no tokens.
+    tokens = (wanted.workload(subject.stored) if chosen.kind == "raw" else chosen.workload).prompt
+    original = loss.open_original(float_model, subject)
+    findings = compare_with_reference(subject, chosen, tolerance)
+    return Report(dataclasses.replace(findings, loss=loss.measure(subject, original, tokens)))
 
 
 def trace(
@@ -161,7 +173,9 @@ def _from_folder(folder: Path, subject: Subject, prompt: Prompt) -> Reference:
     recorded = Trace(folder)
     recorded.check_fits(subject.sizes, subject.name)
     recorded.check_prompt(prompt.encode(subject.stored) if prompt.given else None)
-    return recorded.as_reference(subject.layer)
+    reference = recorded.as_reference(subject.layer)
+    reference.notes.extend(recorded.notes_beside(subject.is_quantized))
+    return reference
 
 
 def _from_weights(name: Place, subject: Subject, prompt: Prompt) -> Reference:

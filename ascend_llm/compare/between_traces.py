@@ -21,6 +21,7 @@ def compare_traces(
     tested: Trace, reference: Trace, layer: int | None, tolerance: float | None, notes: list[str]
 ) -> Report:
     _check_comparable(tested, reference)
+    notes += reference.notes_beside(tested.is_quantized)
     workload, judged_parts, parts = reference.workload, reference.parts(layer), reference.parts(None)
     parts = parts[: parts.index(judged_parts[-1]) + 1]  # the earlier ones say which tokens were rerouted
     tested.check_files(parts)

@@ -44,11 +44,12 @@ class Suspects:
         stored: StoredModel,
         reference: Reference,
         entering: Hidden | None,
+        feed: Taps,
         seen: Observed,
     ) -> None:
         self._split, self._stored, self._reference = split, stored, reference
         self._taps = [in_order_of(own, seen.reference) for own in taps]
-        self._entering, self._seen = entering, seen
+        self._entering, self._feed, self._seen = entering, feed, seen
 
     def ranks_of(self, fault: TapResult) -> list[int]:
         """Empty if no rank's own work explains the fault."""
@@ -93,10 +94,10 @@ class Suspects:
         """What each rank should have had before the sums, in float32."""
         taps = []
         for rank in self._split.ranks:
-            stored, group = StoredModel(self._stored.source, rank), _Unconnected(rank.index, rank.world_size)
-            runner = Runner(stored, WideningBackend(torch.float32), self._reference.workload, group)
+            stored, group = self._stored.for_rank(rank), _Unconnected(rank.index, rank.world_size)
+            runner = Runner(stored, WideningBackend(), self._reference.workload, group)
             runner.load(self._seen.part)
-            taps.append(runner.run(self._entering, self._split.feed(rank, self._seen.reference)))
+            taps.append(runner.run(self._entering, self._split.feed(rank, self._feed)))
         return taps
 
 

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from ascend_llm.compare import mistakes
+from ascend_llm.compare.evidence import Evidence
 from ascend_llm.compare.metrics import row_errors
-from ascend_llm.compare.mistakes import Evidence
 
 # A mistake is named if, on the faulty rows, it leaves less than this share of the error unexplained.
 MOST_UNEXPLAINED = 0.4
@@ -29,9 +29,14 @@ def likely_cause(evidence: Evidence) -> str | None:
         )
     stored = evidence.stored
     specific = [source(evidence, stored) for source in mistakes.WITH_THE_MODEL] if stored else []
-    candidates = itertools.chain(*specific, mistakes.in_any_stage(evidence))
-    share, cause = min(((unexplained(output), text) for text, output in candidates), key=lambda pair: pair[0])
-    return cause if share < MOST_UNEXPLAINED else None
+    for candidates in (
+        itertools.chain(*specific, mistakes.in_any_stage(evidence)),
+        mistakes.in_each_channel(evidence),
+    ):
+        shares = {cause: unexplained(output) for cause, output in candidates}
+        if min(shares.values(), default=1) < MOST_UNEXPLAINED:
+            return min(shares, key=shares.__getitem__)
+    return None
 
 
 def _not_finite(evidence: Evidence) -> str | None:

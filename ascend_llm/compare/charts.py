@@ -1,17 +1,18 @@
-"""The page's three charts, as inline SVG. Each is empty if there is nothing to draw."""
+"""The page's charts, as inline SVG. Each is empty if there is nothing to draw."""
 
 import bisect
 import math
 from html import escape
 
 from ascend_llm.compare import text
-from ascend_llm.compare.results import Findings, TapResult
+from ascend_llm.compare.results import Findings, Loss, TapResult
 from ascend_llm.compare.rounding import OVERALL_MARGIN
 
 WIDTH, LEFT, TOP, ROW = 1100, 130, 22, 17
 FAULT, INHERITED, SKIPPED, LINE = "#c62828", "#f6d9a8", "#d5d8dd", "#245a9c"
 SHARE_STEPS = (0.01, 0.1, 0.4, 0.7)  # honest rounding takes about a third
 SHARE_COLOURS = ("#edf3fa", "#cfe0f2", "#a3c4e6", "#6b9fd4", "#2f6db3")
+BLOCKS = {"attention": LINE, "feed_forward": "#d9892b"}
 LEGEND = {
     **dict(zip(("under 1%", "to 10%", "to 40%", "to 70%", "to 100%"), SHARE_COLOURS, strict=True)),
     "fault": FAULT,
@@ -36,9 +37,7 @@ def heat_map(findings: Findings) -> str:
         )
         shapes.append(_cell(x, y, width, ROW, colour, numbers))
     y = TOP + ROW * len(stages) + 12
-    for index, (name, colour) in enumerate(LEGEND.items()):
-        x = LEFT + 100 * index
-        shapes += [_cell(x, y, 15, 15, colour, name), _label(x + 20, y + 12, name, "start")]
+    shapes += _legend(LEGEND, y)
     return _svg("Share of the tolerance by layer and stage", y + 20, shapes)
 
 
@@ -67,9 +66,7 @@ def error_against_depth(findings: Findings) -> str:
 
     shapes = []
     for power in range(low, high + 1, math.ceil((high - low) / 10)):
-        y = y_of(10.0**power)
-        shapes.append(f'<path d="M{LEFT} {y:.1f}H{WIDTH}" stroke="#e0e4ea"/>')
-        shapes.append(_label(LEFT - 8, y + 4, f"1e{power}", "end"))
+        shapes += _grid_line(y_of(10.0**power), f"1e{power}")
     outline = points([0] * len(bands)) + points([OVERALL_MARGIN * band for band in bands])[::-1]
     shapes.append(f'<polygon points="{" ".join(outline)}" fill="#1a7f4b" opacity=".13"/>')
     dashed = 'fill="none" stroke="#1a7f4b" stroke-dasharray="5 4"'
@@ -124,6 +121,47 @@ def expert_load(findings: Findings) -> str:
     )
 
 
+def loss_by_layer(loss: Loss) -> str:
+    layers = sorted(loss.layers, key=lambda layer: layer.layer)
+    errors = [block.of_stream for layer in layers for block in layer.blocks]
+    if not (most := max(filter(math.isfinite, errors), default=0)):
+        return ""
+    height, width = 180, min(60, (WIDTH - LEFT) / len(layers))
+    bottom, shapes = TOP + height, []
+    for share in (0, 0.5, 1):
+        shapes += _grid_line(bottom - share * height, f"{share * most:.1e}" if share else "0")
+    for column, layer in enumerate(layers):
+        for side, block in enumerate(layer.blocks):
+            bar = 1 + height * (block.of_stream / most if block.of_stream <= most else 1)
+            x, title = LEFT + width * (column + 0.1 + 0.4 * side), f"layer {layer.layer}, {block.name}"
+            shapes.append(
+                _cell(
+                    x,
+                    bottom + 1 - bar,
+                    0.4 * width,
+                    bar,
+                    BLOCKS[block.name],
+                    f"{title}: {block.of_stream:.1e}",
+                )
+            )
+    shapes.append(_label(LEFT - 8, bottom + 18, "layer", "end"))
+    shapes += _column_labels([str(layer.layer) for layer in layers], width, bottom + 18)
+    legend = {name.replace("_", "-"): colour for name, colour in BLOCKS.items()}
+    return _svg("Quantisation loss by layer", bottom + 50, [*shapes, *_legend(legend, bottom + 30)])
+
+
+def _grid_line(y: float, words: str) -> list[str]:
+    return [f'<path d="M{LEFT} {y:.1f}H{WIDTH}" stroke="#e0e4ea"/>', _label(LEFT - 8, y + 4, words, "end")]
+
+
+def _legend(colours: dict[str, str], y: float) -> list[str]:
+    shapes = []
+    for index, (name, colour) in enumerate(colours.items()):
+        x = LEFT + 100 * index
+        shapes += [_cell(x, y, 15, 15, colour, name), _label(x + 20, y + 12, name, "start")]
+    return shapes
+
+
 def _column_labels(names: list[str], width: float, y: float) -> list[str]:
     every = math.ceil(24 / width)
     return [
@@ -136,7 +174,7 @@ def _label(x: float, y: float, words: str, anchor: str) -> str:
 
 
 def _cell(x: float, y: float, width: float, height: float, colour: str, title: str) -> str:
-    box = f'x="{x:.1f}" y="{y:.1f}" width="{width - 1:.1f}" height="{height - 1}"'
+    box = f'x="{x:.1f}" y="{y:.1f}" width="{width - 1:.1f}" height="{height - 1:.1f}"'
     return f'<rect {box} fill="{colour}"><title>{escape(title)}</title></rect>'
 
 

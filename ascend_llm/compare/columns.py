@@ -6,6 +6,8 @@ A trace holds only the sums. These tell in which rank's columns its checkpoint d
 import torch
 from torch import Tensor
 
+from ascend_llm.backends.quantized import as_float
+from ascend_llm.checkpoint.modelslim import read_part
 from ascend_llm.checkpoint.shards import Piece
 from ascend_llm.compare.stages import EXPERT_IDS, Part, Taps
 from ascend_llm.models.stored import StoredModel
@@ -20,7 +22,7 @@ def checksums(stored: StoredModel, part: Part, taps: Taps) -> Taps:
     pieces = stored.layout.layer(part.layer)
 
     def checksum(piece: Piece) -> Tensor:
-        matrix = stored.shards.read(piece)
+        matrix = as_float(read_part(stored.shards, piece))
         return torch.arange(len(matrix), dtype=torch.float64).square().cos().float() @ matrix.float()
 
     sums = {

@@ -63,6 +63,8 @@ def _version() -> str | None:
 def obstacle(stored: StoredModel, workload: Workload) -> str | None:
     """Why transformers cannot be the reference."""
     version, config = _version(), stored.config
+    if stored.description:
+        return "transformers cannot read ModelSlim's W8A8 checkpoints."
     if version is None or int(version.partition(".")[0]) < 5:
         return "transformers 5 or later is not installed (`pip install 'ascend-llm[compare]'`)."
     if config.model_type not in MODEL_TYPES:

@@ -9,8 +9,9 @@ from torch import Tensor
 from ascend_llm.compare import routing
 from ascend_llm.compare.causes import likely_cause
 from ascend_llm.compare.dispatch import dispatch_faults
-from ascend_llm.compare.metrics import LogitAgreement, difference, logit_agreement, row_errors
-from ascend_llm.compare.mistakes import Evidence
+from ascend_llm.compare.evidence import Evidence
+from ascend_llm.compare.metrics import LogitAgreement, difference, logit_agreement, row_errors, typical
+from ascend_llm.compare.quantizer import Quantizer
 from ascend_llm.compare.results import Findings, MoeDiagnosis, RoutingResult, StackCheck, TapResult
 from ascend_llm.compare.rounding import Precision, tolerance_used
 from ascend_llm.compare.runner import StageError
@@ -70,9 +71,11 @@ class Judge:
         precision: Precision,
         fixed_tolerance: float | None,
         stored: StoredModel | None = None,
+        quantizer: Quantizer | None = None,
     ) -> None:
         self.sizes, self.workload, self.precision = sizes, workload, precision
         self.fixed_tolerance, self.stored = fixed_tolerance, stored
+        self.quantizer = quantizer or Quantizer()
         self.taps: list[TapResult] = []
         self.routing: list[RoutingResult] = []
         self.moe: list[MoeDiagnosis] = []
@@ -172,11 +175,11 @@ class Judge:
         errors = row_errors(stage, run.taps[stage], expected)
         accumulated = row_errors(stage, seen.accumulated.taps[stage], expected)
         result.accumulated = difference(seen.accumulated.taps[stage], expected, self.workload)
-        result.accumulated_error = _typical(accumulated)
-        result.accumulated_rounding = _typical(seen.accumulated.rounding[stage])
+        result.accumulated_error = typical(accumulated)
+        result.accumulated_rounding = typical(seen.accumulated.rounding[stage])
         if seen.isolated:
             result.isolated = difference(run.taps[stage], expected, self.workload)
-            result.isolated_rounding = _typical(rounding)
+            result.isolated_rounding = typical(rounding)
 
         judged = ~self._rerouted(seen, stage, errors)
         if not judged.any():
@@ -244,6 +247,7 @@ class Judge:
             workload=self.workload,
             dtype=self.precision.dtype,
             stored=self.stored,
+            quantizer=self.quantizer,
         )
 
 
@@ -253,9 +257,5 @@ def _judge_stack(result: TapResult, stack: StackCheck) -> None:
     result.ranks = sorted({*result.ranks, *stack.ranks})
     if result.verdict != "fault":  # no token of this prompt chose them
         result.verdict, result.tolerance_used = "fault", torch.inf
-    if stack.holds[0] is not None or not result.cause:
+    if stack.holds[0] is not None or stack.scales_of[0] is not None or not result.cause:
         result.cause, result.experts = stack.cause(), stack.wrong_experts
-
-
-def _typical(errors: Tensor) -> float:
-    return float(errors.square().mean().sqrt())

@@ -55,6 +55,10 @@ def row_errors(stage: str, got: Tensor, expected: Tensor) -> Tensor:
     return norm(got - expected, 2) / (norm(expected, 2) + TINY)
 
 
+def typical(errors: Tensor) -> float:
+    return float(errors.square().mean().sqrt())
+
+
 def difference(got: Tensor, expected: Tensor, workload: Workload) -> Difference:
     got, expected = got.float(), expected.float()
     error = (got - expected).flatten(1)

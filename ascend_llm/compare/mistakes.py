@@ -1,60 +1,32 @@
 """Common mistakes, each computed on purpose, to see whether a faulty stage's output looks like it."""
 
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
 from ascend_llm.compare import routing
-from ascend_llm.compare.stages import EXPERT_IDS, EXPERT_ROWS, EXPERT_WEIGHTS, ROUTER_LOGITS, Taps
+from ascend_llm.compare.evidence import Evidence, Mistakes
+from ascend_llm.compare.product_mistakes import in_products
+from ascend_llm.compare.stages import EXPERT_IDS, EXPERT_ROWS, EXPERT_WEIGHTS, PRODUCTS, ROUTER_LOGITS
 from ascend_llm.compare.widening import ExpertsOnDisk, plain_product
-from ascend_llm.compare.workload import Workload
 from ascend_llm.models.stored import StoredModel
 
-Mistakes = Iterator[tuple[str, Tensor]]  # a description, and the output that it would give
-
-NORM_INPUTS = {
-    "attn_norm": "input",
-    "ffn_norm": "ffn_input",
-    "final_norm": "final_input",
-    "attn.q_norm": "attn.q",
-    "attn.k_norm": "attn.k",
+# The input of each norm, and the role of its weight.
+NORMS = {
+    "attn_norm": ("input", "attention_norm"),
+    "ffn_norm": ("ffn_input", "ffn_norm"),
+    "final_norm": ("final_input", "final_norm"),
+    "attn.q_norm": ("attn.q", "query_norm"),
+    "attn.k_norm": ("attn.k", "key_norm"),
 }
-# The input of each product, the role of its weight, and which part of that it is.
-PRODUCTS = {
-    "attn.q": ("attn_norm", "qkv", 0),
-    "attn.k": ("attn_norm", "qkv", 1),
-    "attn.v": ("attn_norm", "qkv", 2),
-    "attn.out": ("attn.context", "output", 0),
-    "mlp.out": ("mlp.act", "down", 0),
-    ROUTER_LOGITS: ("ffn_norm", "router", 0),
-}
-GROUPED_PRODUCTS = {"moe.gate_up": ("moe.expanded_x", "gate_up"), "moe.down": ("moe.act", "down")}
-
-
-@dataclass(frozen=True)
-class Evidence:
-    stage: str
-    layer: int | None
-    got: Tensor
-    wrong: Tensor  # bool [tokens, rows for each]
-    known: Taps  # the right values of the part's stages
-    exact: Tensor | None  # this stage in plain float32, from the model's files
-    workload: Workload
-    dtype: torch.dtype
-    stored: StoredModel | None
-
-    @property
-    def expected(self) -> Tensor:
-        return self.known[self.stage]
 
 
 def in_any_stage(evidence: Evidence) -> Mistakes:
     expected = evidence.expected
     yield "The output is zero, as if it had never been written.", torch.zeros_like(expected)
-    got, rows = (x.reshape(*evidence.wrong.shape, -1)[evidence.wrong] for x in (evidence.got, expected))
+    got, rows = evidence.wrong_rows
     gain = float(((got * rows).sum(1) / rows.square().sum(1)).median())
     if abs(gain) > 1e-3:
         yield f"The output is {gain:.4g} times what it should be: a wrong scale factor.", gain * expected
@@ -71,14 +43,18 @@ def in_any_stage(evidence: Evidence) -> Mistakes:
 
 
 def in_norms(evidence: Evidence, stored: StoredModel) -> Mistakes:
-    if evidence.stage not in NORM_INPUTS:
+    if evidence.stage not in NORMS:
         return
-    right, expected = stored.config.norm_epsilon, evidence.expected
-    power = evidence.known[NORM_INPUTS[evidence.stage]].square().mean(-1, keepdim=True)
-    gains = (evidence.got * expected).sum(-1, keepdim=True) / expected.square().sum(-1, keepdim=True)
+    (source, role), bias = NORMS[evidence.stage], torch.zeros(1)
+    if piece := evidence.pieces(stored).vectors.get(f"{role}_bias"):
+        bias = stored.shards.read(piece).float()
+        yield from evidence.miscounted(bias, f"The norm's bias {piece.name}")
+    right, expected = stored.config.norm_epsilon, evidence.expected - bias
+    power = evidence.known[source].square().mean(-1, keepdim=True)
+    gains = ((evidence.got - bias) * expected).sum(-1, keepdim=True) / expected.square().sum(-1, keepdim=True)
     used = float(((power + right) / gains.square() - power).median())
     if used > -right:
-        output = expected * ((power + right) / (power + used)).sqrt()
+        output = expected * ((power + right) / (power + used)).sqrt() + bias
         yield f"The norm's epsilon is about {max(used, 0):.1e}, not {right:g}.", output
 
 
@@ -136,19 +112,6 @@ def in_attention(evidence: Evidence, stored: StoredModel) -> Mistakes:
         yield f"The scores are scaled by {scale:.4g}, not {right_scale:.4g}.", attend(visible, scale=scale)
 
 
-def in_products(evidence: Evidence, stored: StoredModel) -> Mistakes:
-    if evidence.stage not in PRODUCTS or evidence.layer is None:
-        return
-    source, role, index = PRODUCTS[evidence.stage]
-    x, shape = evidence.known[source].flatten(1), evidence.got.shape
-    piece = stored.layout.layer(evidence.layer).matrices[role].parts[index]
-    weight = stored.shards.read(piece).float()  # [out, in]
-    product = (x @ weight.T).view(shape)
-    bias = evidence.expected - product
-    yield f"The weight {piece.name} is transposed.", (x @ weight.reshape(x.shape[1], -1)).view(shape) + bias
-    yield f"The bias that goes with {piece.name} is not added.", product
-
-
 def in_experts(evidence: Evidence, stored: StoredModel) -> Mistakes:
     known, steps = evidence.known, evidence.workload.steps.values()
 
@@ -169,9 +132,9 @@ def in_experts(evidence: Evidence, stored: StoredModel) -> Mistakes:
             if reading != routing.INTERFACE_READING:
                 yield f"Finalize reads the row index as {reading}, not as it is written.", by_step(finalize)
         yield "Finalize does not weight the experts.", known[EXPERT_ROWS[-1]].sum(1)
-    if evidence.stage in GROUPED_PRODUCTS and evidence.layer is not None:
-        source, role = GROUPED_PRODUCTS[evidence.stage]
-        experts = ExpertsOnDisk(stored.shards, stored.layout.layer(evidence.layer).experts[role])
+    if evidence.stage in PRODUCTS and evidence.stage in EXPERT_ROWS:
+        source, role, _ = PRODUCTS[evidence.stage]
+        experts = ExpertsOnDisk(stored.shards, evidence.pieces(stored).experts[role])
 
         def up_to_each_count(rows: slice, ids: Tensor) -> Tensor:
             x, start = sorted_rows(source, rows, ids), 0
@@ -183,6 +146,18 @@ def in_experts(evidence: Evidence, stored: StoredModel) -> Mistakes:
             return out[routing.expanded_rows(ids)]
 
         yield "The grouped product reads the counts as running sums.", by_step(up_to_each_count)
+
+
+def in_each_channel(evidence: Evidence) -> Mistakes:
+    """A factor for each channel fits many mistakes, and any few rows, so this is the last resort."""
+    got, expected = evidence.wrong_rows
+    if evidence.stage in PRODUCTS and len(got) >= 4:
+        gains = ((got * expected).sum(0) / expected.square().sum(0)).nan_to_num(1)
+        output = evidence.expected.reshape(-1, len(gains)) * gains
+        yield (
+            "Each output channel is off by a factor of its own: check the weights' scales.",
+            output.view_as(evidence.got),
+        )
 
 
 WITH_THE_MODEL = (in_norms, in_rope, in_attention, in_products, in_experts)

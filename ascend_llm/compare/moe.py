@@ -6,6 +6,7 @@ from torch.nn import functional
 from ascend_llm.compare import dispatch, routing
 from ascend_llm.compare.metrics import relative_l2
 from ascend_llm.compare.parallel import TeamRunner
+from ascend_llm.compare.quantizer import Quantizer
 from ascend_llm.compare.results import MoeDiagnosis
 from ascend_llm.compare.runner import Runner
 from ascend_llm.compare.stacks import check_stacks
@@ -13,14 +14,17 @@ from ascend_llm.compare.stages import COUNTS, EXPERT_IDS, EXPERT_WEIGHTS, ROW_IN
 from ascend_llm.compare.widening import ExpertsOnDisk, plain_product
 
 
-def diagnose(runner: Runner | TeamRunner, taps: Taps, reference: Taps) -> MoeDiagnosis:
+def diagnose(runner: Runner | TeamRunner, taps: Taps, reference: Taps, quantizer: Quantizer) -> MoeDiagnosis:
     """taps: of a run on the loaded layer that followed the reference's experts and was fed nothing else."""
     rows, stored, index = runner.workload.steps["prefill"], runner.stored, runner.part.layer
     assert index is not None
     ids, row_index, counts = reference[EXPERT_IDS][rows], taps[ROW_INDEX][rows], taps[COUNTS][0]
     x, down, weights, out = (taps[name][rows] for name in ("ffn_norm", "moe.down", EXPERT_WEIGHTS, "moe.out"))
     pieces = stored.layout.layer(index).experts
-    disk = {role: ExpertsOnDisk(stored.shards, stack) for role, stack in pieces.items()}
+    disk = {
+        role: ExpertsOnDisk(stored.shards, stack, quantizer.slices(role, True))
+        for role, stack in pieces.items()
+    }
 
     expert = int(ids[0, 0])
     gate, up = plain_product(x[:1], disk["gate_up"].read(expert)).chunk(2, 1)

@@ -1,9 +1,10 @@
 """The report as one HTML page, without scripts. All text passes through `escape`."""
 
+from collections.abc import Iterable, Sequence
 from html import escape
 
-from ascend_llm.compare import charts, text
-from ascend_llm.compare.results import Findings
+from ascend_llm.compare import charts, loss_text, text
+from ascend_llm.compare.results import Findings, Loss
 
 POLICY = "default-src 'none'; style-src 'unsafe-inline'"
 STYLE = """
@@ -20,6 +21,7 @@ th { color: #566070; font-weight: 600; white-space: nowrap }
 .facts td { overflow-wrap: anywhere }
 .taps td { border-top: 1px solid #e6e9ee; white-space: nowrap }
 tr.fault td { color: #c62828; font-weight: 600 }
+tr.layer td { font-weight: 600 } tr.block td { border: 0 } tr.block td:first-child { padding-left: 16px }
 .wide { overflow-x: auto } svg text { font: 12px system-ui, sans-serif; fill: #39424f }
 summary { cursor: pointer; margin-top: 14px; color: #245a9c }
 """
@@ -56,7 +58,10 @@ def render(findings: Findings) -> str:
     ]
     for diagnosis in text.telling_diagnoses(findings):
         body += [f"<h2>MoE diagnosis of layer {diagnosis.layer}</h2>", _facts(text.moe_rows(diagnosis))]
-    body.append(f"<details><summary>All {len(findings.taps)} taps</summary>{_taps(findings)}</details>")
+    taps = _table(text.COLUMNS, ((tap.verdict, text.tap_row(tap)) for tap in findings.taps))
+    body.append(f"<details><summary>All {len(findings.taps)} taps</summary>{taps}</details>")
+    if findings.loss:
+        body += _loss(findings.loss)
     head = (
         '<meta charset="utf-8"><meta name="viewport" content="width=device-width">'
         f'<meta http-equiv="Content-Security-Policy" content="{POLICY}">'
@@ -76,9 +81,26 @@ def _facts(rows: list[tuple[str, str]]) -> str:
     return f'<table class="facts">{cells}</table>'
 
 
-def _taps(findings: Findings) -> str:
-    rows = ["<tr>" + "".join(f"<th>{column}</th>" for column in text.COLUMNS) + "</tr>"]
-    for tap in findings.taps:
-        cells = "".join(f"<td>{escape(cell)}</td>" for cell in text.tap_row(tap))
-        rows.append(f'<tr class="{tap.verdict}">{cells}</tr>')
+def _loss(loss: Loss) -> list[str]:
+    rows = [
+        ("block" if index else "layer", row)
+        for layer in loss.layers
+        for index, row in enumerate(loss_text.layer_rows(layer))
+    ]
+    return [
+        f"<h2>{loss_text.TITLE}</h2>{_facts(loss_text.facts(loss))}",
+        _section(
+            "Loss by layer",
+            "The error that each block adds to the float model's stream, relative to that stream.",
+            charts.loss_by_layer(loss),
+        ),
+        _section("Layers that lose most", loss_text.HINT, _table(loss_text.COLUMNS, rows) if rows else ""),
+    ]
+
+
+def _table(columns: Sequence[str], classed_rows: Iterable[tuple[str, Sequence[str]]]) -> str:
+    rows = ["<tr>" + "".join(f"<th>{column}</th>" for column in columns) + "</tr>"]
+    for kind, row in classed_rows:
+        cells = "".join(f"<td>{escape(cell)}</td>" for cell in row)
+        rows.append(f'<tr class="{kind}">{cells}</tr>')
     return f'<div class="wide"><table class="taps">{"".join(rows)}</table></div>'

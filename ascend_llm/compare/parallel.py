@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -19,11 +18,9 @@ from ascend_llm.compare.workload import Workload
 from ascend_llm.engine.parallel.executor import start_team
 from ascend_llm.engine.parallel.service import RankService
 from ascend_llm.engine.parallel.team import LOAD_VARIABLE, Team
-from ascend_llm.errors import DeviceError, InvalidInputError
+from ascend_llm.engine.parallel.worker import RankError
+from ascend_llm.errors import InvalidInputError
 from ascend_llm.models.decoder import Hidden
-
-# A `StageError` as it arrives. Its rank cannot answer instead, because the others wait for it in a sum.
-RAISED = re.compile(r"Rank (\d+): (?:layers\.\d+\.)?(\S+) raised in (\w+): (.*)", re.DOTALL)
 
 
 @contextlib.contextmanager
@@ -75,10 +72,12 @@ class TeamRunner:
 
     def _join_stacks(self, checks: list[StackCheck]) -> StackCheck:
         holds: dict[int, int | None] = {}
+        scales_of: dict[int, int | None] = {}
         for rank, check in zip(self.split.ranks, checks, strict=True):
             own = self.split.experts(rank)
-            for expert, other in zip(check.wrong_experts, check.holds, strict=True):
-                holds.setdefault(own[expert], None if other is None else own[other])
+            for joined, others in ((holds, check.holds), (scales_of, check.scales_of)):
+                for expert, other in zip(check.wrong_experts, others, strict=True):
+                    joined.setdefault(own[expert], None if other is None else own[other])
         ranks = [rank for rank, check in enumerate(checks) if check.wrong_experts]
         return dataclasses.replace(
             checks[min(ranks, default=0)],
@@ -87,17 +86,15 @@ class TeamRunner:
             bit_mismatches=sum(check.bit_mismatches for check in checks),
             wrong_experts=list(holds),
             holds=list(holds.values()),
+            scales_of=list(scales_of.values()),
             ranks=ranks,
         )
 
     def _call(self, method: str, *arguments: Any) -> list[Any]:
         try:
             return self._team.call(method, *arguments)
-        except DeviceError as error:
-            if not (raised := RAISED.fullmatch(str(error))):
-                raise
-            rank, stage, phase, reason = raised.groups()
-            raise StageError(self.part, stage, phase, reason, int(rank)) from None
+        except RankError as error:
+            raise StageError(self.part, **error.details, rank=error.rank) from None
 
 
 class Service(RankService):
@@ -141,4 +138,7 @@ def _reporting_stages() -> Iterator[None]:
     except StageError as error:
         if isinstance(error.__cause__, PeerError):  # another rank's fault
             raise error.__cause__ from None
-        raise DeviceError(str(error)) from None
+        # It cannot be an answer, because the others wait for this rank in a sum.
+        raise RankError(
+            str(error), {"stage": error.stage, "phase": error.phase, "error": error.reason}
+        ) from None

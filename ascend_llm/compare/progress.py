@@ -1,13 +1,13 @@
-"""A progress bar, on a terminal only."""
+"""Progress through a model's parts."""
 
-from collections.abc import Iterable
+from collections.abc import Iterator
 
-from rich.console import Console
-from rich.progress import track
+from rich.progress import MofNCompleteColumn
 
+from ascend_llm.checkpoint.progress import progress_bar
 from ascend_llm.compare.stages import Part
 
 
-def with_progress(parts: list[Part], verb: str) -> Iterable[Part]:
-    console = Console(stderr=True)
-    return track(parts, verb, console=console, transient=True) if console.is_terminal else parts
+def with_progress(parts: list[Part], verb: str) -> Iterator[Part]:
+    with progress_bar(MofNCompleteColumn()) as bar:
+        yield from parts if bar.disable else bar.track(parts, description=verb)

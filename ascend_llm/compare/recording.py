@@ -9,6 +9,7 @@ from ascend_llm.compare import raw_folder, trace_folder
 from ascend_llm.compare.columns import checksums
 from ascend_llm.compare.parallel import open_runner
 from ascend_llm.compare.progress import with_progress
+from ascend_llm.compare.quantizer import Quantizer
 from ascend_llm.compare.references import input_of
 from ascend_llm.compare.rounding import Precision
 from ascend_llm.compare.runner import Stream
@@ -27,7 +28,8 @@ def record_trace(subject: Subject, workload: Workload, folder: Path) -> None:
     with open_runner(subject, subject.parts, workload) as runner:
         tested = Stream(runner)
         # The rounding travels with the trace, because two traces are compared without the weights.
-        yardstick = Yardstick(stored, workload, Precision(runner.dtype, subject.choice.tensor_parallel_size))
+        precision = Precision(runner.dtype, subject.choice.tensor_parallel_size)
+        yardstick = Yardstick(stored, workload, precision, subject.quantizer(runner.dtype), Quantizer())
         if subject.layer is not None:
             tested.hidden = Hidden(input_of(subject.layer, stored, workload, notes))
             yardstick.start_from(tested.hidden)

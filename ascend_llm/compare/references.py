@@ -9,9 +9,11 @@ import torch
 from torch import Tensor
 
 from ascend_llm.checkpoint.shards import Piece, Shards
+from ascend_llm.compare.quantizer import Quantizer
 from ascend_llm.compare.runner import Runner, Stream
 from ascend_llm.compare.stages import COUNTS, EMBED, ROW_INDEX, Part, Taps
 from ascend_llm.compare.subject import Subject
+from ascend_llm.compare.widening import WideningBackend
 from ascend_llm.compare.workload import Workload
 from ascend_llm.errors import CheckpointError
 from ascend_llm.models.decoder import Hidden
@@ -30,6 +32,8 @@ class Reference:
     read: Callable[[Part], Taps]  # called once for each part, in order
     notes: list[str] = field(default_factory=list)
     ranks: int = 1
+    splits_experts: bool = False
+    backend: WideningBackend | None = None  # if it is our own
     read_columns: Callable[[Part], Taps] | None = None  # if it may have other weights than the model
 
     @property
@@ -39,9 +43,17 @@ class Reference:
             return None
         return "ffn_input" if self.kind == "raw" else "input"
 
+    def follow(self, tested: Quantizer) -> Quantizer:
+        """How it quantises from now on: as the tested side does, unless it was recorded."""
+        if self.backend is None:
+            return Quantizer(ranks=self.ranks, splits_experts=self.splits_experts)
+        self.backend.quantizer = tested
+        return tested
+
 
 def own(subject: Subject, workload: Workload, notes: list[str]) -> Reference:
-    stream = Stream(Runner.widening(subject.stored, workload))
+    backend = WideningBackend()
+    stream = Stream(Runner(subject.stored, backend, workload))
 
     def read(part: Part) -> Taps:
         if subject.layer is not None:
@@ -50,16 +62,18 @@ def own(subject: Subject, workload: Workload, notes: list[str]) -> Reference:
         # It takes all phases in one step, so its dispatch is not that of the workload's steps.
         return {stage: tap for stage, tap in stream.advance().items() if stage not in (COUNTS, ROW_INDEX)}
 
-    description = "our reference backend, float32"
-    return Reference("reference", description, torch.float32, workload, subject.parts, read, notes)
+    description = "our reference backend, float32" + " around the same int8 products" * subject.is_quantized
+    return Reference(
+        "reference", description, torch.float32, workload, subject.parts, read, notes, backend=backend
+    )
 
 
 def input_of(layer: int, stored: StoredModel, workload: Workload, notes: list[str]) -> Tensor:
     """The stream that enters a layer, or noise where the weights before it would have to be fetched."""
     config, shards = stored.config, stored.shards
-    (table,) = stored.layout.ends().matrices["embedding"].parts
+    table = embedding_of(stored)
     pieces = [table, *(piece for index in range(layer) for piece in stored.layout.layer(index))]
-    if not _at_hand(shards, pieces):
+    if not at_hand(shards, pieces):
         notes.append(
             f"Layer {layer}'s input is seeded noise, because the weights before it are not all here."
         )
@@ -74,7 +88,11 @@ def input_of(layer: int, stored: StoredModel, workload: Workload, notes: list[st
     return x
 
 
-def _at_hand(shards: Shards, pieces: list[Piece]) -> bool:
+def embedding_of(stored: StoredModel) -> Piece:
+    return stored.layout.ends().matrices["embedding"].parts[0]
+
+
+def at_hand(shards: Shards, pieces: list[Piece]) -> bool:
     if not all(piece.name in shards.files and os.path.isfile(shards.path(piece.name)) for piece in pieces):
         return False
     try:

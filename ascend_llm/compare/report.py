@@ -56,7 +56,7 @@ class Report:
         return json.dumps(self.to_dict(), indent=1, allow_nan=False) + "\n"
 
     def to_text(self, *, every_tap: bool = False) -> str:
-        """With `every_tap`, a row for each tap instead of each stage's worst, and all MoE diagnoses."""
+        """With `every_tap`, a row for each tap instead of each stage's worst, and nothing else left out."""
         return text.render(self._findings, every_tap)
 
     def to_html(self) -> str:

@@ -8,6 +8,8 @@ from ascend_llm.compare.metrics import Difference, LogitAgreement
 # "inherited": the stage is sound or cannot be judged, and its output is off because of an earlier fault.
 # "skipped": near-ties in the routing left no token to judge.
 Verdict = Literal["ok", "fault", "inherited", "skipped"]
+# Of a quantised model to a float one. "altered": near it, as a fine-tune is.
+Relation = Literal["same", "altered", "rotated", "unrelated"]
 
 
 @dataclass
@@ -56,6 +58,7 @@ class StackCheck:
     bit_mismatches: int
     wrong_experts: list[int]
     holds: list[int | None]  # for each wrong one, the expert on disk that it equals
+    scales_of: list[int | None]  # or else the expert whose scales it has, with its own int8 values
     corner: list[list[float]]  # of the first wrong expert, or else of expert 0: [sampled inputs, 4]
     corner_on_disk: list[list[float]]
     ranks: list[int] = field(default_factory=list)  # those that hold a wrong expert, if several ran
@@ -68,6 +71,10 @@ class StackCheck:
             return f"Experts {first} and {other} are swapped in the stacked weights."
         if other is not None:
             return f"Expert {first} computes with expert {other}'s weights ({len(self.holds)} are wrong)."
+        if self.wrong_experts == self.scales_of[::-1] and len(self.scales_of) == 2:
+            return f"The scales of experts {first} and {self.scales_of[0]} are swapped."
+        if self.scales_of[0] is not None:
+            return f"Expert {first} has expert {self.scales_of[0]}'s scales ({len(self.holds)} are wrong)."
         return (
             f"For {len(self.holds)} experts, from {first} on, the grouped product does not give the weights "
             "on disk: check the stacked layout, and that operator."
@@ -100,6 +107,47 @@ class MoeDiagnosis:
 
 
 @dataclass(frozen=True)
+class BlockLoss:
+    """Errors are the root mean square of each token's relative L2 error."""
+
+    name: str  # "attention" or "feed_forward"
+    projections: dict[str, str]  # each is "dynamic", "static", "float" or "widened" (experts of mixed types)
+    isolated: float  # of its branch, when it is fed the float model's stream and routing
+    of_stream: float  # the same error, relative to the stream that the branch has joined
+    accumulated: float | None  # of its branch, when the quantised model runs on its own
+
+
+@dataclass(frozen=True)
+class LayerLoss:
+    layer: int
+    isolated: float  # of the stream after it
+    worst_token: int  # by that error: one with huge activations can outweigh all the others
+    worst_error: float
+    accumulated: float | None
+    rerouted: int | None  # tokens that take other experts when the quantised model runs on its own
+    blocks: list[BlockLoss]
+
+
+@dataclass(frozen=True)
+class HeadLoss:
+    projections: dict[str, str]
+    isolated: LogitAgreement
+
+
+@dataclass(frozen=True)
+class Loss:
+    """What quantisation costs against the float model. It has no part in the verdict."""
+
+    float_model: str
+    tokens: int
+    relation: Relation
+    notes: list[str]
+    layers: list[LayerLoss]  # the worst first; none if the two streams cannot be compared
+    head: HeadLoss | None
+    logits: LogitAgreement | None
+
+
+@dataclass(frozen=True)
 class Findings:
     model: str
     tested: str
@@ -113,6 +161,7 @@ class Findings:
     taps: list[TapResult]
     routing: list[RoutingResult]
     moe: list[MoeDiagnosis]
+    loss: Loss | None = None
 
     @property
     def faults(self) -> list[TapResult]:

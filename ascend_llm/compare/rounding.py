@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from ascend_llm.compare.metrics import TINY, norm, row_errors
+from ascend_llm.compare.metrics import TINY, norm, row_errors, typical
 from ascend_llm.compare.routing import Scores, matching_slots
 from ascend_llm.compare.stages import EXPERT_IDS, EXPERT_WEIGHTS, INTEGER_STAGES, SUMMED, Taps
 from ascend_llm.compare.workload import Workload
@@ -57,8 +57,9 @@ class Gauge:
         self._positions = torch.tensor(workload.positions)[:, None]
         self._floor = torch.zeros(len(workload), 1, dtype=torch.float64)
 
-    def measure(self, rounded: Taps, exact: Taps) -> Taps:
-        """From two runs on the same inputs."""
+    def measure(self, rounded: Taps, exact: Taps, flipped: Taps | None = None) -> Taps:
+        """From runs on the same inputs. flipped: in float32, with other honest choices of int8 values."""
+        flipped = flipped and in_order_of(flipped, exact)
         rounded, least = in_order_of(rounded, exact), self._precision.unit / 2
         measured: Taps = {}
         for stage in (name for name in exact if name not in INTEGER_STAGES):
@@ -68,8 +69,10 @@ class Gauge:
                 )
             # Where float16 overflows there is no honest error to allow for.
             errors = row_errors(stage, rounded[stage], exact[stage]).nan_to_num(0, 0) * self._precision.scale
+            if flipped:  # a flip is a whole step in any dtype, so it is not scaled
+                errors = errors.hypot(row_errors(stage, flipped[stage], exact[stage]).nan_to_num(0, 0))
             # A row may have been lucky, so none is held to less than the usual error, or half a rounding.
-            errors = errors.clamp(min=max(float(errors.square().mean().sqrt()), least)).maximum(self._floor)
+            errors = errors.clamp(min=max(typical(errors), least)).maximum(self._floor)
             if stage == EXPERT_WEIGHTS:
                 # Fused gating also rounds the softmax and its sum, and so few values average nothing out.
                 errors = errors.clamp(min=self._precision.unit)

@@ -10,9 +10,10 @@ from torch import Tensor
 from ascend_llm.backends.group import ALONE, Group
 from ascend_llm.backends.interface import Backend, PreparedStep
 from ascend_llm.backends.step import Step
+from ascend_llm.compare.quantizer import Quantizer
 from ascend_llm.compare.recorder import Recorder
 from ascend_llm.compare.stages import EMBED, Part, Sizes, Taps
-from ascend_llm.compare.widening import ExpertsOnDisk, WideningBackend
+from ascend_llm.compare.widening import LeftOnDisk, WideningBackend
 from ascend_llm.compare.workload import Workload
 from ascend_llm.engine.steps import Segment, build_step, slots_of
 from ascend_llm.errors import DeviceError
@@ -66,9 +67,13 @@ class Runner:
 
     @classmethod
     def widening(
-        cls, stored: StoredModel, workload: Workload, dtype: torch.dtype = torch.float32
+        cls,
+        stored: StoredModel,
+        workload: Workload,
+        dtype: torch.dtype = torch.float32,
+        quantizer: Quantizer | None = None,
     ) -> "Runner":
-        return cls(stored, WideningBackend(dtype), workload)
+        return cls(stored, WideningBackend(dtype, quantizer), workload)
 
     @property
     def _widens(self) -> bool:
@@ -96,13 +101,11 @@ class Runner:
 
     def load(self, part: Part) -> None:
         self.part, self.module = part, None  # the last part's memory is free before the next is read
+        stored = LeftOnDisk(self.stored) if self._widens else self.stored
         if part.layer is None:
-            self.module = Ends(self.stored, self.backend, self._group)
-            return
-        self.module = Layer(self.stored, part.layer, self.backend, self._group)
-        if self._widens:
-            for role, pieces in self.stored.layout.layer(part.layer).experts.items():
-                self.module.weights[role] = ExpertsOnDisk(self.stored.shards, pieces)
+            self.module = Ends(stored, self.backend, self._group)
+        else:
+            self.module = Layer(stored, part.layer, self.backend, self._group)
 
     def run(self, entering: Hidden | None, feed: Taps | None = None) -> Taps:
         """`entering` is on the host, with all the workload's tokens. The embedding needs none."""

@@ -1,6 +1,7 @@
 """The parts that a model is compared in, and the names and shapes of their taps."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from torch import Tensor
 
@@ -16,6 +17,26 @@ INTEGER_STAGES = (EXPERT_IDS, COUNTS, ROW_INDEX)
 EXPERT_ROWS = ("moe.expanded_x", "moe.gate_up", "moe.act", "moe.down")
 SUMMED = ("attn.out", "mlp.out", "moe.down", "moe.out")  # over the ranks
 AFTER_ROUTING = (EXPERT_WEIGHTS, *EXPERT_ROWS, "moe.out", "output")
+
+
+class Product(NamedTuple):
+    source: str  # the stage that is its input
+    role: str  # of its weight
+    parts: slice = slice(None)  # of that weight
+
+
+PRODUCTS = {
+    "attn.q": Product("attn_norm", "qkv", slice(0, 1)),
+    "attn.k": Product("attn_norm", "qkv", slice(1, 2)),
+    "attn.v": Product("attn_norm", "qkv", slice(2, 3)),
+    "attn.out": Product("attn.context", "output"),
+    "mlp.gate_up": Product("ffn_norm", "gate_up"),
+    "mlp.out": Product("mlp.act", "down"),
+    ROUTER_LOGITS: Product("ffn_norm", "router"),
+    "moe.gate_up": Product("moe.expanded_x", "gate_up"),
+    "moe.down": Product("moe.act", "down"),
+    "logits": Product("final_norm", "head"),
+}
 
 
 @dataclass(frozen=True)
@@ -78,6 +99,11 @@ class Sizes:
             moe_layers=tuple(sorted(moe.layers)) if moe else (),
             qk_norm=config.qk_norm,
         )
+
+    def differences(self, wanted: "Sizes") -> str:
+        """Empty if there are none."""
+        own, other = vars(self), vars(wanted)
+        return "; ".join(f"{key} {own[key]}, not {other[key]}" for key in own if own[key] != other[key])
 
     def shapes(self, part: Part, tokens: int, steps: int = 1) -> dict[str, tuple[int, ...]]:
         """Each stage of a part, in the order that they are computed."""

@@ -1,6 +1,5 @@
 """The model and the backend under test."""
 
-import math
 import os
 from dataclasses import dataclass
 
@@ -9,6 +8,7 @@ import torch
 from ascend_llm.backends import select
 from ascend_llm.backends.interface import SELF_CHECKS, Backend, SelfCheck
 from ascend_llm.checkpoint.source import ModelSource
+from ascend_llm.compare.quantizer import Quantizer
 from ascend_llm.compare.shares import Split
 from ascend_llm.compare.stages import EMBED, Part, Sizes, parts_of
 from ascend_llm.compare.workload import Workload
@@ -64,6 +64,16 @@ class Subject:
     def parts(self) -> list[Part]:
         return parts_of(self.sizes, self.layer)
 
+    @property
+    def is_quantized(self) -> bool:
+        return self.stored.description is not None
+
+    def quantizer(self, dtype: torch.dtype) -> Quantizer:
+        """How a sound backend of that dtype quantises this model's activations."""
+        if not self.is_quantized:
+            return Quantizer()
+        return Quantizer(dtype, self.choice.tensor_parallel_size, self.choice.enable_expert_parallel)
+
     def moe_layer(self) -> int:
         """The layer that a headerless folder stands for."""
         layers = self.sizes.moe_layers
@@ -104,8 +114,8 @@ class Subject:
         return backend
 
     def _check_memory(self, backend: Backend, layers: list[int], sharers: int) -> None:
-        sizes = (sum(math.prod(piece.sliced_shape) for piece in self.stored.layout.layer(i)) for i in layers)
-        needed = sharers * backend.dtype.itemsize * max(sizes)
+        sizes = (self.stored.own_bytes(backend.dtype.itemsize, [index], ends=False) for index in layers)
+        needed = sharers * max(size.total for size in sizes)
         if needed > (free := backend.memory()[0]):
             raise InvalidInputError(
                 f"One layer takes {needed / 2**30:.1f} GiB in {backend.describe()['dtype']}, and "

@@ -2,11 +2,13 @@
 
 from collections.abc import Sequence
 
-from ascend_llm.compare.results import Findings, MoeDiagnosis, TapResult
+from ascend_llm.compare import loss_text
+from ascend_llm.compare.results import Findings, Loss, MoeDiagnosis, TapResult
 
 COLUMNS = ("tap", "verdict", "isolated", "rounding", "accumulated", "max abs", "at", "1-cosine", "of limit")
 SHOWN_FAULTS = 4
 SHOWN_ITEMS = 16
+SHOWN_LAYERS = 8
 
 
 def render(findings: Findings, every_tap: bool) -> str:
@@ -20,7 +22,18 @@ def render(findings: Findings, every_tap: bool) -> str:
         blocks.append(
             [f"MoE diagnosis of layer {diagnosis.layer}, in prefill:", *_table(moe_rows(diagnosis))]
         )
+    if findings.loss:
+        blocks += _loss_blocks(findings.loss, every_tap)
     return "\n\n".join("\n".join(block) for block in blocks)
+
+
+def _loss_blocks(loss: Loss, every_layer: bool) -> list[list[str]]:
+    blocks = [[f"{loss_text.TITLE}:", *_table(loss_text.facts(loss))]]
+    if shown := loss.layers if every_layer else loss.layers[:SHOWN_LAYERS]:
+        rows = [row for layer in shown for row in loss_text.layer_rows(layer)]
+        heading = f"The {len(shown)} of {len(loss.layers)} layers that lose most. " * (len(loss.layers) > 1)
+        blocks.append([heading + loss_text.HINT, *_table([loss_text.COLUMNS, *rows])])
+    return blocks
 
 
 def verdict(findings: Findings) -> str:
@@ -81,9 +94,7 @@ def facts(findings: Findings) -> list[tuple[str, str]]:
             )
         )
     if logits := findings.logits:
-        line = (
-            f"KL {logits.mean_kl:.1e} (at most {logits.max_kl:.1e}), top-1 agrees {logits.top1_agreement:.0%}"
-        )
+        line = loss_text.agreement(logits)
         if logits.first_differing_token is not None:
             line += f"; first differs after token {logits.first_differing_token}: {logits.predicted}, not "
             line += f"{logits.expected}, which the reference prefers by {logits.expected_lead:.2g}"

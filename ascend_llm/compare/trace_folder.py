@@ -51,6 +51,7 @@ def write_manifest(
         "version": VERSION,
         "model": subject.name,
         "model_type": subject.stored.config.model_type,
+        "quantized": subject.is_quantized,
         "sizes": dataclasses.asdict(subject.sizes),
         "layer": subject.layer,
         "token_ids": workload.prompt,
@@ -89,6 +90,7 @@ class Trace:
         for key in (key for key, is_sound in sound.items() if not is_sound):
             raise fields.error(f"{key} cannot be {fields.values.get(key)!r:.60}. {AGAIN}")
         self.dtype = DTYPES[dtype]
+        self.is_quantized = fields.values.get("quantized") is True
         facts = fields.section("backend")
         self.ranks = facts.integer("ranks") if facts.has("ranks") else 1
         check_integer(f"In {fields.origin}, ranks", self.ranks, 1, self.sizes.num_heads)
@@ -112,12 +114,8 @@ class Trace:
 
     def check_fits(self, sizes: Sizes, other: str) -> None:
         """other: the model or trace that has `sizes`."""
-        if sizes == self.sizes:
+        if not (differences := self.sizes.differences(sizes)):
             return
-        own, wanted = dataclasses.asdict(self.sizes), dataclasses.asdict(sizes)
-        differences = "; ".join(
-            f"{key} {own[key]}, not {wanted[key]}" for key in own if own[key] != wanted[key]
-        )
         found = f"{self.folder / MANIFEST} is not of a model with the shapes of {other}"
         for part in self.parts(None):
             shapes, needed = self._shapes(part, self.sizes), self._shapes(part, sizes)
@@ -128,6 +126,15 @@ class Trace:
                 found += f"but {other} has {list(needed[stage])}"
                 break
         raise InvalidInputError(f"{found} ({differences:.200}). Use a trace of the same model.")
+
+    def notes_beside(self, is_quantized: bool) -> list[str]:
+        """is_quantized: the other side."""
+        if is_quantized == self.is_quantized:
+            return []
+        return [
+            "Only one side is quantised, so its loss counts as a fault here. To see that loss, run "
+            "`ascend-llm compare QUANTISED --float FLOAT`."
+        ]
 
     def check_files(self, parts: list[Part]) -> None:
         """Reads only the headers."""
@@ -175,6 +182,7 @@ class Trace:
             parts,
             read,
             ranks=self.ranks,
+            splits_experts=self.splits_experts,
             read_columns=self.read_columns,
         )
 

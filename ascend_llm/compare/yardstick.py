@@ -1,10 +1,12 @@
 """Measures rounding: the same stages run in float32 and in the narrow dtype, on the same inputs."""
 
 import itertools
+from dataclasses import replace
 
 import torch
 
 from ascend_llm.compare.metrics import row_errors
+from ascend_llm.compare.quantizer import Quantizer, doubt_of
 from ascend_llm.compare.rounding import Gauge, Precision
 from ascend_llm.compare.runner import Runner, Stream
 from ascend_llm.compare.stages import EXPERT_IDS, ROUTER_LOGITS, Part, Taps
@@ -13,29 +15,48 @@ from ascend_llm.models.decoder import Hidden
 from ascend_llm.models.stored import StoredModel
 
 TIED_RANKS = 2  # on each side of the top-k boundary
+# One flip causes more in the next product, until two runs differ by int8's own noise. This doubt gives that.
+SATURATED = 2.0**-9
 
 
 class Yardstick:
-    def __init__(self, stored: StoredModel, workload: Workload, precision: Precision) -> None:
+    def __init__(
+        self,
+        stored: StoredModel,
+        workload: Workload,
+        precision: Precision,
+        tested: Quantizer,
+        reference: Quantizer,
+    ) -> None:
+        def runner(dtype: torch.dtype, quantizer: Quantizer) -> Runner:
+            return Runner.widening(stored, workload, dtype, quantizer)
+
         self._precision = precision
+        self._exact = Stream(runner(torch.float32, reference))
+        self._narrow = runner(precision.probe_dtype, reference)
+        self._flipped, drifting, drift = None, self._narrow, precision
+        if stored.description:
+            self._flipped = runner(torch.float32, replace(tested, doubt=doubt_of(precision.dtype)))
+            drifting = runner(precision.probe_dtype, replace(tested, doubt=SATURATED))
+            drift = replace(precision, dtype=precision.probe_dtype)
+        self._rounded = Stream(drifting)
         self._isolated = Gauge(precision, workload, accumulates=False)
-        self._accumulated = Gauge(precision, workload, accumulates=True)
-        self._exact = Stream(Runner.widening(stored, workload))
-        self._rounded = Stream(Runner.widening(stored, workload, precision.probe_dtype))
+        self._accumulated = Gauge(drift, workload, accumulates=True)
 
     def start_from(self, hidden: Hidden) -> None:
         self._exact.hidden = self._rounded.hidden = hidden
 
     def load(self, part: Part) -> None:
-        self._exact.runner.load(part)
-        self._rounded.runner.load(part)
+        for runner in filter(None, {self._exact.runner, self._narrow, self._flipped, self._rounded.runner}):
+            runner.load(part)
 
     def exact(self, entering: Hidden | None, feed: Taps) -> Taps:
         return self._exact.runner.run(entering, feed)
 
     def isolated(self, entering: Hidden | None, feed: Taps, exact: Taps) -> Taps:
         """The rounding since the last stage that `feed` has."""
-        return self._isolated.measure(self._rounded.runner.run(entering, feed), exact)
+        flipped = self._flipped.run(entering, feed) if self._flipped else None
+        return self._isolated.measure(self._narrow.run(entering, feed), exact, flipped)
 
     def accumulated(self, feed: Taps, exact: Taps | None = None) -> Taps:
         """The rounding since the start. Call it once for each part, with `exact` if that is at hand."""

@@ -1,10 +1,19 @@
+import runpy
+import sys
+from pathlib import Path
+
 import pytest
 import torch
 
+from ascend_llm import cli
 from ascend_llm.backends import select
-from ascend_llm.compare import trace
+from ascend_llm.compare import parallel, trace
+from ascend_llm.compare.subject import Subject
 from tests.compare.models import TOKENS
+from tests.compare.threads import ThreadTeam
 from tests.tiny import write_tiny
+
+SCRIPTS = Path(__file__).parents[2] / "scripts"
 
 
 @pytest.fixture(scope="package", autouse=True)
@@ -63,3 +72,38 @@ def plant(monkeypatch):
         monkeypatch.setattr(select, "create_backend", create_faulty)
 
     return plant
+
+
+@pytest.fixture
+def in_threads(monkeypatch):
+    """Ranks run as threads. in_threads(change) also calls change(backend) on rank 1."""
+    monkeypatch.setattr(parallel, "start_team", ThreadTeam)
+    open_backend = Subject.open_backend
+
+    def plant(change):
+        def open_faulty(subject, *arguments):
+            backend = open_backend(subject, *arguments)
+            if subject.stored.rank.index == 1:
+                change(backend)
+            return backend
+
+        monkeypatch.setattr(Subject, "open_backend", open_faulty)
+
+    return plant
+
+
+@pytest.fixture
+def run(monkeypatch, capsys):
+    """Runs the command, or a script, in this process. Gives its exit code, output and errors."""
+
+    def run(*arguments, script=None):
+        monkeypatch.setattr(sys, "argv", ["ascend-llm", *map(str, arguments)])
+        monkeypatch.setenv("OMP_WAIT_POLICY", "PASSIVE")  # so that it is restored
+        logger = cli.logging.getLogger("ascend_llm")
+        monkeypatch.setattr(logger, "handlers", [])
+        monkeypatch.setattr(logger, "setLevel", lambda level: None)
+        with pytest.raises(SystemExit) as ending:
+            runpy.run_path(str(SCRIPTS / script), run_name="__main__") if script else cli.main()
+        return ending.value.code, *capsys.readouterr()
+
+    return run

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from html.parser import HTMLParser
 
 from safetensors.torch import load, save_file
 
@@ -27,6 +28,10 @@ def faults_of(report):
     return [name for name, tap in taps_of(report).items() if tap["verdict"] == "fault"]
 
 
+def blamed(report):
+    return {name: tap["ranks"] for name, tap in taps_of(report).items() if tap["verdict"] == "fault"}
+
+
 def copy(folder, tmp_path):
     return shutil.copytree(folder, tmp_path / f"copy of {folder.name}")
 
@@ -43,3 +48,30 @@ def shard_map(model):
 
 def edit_weight(model, name, change):
     edit_tensor(model / shard_map(model)[name], name, change)
+
+
+def with_near_ties(model, tmp_path):
+    """Pairs of router rows differ in one last bit, so bfloat16 logits tie and float32 ones do not."""
+
+    def in_pairs(router):
+        router[1::2] = router[::2]
+        router[1::2, 0] *= 1.01
+        return router
+
+    model = copy(model, tmp_path)
+    edit_weight(model, "model.layers.0.mlp.gate.weight", in_pairs)
+    return model
+
+
+class Page(HTMLParser):
+    def __init__(self, source):
+        super().__init__()
+        self.tags, self.attributes, self.text = [], set(), ""
+        self.feed(source)
+
+    def handle_starttag(self, tag, attributes):
+        self.tags.append(tag)
+        self.attributes |= {name for name, _ in attributes}
+
+    def handle_data(self, data):
+        self.text += data

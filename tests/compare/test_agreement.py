@@ -8,7 +8,17 @@ import torch
 from ascend_llm import InvalidInputError
 from ascend_llm.compare import compare, hugging_face, trace
 from ascend_llm.models.rope import Rope
-from tests.compare.models import CPU, REFERENCE, TOKENS, compare_on, copy, edit_weight, shard_map, taps_of
+from tests.compare.models import (
+    CPU,
+    REFERENCE,
+    TOKENS,
+    compare_on,
+    copy,
+    edit_weight,
+    shard_map,
+    taps_of,
+    with_near_ties,
+)
 from tests.conftest import SMOLLM
 from tests.models.alibaba import write_qwen1
 from tests.tiny import random_prompt, write_tiny
@@ -66,15 +76,7 @@ def test_tolerances_follow_the_dtype(model):
 
 
 def test_near_ties_are_counted_and_replayed(model, tmp_path):
-    """Pairs of router rows differ in one last bit, so bfloat16 logits tie and float32 ones do not."""
-
-    def in_pairs(router):
-        router[1::2] = router[::2]
-        router[1::2, 0] *= 1.01
-        return router
-
-    model = copy(model, tmp_path)
-    edit_weight(model, "model.layers.0.mlp.gate.weight", in_pairs)
+    model = with_near_ties(model, tmp_path)
     report = compare_on(REFERENCE, model)
     report.assert_passed()
     assert report.to_dict()["routing"][0]["near_ties"] > 3

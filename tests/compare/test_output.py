@@ -1,53 +1,17 @@
 """The report's forms, the commands and the example scripts."""
 
 import json
-import runpy
-import sys
-from html.parser import HTMLParser
-from pathlib import Path
 
 import pytest
 
-from ascend_llm import InvalidInputError, cli
+from ascend_llm import InvalidInputError
 from ascend_llm.backends.cpu import CpuBackend
 from ascend_llm.compare import Report, compare, prompts
-from tests.compare.models import TOKENS, copy, edit_tensor
+from tests.compare.models import TOKENS, Page, copy, edit_tensor
 from tests.compare.test_faults import plant_named
 from tests.tiny import edit_json
 
-SCRIPTS = Path(__file__).parents[2] / "scripts"
 IDS = ",".join(map(str, TOKENS))
-
-
-@pytest.fixture
-def run(monkeypatch, capsys):
-    """Runs the command, or a script, in this process. Gives its exit code, output and errors."""
-
-    def run(*arguments, script=None):
-        monkeypatch.setattr(sys, "argv", ["ascend-llm", *map(str, arguments)])
-        monkeypatch.setenv("OMP_WAIT_POLICY", "PASSIVE")  # so that it is restored
-        logger = cli.logging.getLogger("ascend_llm")
-        monkeypatch.setattr(logger, "handlers", [])
-        monkeypatch.setattr(logger, "setLevel", lambda level: None)
-        with pytest.raises(SystemExit) as ending:
-            runpy.run_path(str(SCRIPTS / script), run_name="__main__") if script else cli.main()
-        return ending.value.code, *capsys.readouterr()
-
-    return run
-
-
-class Page(HTMLParser):
-    def __init__(self, source):
-        super().__init__()
-        self.tags, self.attributes, self.text = [], set(), ""
-        self.feed(source)
-
-    def handle_starttag(self, tag, attributes):
-        self.tags.append(tag)
-        self.attributes |= {name for name, _ in attributes}
-
-    def handle_data(self, data):
-        self.text += data
 
 
 def test_trace_then_compare_exits_0(run, model, tmp_path):

@@ -1,7 +1,8 @@
-"""Two ranks in bfloat16. Workers are slow to start, so each run carries several faults."""
+"""Two ranks in bfloat16. Workers are slow to start, so most tests have threads in their place."""
 
 import json
 import os
+import socket
 import subprocess
 import sys
 from pathlib import Path
@@ -9,9 +10,10 @@ from pathlib import Path
 import pytest
 
 from ascend_llm.compare import compare, trace
+from ascend_llm.engine.parallel import torchrun
 from ascend_llm.errors import InvalidInputError
-from tests.compare.models import TOKENS, copy, edit_tensor, taps_of
-from tests.tiny import write_tiny
+from tests.compare.models import TOKENS, blamed, copy, edit_tensor
+from tests.tiny import SIZES, write_tiny
 
 TWO_RANKS = {"token_ids": TOKENS, "dtype": "bfloat16", "tensor_parallel_size": 2}
 
@@ -29,17 +31,19 @@ def intact(mixed, tmp_path_factory):
     return trace(mixed, tmp_path_factory.mktemp("intact"), token_ids=TOKENS, dtype="float32")
 
 
-@pytest.fixture
-def plant_in_rank_1(monkeypatch):
-    def plant(faults):
-        monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parent / "planted"), prepend=os.pathsep)
-        monkeypatch.setenv("PLANTED_FAULTS", faults)
+def scale_operators(backend):
+    def scale(operation, applies=lambda *arguments: True):
+        right = getattr(backend, operation)
+        setattr(
+            backend, operation, lambda *arguments: right(*arguments) * (1.1 if applies(*arguments) else 1)
+        )
 
-    return plant
-
-
-def blamed(report):
-    return {name: tap["ranks"] for name, tap in taps_of(report).items() if tap["verdict"] == "fault"}
+    scale("attention")
+    scale("finalize")
+    scale("logits")
+    scale("linear", lambda x, _: x.shape[1] != SIZES["hidden_size"])  # attention's output
+    scale("grouped_matmul", lambda x, *_: x.shape[1] != SIZES["hidden_size"])  # the experts' down
+    scale("rms_norm", lambda x, *_: x.ndim == 2)  # of the stream, which every rank has
 
 
 def with_scaled_slices(model, tmp_path, slices):
@@ -55,8 +59,8 @@ def with_scaled_slices(model, tmp_path, slices):
 
 
 @pytest.mark.parametrize("experts", [False, True])
-def test_faulty_operators_are_traced_to_their_rank(mixed, plant_in_rank_1, experts):
-    plant_in_rank_1("operators")
+def test_faulty_operators_are_traced_to_their_rank(mixed, in_threads, experts):
+    in_threads(scale_operators)
     report = compare(
         mixed, reference="reference", backend="reference", enable_expert_parallel=experts, **TWO_RANKS
     )
@@ -70,16 +74,44 @@ def test_faulty_operators_are_traced_to_their_rank(mixed, plant_in_rank_1, exper
     assert verdict in report.to_html()
 
 
-def test_a_wrong_dispatch_and_an_operator_that_raises_name_their_rank(mixed, plant_in_rank_1):
-    plant_in_rank_1("counts raises")
-    report = compare(
-        mixed, reference="reference", backend="reference", enable_expert_parallel=True, **TWO_RANKS
+def test_a_wrong_dispatch_and_an_operator_that_raises_name_their_worker(run, mixed, monkeypatch, tmp_path):
+    """With real workers, in the environment that torchrun gives. This process is rank 0."""
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        job = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free.getsockname()[1])}
+    for name, value in (
+        job | {"WORLD_SIZE": "2", "LOCAL_WORLD_SIZE": "2", "RANK": "0", "LOCAL_RANK": "0"}
+    ).items():
+        monkeypatch.setenv(name, value)
+    monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parent / "planted"), prepend=os.pathsep)
+    monkeypatch.setattr(torchrun, "_has_led", False)
+    arguments = [
+        "compare",
+        mixed,
+        "--token-ids=3,141,59,26,53",
+        "--reference=reference",
+        "--backend=reference",
+    ]
+    arguments += ["--dtype=bfloat16", "--tensor-parallel-size=2", "--enable-expert-parallel", "--json"]
+    follower = subprocess.Popen(
+        [sys.executable, "-m", "ascend_llm", *arguments, tmp_path / "follower.json"],
+        env=os.environ | {"RANK": "1", "LOCAL_RANK": "1"},
+        stdout=subprocess.PIPE,
     )
-    assert blamed(report) == {"layers.1.moe.counts": [1], "logits": [1]}
-    assert "no such kernel" in taps_of(report)["logits"]["cause"]
+    try:
+        code, out, errors = run(*arguments, tmp_path / "report.json")
+        assert code == 1 and out.startswith("FAIL: first divergence at layers.1.moe.counts on rank 1"), errors
+        assert (follower.communicate(timeout=60)[0], follower.returncode) == (b"", 0)
+    finally:
+        follower.kill()
+    assert [path.name for path in tmp_path.iterdir()] == ["report.json"]
+    faults = [
+        tap for tap in json.loads((tmp_path / "report.json").read_text())["taps"] if tap["verdict"] == "fault"
+    ]
+    assert {tap["name"]: tap["ranks"] for tap in faults} == {"layers.1.moe.counts": [1], "logits": [1]}
+    assert faults[1]["cause"] == "The operator raised RuntimeError: no such kernel"
 
 
-def test_altered_slices_name_their_ranks(mixed, intact, tmp_path):
+def test_altered_slices_name_their_ranks(mixed, intact, in_threads, tmp_path):
     slices = {
         "model.layers.0.self_attn.k_proj": slice(64, 128),
         "model.layers.0.mlp.up_proj": slice(0, 40),
@@ -99,24 +131,16 @@ def test_altered_slices_name_their_ranks(mixed, intact, tmp_path):
     }
 
 
-def test_a_parallel_trace_shows_the_rank_of_an_altered_expert(mixed, intact, tmp_path):
+def test_a_parallel_trace_shows_the_rank_of_an_altered_expert(mixed, intact, in_threads, tmp_path):
     changed = with_scaled_slices(mixed, tmp_path, {"model.layers.1.mlp.experts.4.down_proj": slice(None)})
     recorded = trace(changed, tmp_path / "trace", enable_expert_parallel=True, **TWO_RANKS)
     assert blamed(compare(recorded, reference=intact)) == {"layers.1.moe.down": [1]}
     compare(changed, reference=recorded, dtype="bfloat16").assert_passed()
 
 
-def test_sound_ranks_with_one_kv_head_pass_under_torchrun(model, tmp_path):
-    command = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
-    command += ["--nproc-per-node=2", "-m", "ascend_llm", "compare", model, "--token-ids=3,141,59,26,53"]
-    command += ["--reference=reference", "--backend=reference", "--tensor-parallel-size=2"]
-    done = subprocess.run(
-        [*command, "--json", tmp_path / "report.json"], capture_output=True, text=True, timeout=180
-    )
-    assert done.returncode == 0, done.stdout + done.stderr
-    assert done.stdout.count("PASS") == 1
-    report = json.loads((tmp_path / "report.json").read_text())
-    assert report["tested"].endswith("bfloat16, 2 ranks, tensor parallel")
+def test_sound_ranks_with_one_kv_head_pass(model, in_threads):
+    report = compare(model, reference="reference", backend="reference", **TWO_RANKS).to_dict()
+    assert report["passed"] and report["tested"].endswith("bfloat16, 2 ranks, tensor parallel")
     assert max(tap["tolerance_used"] for tap in report["taps"] if tap["isolated"]) < 0.6
 
 

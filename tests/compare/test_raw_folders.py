@@ -6,7 +6,7 @@ import transformers
 
 from ascend_llm import InvalidInputError
 from ascend_llm.compare import compare, trace
-from tests.compare.models import TOKENS, compare_on, copy, edit_weight, taps_of
+from tests.compare.models import TOKENS, compare_on, taps_of, with_near_ties
 from tests.compare.test_faults import plant_named
 
 OUTPUTS = {
@@ -70,13 +70,7 @@ def test_experts_are_compared_as_sets(model, arrays, tmp_path):
 
 
 def test_a_near_tie_is_recognised_without_the_ids(model, tmp_path):
-    def in_pairs(router):
-        router[1::2] = router[::2]
-        router[1::2, 0] *= 1.01
-        return router
-
-    model = copy(model, tmp_path)
-    edit_weight(model, "model.layers.0.mlp.gate.weight", in_pairs)
+    model = with_near_ties(model, tmp_path)
     folder = write(tmp_path / "raw", layer_arrays(model, torch.randn(24, 128).bfloat16()), ["final_out"])
     report = compare(model, reference=folder, dtype="float32")
     assert report.passed and report.to_dict()["routing"][0]["near_ties"] > 3

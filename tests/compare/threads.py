@@ -1,0 +1,52 @@
+"""Ranks as threads of this process, since a worker takes seconds to start."""
+
+import copy
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import torch
+
+from ascend_llm.backends.group import Group
+from ascend_llm.compare.parallel import Service
+from ascend_llm.engine.parallel.service import Place
+
+
+class ThreadGroup(Group):
+    def __init__(self, index, terms, barrier):
+        super().__init__(index, len(terms))
+        self._terms, self._barrier = terms, barrier
+
+    def _all_reduce(self, x):
+        self._terms[self.index] = x.clone()
+        self._barrier.wait()
+        x.copy_(sum(self._terms))  # rounded after each addition, as in a ring
+        self._barrier.wait()
+
+    _sum_in_order = _all_reduce
+
+
+class ThreadService(Service):
+    def connect(self):
+        """The threads share their terms already."""
+
+    def _set_environment(self):
+        """It is the tests' own."""
+
+
+class ThreadTeam:
+    def __init__(self, service, size, backend, device, *, graphs):
+        terms, self._barrier = [torch.empty(0)] * size, threading.Barrier(size, timeout=60)
+        self._pool, self._services = ThreadPoolExecutor(size), []
+        for rank in range(size):
+            self._services.append(ThreadService(Place(rank, size, rank, size, "", [], 60), lambda: None))
+            self._services[-1].group = ThreadGroup(rank, terms, self._barrier)
+
+    def call(self, method, *arguments, limit=None):
+        def answer(service):
+            return getattr(service, method)(*copy.deepcopy(arguments))
+
+        return list(self._pool.map(answer, self._services))
+
+    def close(self):
+        self._barrier.abort()
+        self._pool.shutdown()
