@@ -1,8 +1,9 @@
 // Times llama.cpp on given tokens. Its own benchmarks draw random ones, and an MoE's speed depends on them.
 //
-//   llama_cpp_driver MODEL THREADS FLASH UNIFIED BATCH LENGTH STEPS SAVE_TO LOAD_FROM < prompts' token ids
+//   llama_cpp_driver MODEL THREADS FLASH UNIFIED BATCH LENGTH STEPS SAVE_TO LOAD_FROM LOGITS_TO < token ids
 //
-// SAVE_TO and LOAD_FROM name a file for the first prompt's KV cache, or are empty. Prints one JSON object.
+// SAVE_TO and LOAD_FROM name a file for the first prompt's KV cache, and LOGITS_TO one for the float32 logits
+// of every prompt token. Each may be empty. Prints one JSON object.
 #include <algorithm>
 #include <cstdio>
 #include <cstdlib>
@@ -29,7 +30,7 @@ struct Entry {
 
 // Appends the greedy tokens to `chosen`. Returns the seconds taken, without those of choosing.
 double run(llama_context* context, llama_batch_ext* batch, const std::vector<Entry>& entries,
-           std::vector<llama_token>& chosen) {
+           std::vector<llama_token>& chosen, std::FILE* logits_file = nullptr) {
   const int vocabulary = llama_vocab_n_tokens(llama_model_get_vocab(llama_get_model(context)));
   int64_t microseconds = 0;
   for (size_t first = 0; first < entries.size(); first += llama_n_batch(context)) {
@@ -49,6 +50,8 @@ double run(llama_context* context, llama_batch_ext* batch, const std::vector<Ent
       if (!entries[i].wants_logits) continue;
       const float* logits = llama_get_logits_ith(context, i - first);
       chosen.push_back(std::max_element(logits, logits + vocabulary) - logits);
+      if (logits_file)
+        require(std::fwrite(logits, sizeof(float) * vocabulary, 1, logits_file), "write the logits");
     }
   }
   return microseconds * 1e-6;
@@ -57,10 +60,10 @@ double run(llama_context* context, llama_batch_ext* batch, const std::vector<Ent
 }  // namespace
 
 int main(int argc, char** argv) {
-  require(argc == 10, "read its arguments");
+  require(argc == 11, "read its arguments");
   const int threads = std::atoi(argv[2]), sequences = std::atoi(argv[5]);
   const int length = std::atoi(argv[6]), steps = std::atoi(argv[7]);
-  const char *save_to = argv[8], *load_from = argv[9];
+  const char *save_to = argv[8], *load_from = argv[9], *logits_to = argv[10];
 
   llama_backend_init();
   llama_model* model = llama_model_load_from_file(argv[1], llama_model_default_params());
@@ -85,7 +88,7 @@ int main(int argc, char** argv) {
   }
 
   // A run that times only the prefill must first touch the buffers of a full step.
-  const size_t warm_up = std::min<size_t>(prompts.size(), steps ? 16 : llama_n_ubatch(context));
+  const size_t warm_up = std::min<size_t>(prompts.size(), steps || *logits_to ? 16 : llama_n_ubatch(context));
   std::vector<llama_token> chosen;
   run(context, batch, {prompts.begin(), prompts.begin() + warm_up}, chosen);
   llama_memory_clear(llama_get_memory(context), false);
@@ -98,7 +101,13 @@ int main(int argc, char** argv) {
     llama_memory_seq_rm(llama_get_memory(context), 0, length - 1, -1);
     prompts.erase(prompts.begin(), prompts.begin() + length - 1);
   }
-  const double prefill = run(context, batch, prompts, chosen);
+  std::FILE* logits_file = nullptr;
+  if (*logits_to) {
+    require(!steps && (logits_file = std::fopen(logits_to, "wb")), "open a file for a prefill's logits");
+    for (Entry& entry : prompts) entry.wants_logits = true;
+  }
+  const double prefill = run(context, batch, prompts, chosen, logits_file);
+  require(!logits_file || std::fclose(logits_file) == 0, "write the logits");
   if (*save_to)
     require(llama_state_seq_save_file(context, save_to, 0, chosen.data(), 1), "save the KV cache");
 

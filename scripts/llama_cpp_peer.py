@@ -15,11 +15,14 @@ import shutil
 import subprocess
 import sys
 import tarfile
+import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
 from measuring import GRANITE, SMOLLM
+from numpy.typing import NDArray
 
 from ascend_llm.backends import host
 from ascend_llm.checkpoint.source import ModelSource
@@ -27,6 +30,7 @@ from ascend_llm.models.stored import StoredModel
 
 VERSION = "0.3.38"
 FORMATS = ("bf16", "f16")
+Q8_0 = "q8_0"  # int8 with a scale for every 32 numbers, of weights and of activations; the head too
 SCRIPTS = Path(__file__).resolve().parent
 PEERS = SCRIPTS.parent / ".peers"
 SOURCE = PEERS / f"llama_cpp_python-{VERSION}" / "vendor" / "llama.cpp"
@@ -144,9 +148,34 @@ def time_run(
     kept = PEERS / f"{weights.stem.rpartition('-')[0]}-{digest((prompts, settings.flash_attention))}.kv"
     draft = kept.with_suffix(".partial")
     saves, loads = keep_cache and not kept.exists(), reuse_cache and kept.exists()
+    files = (draft if saves else "", kept if loads else "", "")
+    result = _drive(driver, weights, settings, threads, prompts, steps, files)
+    if saves:
+        draft.replace(kept)
+    return result
+
+
+def logits(
+    driver: Path, model: str, settings: Settings, threads: int, tokens: Sequence[int]
+) -> NDArray[np.float32]:
+    """Of one prefill: [tokens, vocab_size]."""
+    with tempfile.NamedTemporaryFile() as file:
+        _drive(driver, convert(model, settings.format), settings, threads, [tokens], 0, ("", "", file.name))
+        return np.fromfile(file.name, np.float32).reshape(len(tokens), -1)
+
+
+def _drive(
+    driver: Path,
+    weights: Path,
+    settings: Settings,
+    threads: int,
+    prompts: Sequence[Sequence[int]],
+    steps: int,
+    files: Sequence[Path | str],
+) -> dict[str, Any]:
     numbers = [threads, settings.flash_attention, settings.unified_kv, len(prompts), len(prompts[0]), steps]
     done = subprocess.run(
-        [driver, weights, *(str(int(n)) for n in numbers), draft if saves else "", kept if loads else ""],
+        [driver, weights, *(str(int(n)) for n in numbers), *files],
         input=" ".join(str(token) for prompt in prompts for token in prompt),
         env=os.environ | {"OMP_NUM_THREADS": str(threads)},
         capture_output=True,
@@ -155,8 +184,6 @@ def time_run(
     )
     if done.returncode:
         raise PeerError(f"llama.cpp ended with status {done.returncode}: {done.stderr[-500:]}")
-    if saves:
-        draft.replace(kept)
     return dict(json.loads(done.stdout))
 
 
@@ -168,7 +195,7 @@ def main() -> None:
     try:
         print(build(arguments.avx2))
         for model in arguments.models:
-            for number_format in FORMATS:
+            for number_format in (*FORMATS, Q8_0):
                 print(convert(model, number_format))
     except (PeerError, ValueError) as error:
         parser.exit(2, f"error: {error}\n")

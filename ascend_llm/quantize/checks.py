@@ -1,0 +1,64 @@
+"""What is refused before the long work begins."""
+
+import fnmatch
+import shutil
+from collections.abc import Sequence
+from pathlib import Path
+
+from rich import filesize
+
+from ascend_llm.backends.host import host_memory
+from ascend_llm.errors import CheckpointError, InvalidInputError
+from ascend_llm.models.stored import StoredModel
+from ascend_llm.quantize.projections import ROLES, group_name
+
+TOKENIZER_FILES = ("tokenizer.json", "qwen.tiktoken", "vocab.json")
+SMALL_FILES_BYTES = 64 << 20
+
+
+def check_source(stored: StoredModel, name: str) -> None:
+    if stored.description:
+        raise CheckpointError(f"{name} is already quantised. Start from the model's float release.")
+    if not any((stored.source.folder / file).exists() for file in TOKENIZER_FILES):
+        raise CheckpointError(
+            f"{name} has no tokenizer.json, which calibration needs. Copy it from the model's release."
+        )
+    stored.check_index()
+
+
+def named_groups(patterns: Sequence[str], layers: int) -> set[str]:
+    if isinstance(patterns, str) or not all(isinstance(pattern, str) for pattern in patterns):
+        raise InvalidInputError(f"keep_float must be a list of names, got {patterns!r:.60}.")
+    names, found = [group_name(index, role) for index in range(layers) for role in ROLES], set()
+    for pattern in patterns:
+        if not (matches := fnmatch.filter(names, pattern)):
+            raise InvalidInputError(
+                f"--keep-float {pattern!r:.60} matches nothing. Names are like layers.0.down or "
+                f"layers.*.qkv, with a layer below {layers} and one of {', '.join(ROLES)}."
+            )
+        found.update(matches)
+    return found
+
+
+def check_room(stored: StoredModel, itemsize: int, float_share: float, draft: Path, out: Path) -> None:
+    """From config.json alone. `float_share` is the most of the layers' weights that may stay float."""
+    config = stored.config
+    ends, inner = stored.own_bytes(1, []).total, stored.own_bytes(1, ends=False).total  # in numbers
+    # Scales and offsets take 8 bytes a row, and an int8 head may lie beside a tied embedding.
+    each = 1 + float_share * (itemsize - 1) + 16 / config.hidden_size
+    needed, free = (
+        round(inner * each + ends * (itemsize + 1)) + SMALL_FILES_BYTES,
+        shutil.disk_usage(draft).free,
+    )
+    if needed > free:
+        raise InvalidInputError(
+            f"{out} may need {filesize.decimal(needed)}, and its disk has {filesize.decimal(free)} free. "
+            "Make room, or choose another place."
+        )
+    # A float layer beside its int8 form, or the two models' embeddings and heads.
+    needed, free = max(inner // config.num_layers * (itemsize + 1), 2 * ends * itemsize), host_memory()[0]
+    if needed > free:
+        raise InvalidInputError(
+            f"Quantising this model needs {filesize.decimal(needed)} of memory, and {filesize.decimal(free)} "
+            "is free. Stop other programs, or use a larger host."
+        )

@@ -1,0 +1,85 @@
+"""Writes a folder as ModelSlim's exporter does, with a shard for each layer."""
+
+import contextlib
+import json
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+
+from safetensors import SafetensorError
+from safetensors.torch import save_file
+
+from ascend_llm.checkpoint.modelslim import DESCRIPTION_FILE, DYNAMIC, FLOAT, WEIGHTS_FILE
+from ascend_llm.checkpoint.source import SMALL_FILES
+from ascend_llm.errors import CheckpointError, InvalidInputError
+from ascend_llm.models.stored import StoredModel
+from ascend_llm.quantize.folding import Tensors
+
+MODELSLIM_VERSION = "1.0.0"
+# Other runtimes' tokenizers read these, and a licence must travel with the weights.
+EXTRA_FILES = [
+    *("added_tokens.json", "merges.txt", "tokenizer.model", "vocab.json"),
+    *(name + end for name in ("LICENSE", "LICENCE", "NOTICE") for end in ("", ".md", ".txt")),
+]
+
+
+def side_files(stored: StoredModel) -> list[Path]:
+    """What the model needs beside its config and weights, relative to its folder. Never code."""
+    folder = stored.source.folder
+    with contextlib.suppress(CheckpointError):  # offline, what we run with is already in the cache
+        stored.source.fetch(EXTRA_FILES)
+    patterns = [name for name in SMALL_FILES if name != "config.json" and "index" not in name]
+    found = {path for pattern in (*patterns, *EXTRA_FILES) for path in folder.glob(pattern)}
+    return sorted(path.relative_to(folder) for path in found if path.is_file())
+
+
+class Writer:
+    """Fills `draft`. Errors name `out`, the folder that it is to become."""
+
+    def __init__(self, stored: StoredModel, draft: Path, out: Path) -> None:
+        self._stored, self._draft, self._out = stored, draft, out
+        self._types: dict[str, str] = {}
+        self._files: dict[str, str] = {}
+        self._shards, self._bytes = 0, 0
+
+    def add_side_files(self) -> None:
+        stored = self._stored
+        for name in side_files(stored):
+            with self._reported():
+                (self._draft / name).parent.mkdir(exist_ok=True)
+                shutil.copyfile(stored.source.folder / name, self._draft / name)
+        # int8 tensors do not tell a loader the model's dtype, so the config must.
+        config, dtype = stored.fields.values, str(stored.dtype()).removeprefix("torch.")
+        keys = [key for key in ("dtype", "torch_dtype") if key in config] or ["torch_dtype"]
+        self.add_json("config.json", config | dict.fromkeys(keys, dtype))
+
+    def add_shard(self, tensors: Tensors) -> None:
+        self._shards += 1
+        stem, count = WEIGHTS_FILE.removesuffix(".safetensors"), self._stored.config.num_layers + 1
+        path = self._draft / f"{stem}-{self._shards:05}-of-{count:05}.safetensors"
+        with self._reported():
+            save_file({name: tensor for name, (_, tensor) in tensors.items()}, path, {"format": "pt"})
+            shutil.copymode(self._draft / "config.json", path)  # the library leaves it private
+        for name, (kind, tensor) in tensors.items():
+            self._types[name], self._files[name] = kind, path.name
+            self._bytes += tensor.nbytes
+
+    def add_listings(self, recipe: dict[str, object]) -> None:
+        index = {"metadata": {"total_size": self._bytes}, "weight_map": self._files}
+        self.add_json(f"{WEIGHTS_FILE}.index.json", index)
+        # The exporter describes a tied head too, and vllm-ascend looks it up.
+        types = {f"{self._stored.family.names.head}.weight": FLOAT} | self._types
+        facts = {"version": MODELSLIM_VERSION, "model_quant_type": DYNAMIC, "group_size": 0, "optional": {}}
+        self.add_json(DESCRIPTION_FILE, facts | {"metadata": {"ascend_llm": recipe}} | types)
+
+    def add_json(self, name: str, content: object) -> None:
+        with self._reported():
+            (self._draft / name).write_text(json.dumps(content, indent=2) + "\n")
+
+    @contextlib.contextmanager
+    def _reported(self) -> Iterator[None]:
+        try:
+            yield
+        except (OSError, SafetensorError) as error:
+            reason = getattr(error, "strerror", None) or error
+            raise InvalidInputError(f"Cannot write {self._out}: {reason}. Choose another place.") from None
