@@ -1,0 +1,1 @@
+"""The OpenAI API over HTTP. Its public interface is `ascend-llm serve`."""

@@ -1,0 +1,184 @@
+"""An LLM's engine on a thread of its own, for callers on an event loop."""
+
+import asyncio
+import contextlib
+import functools
+import logging
+import queue
+import threading
+from collections.abc import Callable, Iterator, Mapping, Sequence
+
+from ascend_llm.engine.outputs import StreamDelta
+from ascend_llm.engine.params import SamplingParams
+from ascend_llm.engine.request import Completion
+from ascend_llm.errors import DeviceError
+from ascend_llm.llm import LLM, Prompt
+from ascend_llm.server.recovery import Recovery
+
+logger = logging.getLogger(__name__)
+
+PROBE_SECONDS = 2
+CLOSE_SECONDS = 10  # a step that is stuck in a driver cannot be waited for
+
+
+class EngineStoppedError(Exception):
+    """The engine is dead or shutting down."""
+
+
+class Job:
+    """Completions that begin and are cancelled together. A delta's index is a place in `completions`."""
+
+    def __init__(self, completions: Sequence[Completion], *, streams: bool) -> None:
+        self.completions, self.streams = completions, streams
+        self.unfinished = len(completions)
+        self.held: list[StreamDelta] = []  # the engine thread's, until the caller has a reason to wake
+        self._deltas: list[StreamDelta] = []
+        self._failure: str | None = None
+        self._ready = asyncio.Event()
+
+    async def take(self) -> list[StreamDelta]:
+        """Waits for deltas, and returns all since the last call. Only a stream gets them at each step."""
+        await self._ready.wait()
+        if self._failure is None:
+            self._ready.clear()
+        elif not self._deltas:
+            raise EngineStoppedError(self._failure)
+        deltas, self._deltas = self._deltas, []
+        self.unfinished -= sum(delta.finish_reason is not None for delta in deltas)
+        return deltas
+
+    def deliver(self, deltas: list[StreamDelta]) -> None:
+        self._deltas += deltas
+        self._ready.set()
+
+    def fail(self, reason: str) -> None:
+        self._failure = reason
+        self._ready.set()
+
+
+class AsyncEngine:
+    """Only its thread changes the engine. The loop sends it commands, and hears back at most once a step."""
+
+    def __init__(self, llm: LLM) -> None:
+        self.llm, self.engine = llm, llm._open_engine()
+        self.failure: str | None = None  # why it takes no more jobs
+        self.is_dead = False
+        self.generated_tokens = 0
+        self._jobs: set[Job] = set()
+        self._commands: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
+        self._due: set[Job] = set()  # the engine thread's
+        self._probed: asyncio.Event | None = None
+        self._thread = threading.Thread(target=self._run, name="engine", daemon=True)
+
+    def start(self) -> None:
+        self._loop = asyncio.get_running_loop()
+        self._thread.start()
+
+    def prepare(self, prompt: Prompt, params: SamplingParams, tags: Mapping[int, str]) -> list[Completion]:
+        """May tokenise, so it is not for the loop's thread. `tags` are special tokens to keep in the text."""
+        completions = self.llm._prepare(prompt, params)
+        for completion in completions:
+            assert completion.text is not None
+            completion.text.tags = tags
+        return completions
+
+    @contextlib.contextmanager
+    def submit(self, completions: Sequence[Completion], *, streams: bool) -> Iterator[Job]:
+        """They join the running batch. Leaving the block cancels those that have not finished."""
+        self.check()
+        job = Job(completions, streams=streams)
+        self._jobs.add(job)
+        self._commands.put(functools.partial(self._add, job))
+        try:
+            yield job
+        finally:
+            self._jobs.remove(job)
+            self._commands.put(functools.partial(self._remove, job))
+
+    def check(self) -> None:
+        if self.failure is not None:
+            raise EngineStoppedError(self.failure)
+
+    async def probe(self) -> None:
+        """Like `check`. A busy engine notices a lost worker by itself, but an idle one has to ask."""
+        if not self._jobs and self.failure is None:
+            if self._probed is None or self._probed.is_set():
+                self._probed = asyncio.Event()
+                self._commands.put(functools.partial(self._probe, self._probed))
+            with contextlib.suppress(asyncio.TimeoutError):
+                await asyncio.wait_for(self._probed.wait(), PROBE_SECONDS)
+        self.check()
+
+    def stop(self, reason: str) -> None:
+        """Fails the open jobs and all later ones."""
+        self.failure = self.failure or reason
+        for job in self._jobs:
+            job.fail(self.failure)
+        if self._probed:
+            self._probed.set()
+
+    async def close(self) -> None:
+        self._commands.put(None)
+        await asyncio.to_thread(self._thread.join, CLOSE_SECONDS)
+
+    # The rest runs on the engine's thread.
+
+    def _run(self) -> None:
+        scheduler, recovery = self.engine.scheduler, Recovery(self.engine)
+        try:
+            while True:
+                if self._commands.empty() and (scheduler.running or scheduler.waiting):
+                    recovery.advance()
+                    self._hand_over()
+                elif command := self._commands.get():
+                    command()
+                    del command  # or an idle engine would keep the last job
+                else:
+                    return
+        except BaseException as error:
+            self.is_dead = True
+            reason = f"The engine has stopped, and the server needs a restart. {str(error) or repr(error)}"
+            logger.error("%s", reason, exc_info=not isinstance(error, DeviceError))
+            self._on_loop(functools.partial(self.stop, reason))
+
+    def _add(self, job: Job) -> None:
+        for place, completion in enumerate(job.completions):
+            if completion.index == 0:
+                completion.request.on_delta = functools.partial(self._note, job, place)
+        self.engine.submit(list(job.completions))
+
+    def _remove(self, job: Job) -> None:
+        for completion in job.completions:
+            completion.request.on_delta = None  # it closes a cycle, which would keep the job's memory
+        if not all(completion.finish_reason for completion in job.completions):
+            self.engine.abort(job.completions)
+            self.engine.scheduler.drop_cancelled()
+
+    def _probe(self, probed: asyncio.Event) -> None:
+        self.engine.executor.ping()
+        self._on_loop(probed.set)
+
+    def _note(self, job: Job, first_place: int, delta: StreamDelta) -> None:
+        delta.index += first_place
+        job.held.append(delta)
+        self.generated_tokens += len(delta.token_ids)
+        if job.streams or delta.finish_reason:
+            self._due.add(job)
+
+    def _hand_over(self) -> None:
+        batch = []
+        while self._due:
+            job = self._due.pop()
+            batch.append((job, job.held))
+            job.held = []
+        if batch:
+            self._on_loop(functools.partial(_deliver, batch))
+
+    def _on_loop(self, call: Callable[[], object]) -> None:
+        with contextlib.suppress(RuntimeError):  # the loop has closed during a long step
+            self._loop.call_soon_threadsafe(call)
+
+
+def _deliver(batch: list[tuple[Job, list[StreamDelta]]]) -> None:
+    for job, deltas in batch:
+        job.deliver(deltas)

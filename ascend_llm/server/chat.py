@@ -1,0 +1,128 @@
+"""/v1/chat/completions"""
+
+import re
+import uuid
+from collections.abc import Sequence
+
+from ascend_llm.checkpoint.tokenizer import Tokenizer
+from ascend_llm.engine.outputs import StreamDelta
+from ascend_llm.engine.request import Completion
+from ascend_llm.errors import InvalidInputError
+from ascend_llm.server import logprobs
+from ascend_llm.server.answer_parser import CALL, END_CALL, END_THINK, THINK, AnswerParser, Parts
+from ascend_llm.server.async_engine import AsyncEngine
+from ascend_llm.server.encoding import Json
+from ascend_llm.server.endpoint import Endpoint
+from ascend_llm.server.errors import ApiError
+from ascend_llm.server.reply import Reply
+from ascend_llm.server.schema import ChatBody
+from ascend_llm.server.settings import Settings
+
+
+class Chat(Endpoint[ChatBody]):
+    BODY, PROMPT_FIELD = ChatBody, "messages"
+
+    def __init__(self, engine: AsyncEngine, settings: Settings) -> None:
+        super().__init__(engine, settings)
+        self._calls_tools = self._asks_for_json_calls()
+        self._thinking_tags = self._special(THINK, END_THINK)
+        self._all_tags = self._thinking_tags | self._special(CALL, END_CALL)
+
+    def _open_reply(self, body: ChatBody) -> Reply:
+        if not self._llm.has_chat_template:
+            raise InvalidInputError("This model has no chat template. Use /v1/completions.")
+        tools = body.tools if body.tool_choice == "auto" else []
+        if not self._calls_tools and (tools or any(message.tool_calls for message in body.messages)):
+            message = (
+                f"This model's chat template does not ask for JSON in {CALL} tags, the one form of tool "
+                "call that this server reads. Leave tools and tool_calls out, or serve a model such as Qwen3."
+            )
+            raise ApiError(400, message, "tools" if tools else "messages", "unsupported_parameter")
+        self._check_characters(message.content or "" for message in body.messages)
+        prompt = self._llm.chat_prompt(
+            [message.for_template() for message in body.messages],
+            add_generation_prompt=body.add_generation_prompt,
+            tools=tools or None,
+            chat_template_kwargs=self._settings.template_variables | body.chat_template_kwargs,
+        )
+        sampling = body.sampling() | {
+            "max_tokens": body.max_completion_tokens or body.max_tokens,
+            "logprobs": body.top_logprobs if body.logprobs else None,
+        }
+        completions = self._prepare(prompt, sampling, self._tags(body, bool(tools)))
+        thinking = prompt["prompt"].rstrip().endswith(THINK)
+        parsers = [AnswerParser(thinking=thinking, tools=bool(tools)) for _ in completions]
+        return ChatReply(self._settings.served_model_name, body, completions, parsers, self._tokenizer)
+
+    def _tags(self, body: ChatBody, has_tools: bool) -> dict[int, str]:
+        if not body.skip_special_tokens:
+            return {}
+        return self._all_tags if has_tools else self._thinking_tags
+
+    def _special(self, *tags: str) -> dict[int, str]:
+        """Those that decoding would leave out."""
+        tokens = {self._tokenizer.special_id(tag): tag for tag in tags}
+        return {t: tag for t, tag in tokens.items() if t is not None and not self._tokenizer.decode([t])}
+
+    def _asks_for_json_calls(self) -> bool:
+        function = {"name": "f", "description": "", "parameters": {"type": "object", "properties": {}}}
+        try:
+            prompt = self._llm.chat_prompt(
+                [{"role": "user", "content": "Hi"}], tools=[{"type": "function", "function": function}]
+            )
+        except InvalidInputError:
+            return False
+        return re.search(CALL + r"\s*\{", prompt["prompt"]) is not None
+
+
+class ChatReply(Reply):
+    ID_PREFIX, OBJECT, CHUNK_OBJECT = "chatcmpl", "chat.completion", "chat.completion.chunk"
+
+    def __init__(
+        self,
+        model: str,
+        body: ChatBody,
+        completions: list[Completion],
+        parsers: list[AnswerParser],
+        tokenizer: Tokenizer,
+    ) -> None:
+        super().__init__(model, body, completions)
+        self._parsers, self._tokenizer = parsers, tokenizer
+        self._top, self._one_call = body.top_logprobs, not body.parallel_tool_calls
+        self._calls: dict[int, int] = {}  # made so far, by each choice that has begun
+
+    def whole(self, deltas: Sequence[StreamDelta]) -> Json:
+        return super().whole(deltas) | self._prompt_logprobs(0)
+
+    def _choices(self, delta: StreamDelta) -> list[Json]:
+        index, begins = delta.index, delta.index not in self._calls
+        fields = self._fields(index, self._parsers[index].feed(delta.text, final=bool(delta.finish_reason)))
+        reason = "tool_calls" if delta.finish_reason == "stop" and self._calls[index] else delta.finish_reason
+        choice: Json = {"index": index, "logprobs": None, "finish_reason": reason}
+        if delta.logprobs is not None:
+            content = logprobs.for_chat(self._tokenizer, delta.token_ids, delta.logprobs, self._top)
+            choice["logprobs"] = {"content": content}
+        if not self.streams:
+            empty = None if self._calls[index] else ""
+            return [choice | {"message": {"role": "assistant", "content": empty, **fields}}]
+
+        choices = [choice | {"delta": fields}] if fields or reason or delta.logprobs else []
+        # The role has a chunk of its own: the openai client would count a first chunk's logprobs twice.
+        role = {"role": "assistant", "content": ""}
+        opening = {"index": index, "logprobs": None, "finish_reason": None, "delta": role}
+        return [opening, *choices] if begins else choices
+
+    def _fields(self, index: int, parts: Parts) -> Json:
+        fields: Json = {"reasoning_content": parts.reasoning} if parts.reasoning else {}
+        if parts.content:
+            fields["content"] = parts.content
+        made = self._calls.setdefault(index, 0)
+        for place, call in enumerate(parts.calls[: 1 - made] if self._one_call else parts.calls, made):
+            entry: Json = {
+                "id": f"call_{uuid.uuid4().hex[:24]}",
+                "type": "function",
+                "function": call._asdict(),
+            }
+            fields.setdefault("tool_calls", []).append({"index": place, **entry} if self.streams else entry)
+            self._calls[index] += 1
+        return fields

@@ -1,0 +1,106 @@
+"""What the replies of both endpoints share: the envelope, the usage, and whole or streamed delivery."""
+
+import time
+import uuid
+from abc import ABC, abstractmethod
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import ClassVar
+
+from ascend_llm.engine.outputs import StreamDelta
+from ascend_llm.engine.request import Completion
+from ascend_llm.server import logprobs
+from ascend_llm.server.encoding import Json, event
+from ascend_llm.server.schema import Body
+
+
+class Reply(ABC):
+    """A choice's index is its place in `completions`: each prompt's n lie together."""
+
+    ID_PREFIX: ClassVar[str]
+    OBJECT: ClassVar[str]
+    CHUNK_OBJECT: ClassVar[str]
+
+    def __init__(self, model: str, body: Body, completions: list[Completion]) -> None:
+        self.completions, self.streams = completions, body.stream
+        self.id = f"{self.ID_PREFIX}-{uuid.uuid4().hex}"
+        self.prompt_tokens = sum(first.prompt_length for first in completions[:: body.n])
+        self.completion_tokens = 0
+        self._n, self._options, self._prompt_top = body.n, body.stream_options, body.prompt_logprobs
+        kind = self.CHUNK_OBJECT if body.stream else self.OBJECT
+        self._envelope = {"id": self.id, "object": kind, "created": int(time.time()), "model": model}
+
+    @property
+    def has_logprobs(self) -> bool:
+        params = self.completions[0].params
+        return params.logprobs is not None or params.prompt_logprobs is not None
+
+    def whole(self, deltas: Sequence[StreamDelta]) -> Json:
+        choices = [choice for delta in _joined(deltas) for choice in self._counted_choices(delta)]
+        return {**self._envelope, "choices": choices, "usage": self._usage()}
+
+    def events(self, deltas: Sequence[StreamDelta]) -> bytes:
+        """A client that has fallen behind gets its backlog in one chunk for each choice."""
+        events = []
+        for delta in _joined(deltas):
+            for choice in self._counted_choices(delta):
+                chunk = {**self._envelope, "choices": [choice]}
+                if self._options.include_usage:
+                    chunk["usage"] = self._usage() if self._options.continuous_usage_stats else None
+                events.append(event(chunk))
+        return b"".join(events)
+
+    def usage_event(self) -> bytes:
+        wanted = self._options.include_usage
+        return event({**self._envelope, "choices": [], "usage": self._usage()}) if wanted else b""
+
+    @abstractmethod
+    def _choices(self, delta: StreamDelta) -> list[Json]:
+        """The entries of `choices` for a delta: one for a whole answer, and any number for a stream."""
+
+    def _counted_choices(self, delta: StreamDelta) -> list[Json]:
+        choices = self._choices(delta)
+        self.completion_tokens += len(delta.token_ids)
+        if delta.finish_reason:
+            choices[-1]["stop_reason"] = (
+                self.completions[delta.index].stop_reason if delta.token_ids else None
+            )
+        return choices
+
+    def _first_of_prompt(self, index: int) -> Completion:
+        """It alone scores the prompt, and it does so before the others emit anything."""
+        return self.completions[index - index % self._n]
+
+    def _prompt_logprobs(self, index: int) -> Json:
+        if self._prompt_top is None:
+            return {}
+        entries = self._first_of_prompt(index).prompt_logprobs or []
+        return {"prompt_logprobs": logprobs.for_vllm(entries, self._prompt_top)}
+
+    def _usage(self) -> Json:
+        cached = sum(first.reused_tokens for first in self.completions[:: self._n])
+        return {
+            "prompt_tokens": self.prompt_tokens,
+            "completion_tokens": self.completion_tokens,
+            "total_tokens": self.prompt_tokens + self.completion_tokens,
+            "prompt_tokens_details": {"cached_tokens": cached},
+        }
+
+
+def _joined(deltas: Sequence[StreamDelta]) -> Sequence[StreamDelta]:
+    """One delta for each choice, in order."""
+    if len(deltas) == 1:
+        return deltas
+    groups = defaultdict[int, list[StreamDelta]](list)
+    for delta in deltas:
+        groups[delta.index].append(delta)
+    return [
+        StreamDelta(
+            index,
+            "".join(delta.text for delta in group),
+            [token for delta in group for token in delta.token_ids],
+            None if group[0].logprobs is None else [each for delta in group for each in delta.logprobs or ()],
+            group[-1].finish_reason,
+        )
+        for index, group in sorted(groups.items())
+    ]

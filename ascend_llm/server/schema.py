@@ -1,0 +1,241 @@
+"""What a request's body may hold. A null is a field left out, and an unknown field is refused."""
+
+from collections.abc import Mapping
+from typing import Annotated, Any, ClassVar, Literal, TypeVar
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
+
+from ascend_llm.engine.params import SamplingParams
+from ascend_llm.errors import InvalidInputError
+from ascend_llm.server.encoding import Json, parse_json
+from ascend_llm.server.errors import ApiError, unsupported
+from ascend_llm.server.settings import MAX_CHOICES, MAX_STOP_LENGTH, MAX_STOPS, MAX_TOP_LOGPROBS
+
+B = TypeVar("B", bound="Body")
+
+
+class Fields(BaseModel):
+    model_config = ConfigDict(strict=True, extra="forbid")
+
+    IGNORED: ClassVar[tuple[str, ...]] = ()  # no value of these changes the result
+    NEUTRAL: ClassVar[Mapping[str, list[Any]]] = {}  # unsupported, but for these values, which ask nothing
+
+    @model_validator(mode="before")
+    @classmethod
+    def _drop_harmless(cls, given: Any) -> Any:
+        if not isinstance(given, dict):
+            raise ValueError("it must be a JSON object")
+        return {
+            name: value
+            for name, value in given.items()
+            if value is not None and name not in cls.IGNORED and value not in cls.NEUTRAL.get(name, ())
+        }
+
+
+def _as_stops(value: object) -> object:
+    return [stop for stop in (value if isinstance(value, list) else [value]) if stop != ""]
+
+
+def _as_prompts(value: object) -> object:
+    def is_ids(part: object) -> bool:
+        return isinstance(part, list) and set(map(type, part)) <= {int}
+
+    if isinstance(value, str) or is_ids(value):
+        return [value]
+    if isinstance(value, list) and all(isinstance(part, str) or is_ids(part) for part in value):
+        return value
+    raise ValueError("it must be a string, a list of token ids, or a list of either")
+
+
+def _as_text(value: object) -> object:
+    if not isinstance(value, list):
+        return value
+    for part in value:
+        if not (isinstance(part, dict) and part.get("type") == "text" and isinstance(part.get("text"), str)):
+            raise ValueError('only parts such as {"type": "text", "text": "Hi"} are supported')
+    return "\n".join(part["text"] for part in value)
+
+
+def _as_arguments(value: object) -> object:
+    """Templates are written for an object. What a model got wrong goes back to it as it was."""
+    try:
+        parsed = parse_json(value or "{}") if isinstance(value, str) else value
+    except ValueError:
+        return value
+    return parsed if isinstance(parsed, dict) else value
+
+
+TopCount = Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS)]
+Stop = Annotated[str, Field(max_length=MAX_STOP_LENGTH)]
+
+
+class Sampling(Fields):
+    """The fields that SamplingParams takes as they are, and whose ranges it checks."""
+
+    n: int = Field(1, le=MAX_CHOICES)
+    temperature: float | None = None
+    top_p: float | None = None
+    top_k: int | None = None
+    min_p: float | None = None
+    seed: int | None = None
+    stop: Annotated[list[Stop], BeforeValidator(_as_stops)] = Field([], max_length=MAX_STOPS, fail_fast=True)
+    stop_token_ids: list[int] = Field([], max_length=MAX_STOPS, fail_fast=True)
+    ignore_eos: bool = False
+    presence_penalty: float | None = None
+    frequency_penalty: float | None = None
+    repetition_penalty: float | None = None
+    repetition_window: int | None = None
+    skip_special_tokens: bool = True
+    prompt_logprobs: TopCount | None = None
+
+
+class StreamOptions(Fields):
+    IGNORED = ("include_obfuscation",)
+
+    include_usage: bool = False
+    continuous_usage_stats: bool = False
+
+
+class Body(Sampling):
+    IGNORED = (
+        *("user", "safety_identifier", "metadata", "store", "service_tier", "prediction", "request_id"),
+        *("prompt_cache_key", "prompt_cache_retention", "prompt_cache_options"),
+    )
+    NEUTRAL: ClassVar[Mapping[str, list[Any]]] = {
+        "logit_bias": [{}],
+        "response_format": [{"type": "text"}],
+        "modalities": [["text"]],
+        "suffix": [""],
+        "functions": [[]],
+        "function_call": ["none"],
+        "verbosity": ["medium"],
+        "echo": [False],
+        # vLLM's
+        "bad_words": [[]],
+        "continue_final_message": [False],
+        "include_stop_str_in_output": [False],
+        "length_penalty": [1],
+        "min_tokens": [0],
+        "priority": [0],
+        "return_token_ids": [False],
+        "use_beam_search": [False],
+    }
+
+    model: str = ""
+    stream: bool = False
+    stream_options: StreamOptions = StreamOptions()
+    best_of: int | None = None
+
+    def sampling(self) -> Json:
+        """Those that the client set."""
+        return {name: getattr(self, name) for name in self.model_fields_set & Sampling.model_fields.keys()}
+
+    def check(self) -> None:
+        try:
+            SamplingParams(**self.sampling())
+        except InvalidInputError as error:  # its message names the field
+            name = next((word for word in str(error).split() if word in Sampling.model_fields), None)
+            raise ApiError(400, str(error), name) from None
+        if self.best_of not in (None, self.n):
+            raise unsupported("best_of", "Leave it out, or make it equal to n.")
+        if self.stream and self.prompt_logprobs is not None:
+            raise ApiError(400, "prompt_logprobs cannot be streamed. Turn stream off.", "prompt_logprobs")
+
+
+class CompletionBody(Body):
+    prompt: Annotated[list[Any], BeforeValidator(_as_prompts)]  # of strings and lists of ids
+    max_tokens: int = Field(16, ge=0)
+    echo: bool = False
+    logprobs: Annotated[TopCount | None, BeforeValidator(lambda v: None if v is False else v)] = None
+    add_special_tokens: bool = True
+
+
+class CalledFunction(Fields):
+    IGNORED = ("parsed_arguments",)
+
+    name: str
+    arguments: Annotated[Json | str, BeforeValidator(_as_arguments)] = {}
+
+
+class PastCall(Fields):
+    IGNORED = ("index",)
+
+    id: str | None = None
+    type: Literal["function"] = "function"
+    function: CalledFunction
+
+
+class Message(Fields):
+    # Clients send our own answers back with what their libraries have added.
+    IGNORED = ("annotations", "cache_control", "id", "parsed", "provider_specific_fields", "refusal")
+    NEUTRAL: ClassVar[Mapping[str, list[Any]]] = {"tool_calls": [[]]}
+
+    role: Literal["system", "developer", "user", "assistant", "tool"]
+    content: Annotated[str | None, BeforeValidator(_as_text)] = None
+    name: str | None = None
+    reasoning_content: str | None = None
+    reasoning: str | None = None  # the same, as some clients name it
+    tool_calls: list[PastCall] | None = Field(None, fail_fast=True)
+    tool_call_id: str | None = None
+
+    def for_template(self) -> Json:
+        fields = self.model_dump(exclude_none=True)
+        if self.role == "developer":
+            fields["role"] = "system"
+        if self.role == "assistant":
+            fields.setdefault("content", "")
+        if self.reasoning:
+            fields.setdefault("reasoning_content", self.reasoning)
+        return fields
+
+
+class ChatBody(Body):
+    NEUTRAL: ClassVar[Mapping[str, list[Any]]] = {**Body.NEUTRAL, "add_special_tokens": [False]}
+
+    messages: list[Message] = Field(min_length=1, fail_fast=True)
+    max_tokens: int | None = Field(None, ge=1)
+    max_completion_tokens: int | None = Field(None, ge=1)
+    logprobs: bool = False
+    top_logprobs: TopCount = 0
+    tools: list[Json] = Field([], fail_fast=True)  # as they came: their keys' order is part of the prompt
+    tool_choice: Any = "auto"
+    parallel_tool_calls: bool = True
+    add_generation_prompt: bool = True
+    chat_template_kwargs: Json = Field({})
+
+    def check(self) -> None:
+        super().check()
+        if self.top_logprobs and not self.logprobs:
+            raise ApiError(400, "top_logprobs needs logprobs to be true.", "top_logprobs")
+        free = "Decoding is not constrained, so"
+        if self.tool_choice not in ("auto", "none"):
+            advice = f'{free} a call cannot be forced. Set tool_choice to "auto" or "none".'
+            raise ApiError(400, advice, "tool_choice", "unsupported_value")
+        for index, tool in enumerate(self.tools):
+            function = tool.get("function") if tool.get("type") == "function" else None
+            if not isinstance(function, dict) or not isinstance(function.get("name"), str):
+                example = '{"type": "function", "function": {"name": ..., "parameters": ...}}'
+                raise ApiError(400, f"A tool must be like {example}.", f"tools[{index}]")
+            if function.get("strict") and self.tool_choice == "auto":
+                advice = f"{free} arguments may not fit the schema. Set it to false."
+                raise unsupported(f"tools[{index}].function.strict", advice)
+
+
+def read_body(kind: type[B], raw: bytes | bytearray) -> B:
+    try:
+        given = parse_json(raw)
+    except ValueError as error:
+        raise ApiError(400, f"The body is not valid JSON: {error}.") from None
+    try:
+        body = kind.model_validate(given)
+    except ValidationError as error:
+        first = error.errors(include_url=False, include_input=False)[0]
+        param = "".join(f"[{at}]" if isinstance(at, int) else f".{at}" for at in first["loc"])[1:]
+        if first["type"] == "extra_forbidden":
+            raise unsupported(param) from None
+        if first["type"] == "missing":
+            raise ApiError(400, f"{param} is required.", param) from None
+        cause = first["msg"].removeprefix("Value error, ")
+        raise ApiError(400, f"{param or 'The body'} is not valid: {cause}.", param or None) from None
+    body.check()
+    return body

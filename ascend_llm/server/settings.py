@@ -1,0 +1,38 @@
+"""The server's limits."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from ascend_llm.errors import InvalidInputError, check_integer, check_number
+
+MAX_CHOICES = 128  # `n`
+MAX_TOP_LOGPROBS = 20
+# The engine's thread looks for stop strings after each token, so everyone waits for that.
+MAX_STOPS, MAX_STOP_LENGTH = 64, 256
+# Text has about 4. Tokenising megabytes only to refuse them would take seconds.
+MAX_CHARACTERS_PER_TOKEN = 32
+
+
+@dataclass(frozen=True)
+class Settings:
+    served_model_name: str
+    api_key: str | None = field(default=None, repr=False)
+    max_body_bytes: int = 8 << 20
+    max_queue: int = 1024
+    client_timeout: float = 60
+    drain_timeout: float = 30
+    template_variables: dict[str, Any] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        check_integer("--max-body-bytes", self.max_body_bytes, 1)
+        check_integer("--max-queue", self.max_queue, 0)
+        check_number("--client-timeout", self.client_timeout, 0, 86_400, above_low=True)
+        check_number("--drain-timeout", self.drain_timeout, 0)
+        if not self.served_model_name:
+            raise InvalidInputError("--served-model-name is empty. Give a name, or leave the option out.")
+        key = self.api_key
+        if key is not None and not (key and key.isascii() and key.isprintable() and key == key.strip()):
+            raise InvalidInputError(
+                "The API key must be printable ASCII, not empty and with no space at either end. "
+                "Check --api-key and ASCEND_LLM_API_KEY."
+            )
