@@ -2,10 +2,13 @@
 
 import argparse
 import json
+import os
+import statistics
 import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
@@ -14,7 +17,9 @@ from measuring import GRANITE, SMOLLM, machine, random_prompt, seconds, spread
 
 from ascend_llm import LLM, SamplingParams
 from ascend_llm.backends.cpu import CpuBackend
+from ascend_llm.backends.host import default_threads
 from ascend_llm.backends.sampling import SamplingBatch
+from ascend_llm.bench.bandwidth import host_readers
 from ascend_llm.bench.timing import run_batch
 from ascend_llm.bench.traffic import step_bytes
 
@@ -22,10 +27,21 @@ TURNS, STEPS = 24, 6
 GREEDY = SamplingParams(temperature=0, max_tokens=TURNS * STEPS + 2, ignore_eos=True)
 
 
+def fastest_reader() -> Callable[[], object]:
+    readers = dict(host_readers(1 << 30, default_threads()))
+    rates: dict[str, list[float]] = {name: [] for name in readers}
+    for _ in range(9):
+        for name, read in readers.items():
+            time.sleep(0.02)  # until the last one's threads have stopped spinning
+            rates[name].append((1 << 30) / seconds(read) / 1e9)
+    for name, own in rates.items():
+        print(f"  {name}: {spread(own)} GB/s")
+    return readers[max(rates, key=lambda name: statistics.median(rates[name]))]
+
+
 def bandwidth() -> None:
     """A host's bandwidth drifts with its neighbours, so a few decode steps and a bare read take turns."""
-    reader, block = CpuBackend(torch.float32), torch.ones(256, 4096)
-    gibibyte = reader.load_matrix([block] * 256)
+    read_gibibyte = fastest_reader()
     config = json.loads((Path(__file__).parents[1] / "data/configs/Qwen3-30B-A3B.json").read_text())
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "config.json").write_text(json.dumps(config | {"num_hidden_layers": 4}))
@@ -41,7 +57,7 @@ def bandwidth() -> None:
                 next(stream)
                 for _ in range(TURNS):
                     time.sleep(0.003)  # until the other pool's threads have stopped spinning
-                    reads.append((1 << 30) / seconds(lambda: reader.linear(block[:1], gibibyte)))
+                    reads.append((1 << 30) / seconds(read_gibibyte))
                     time.sleep(0.003)
                     taken = sum(seconds(stream.__next__) for _ in range(STEPS))
                     shares.append(100 * STEPS * size / taken / reads[-1])
@@ -56,21 +72,30 @@ def sampling() -> None:
         print(f"  top-p over 151,936 logits of deviation {deviation}: {spread(times)} ms")
 
 
+def until_first_output(*arguments: str) -> float:
+    begun = time.perf_counter()
+    command = [sys.executable, *arguments]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as process:
+        if not process.stdout.read(1):
+            raise RuntimeError(f"{command} printed nothing")
+        taken = time.perf_counter() - begun
+        process.stdout.read()
+    return taken
+
+
 def start() -> None:
-    command = [
-        sys.executable,
-        "-m",
-        "ascend_llm",
-        "generate",
-        GRANITE,
-        "Why is the sky blue?",
-        "--max-tokens",
-        "1",
-    ]
-    times = [seconds(lambda: subprocess.run(command, check=True, capture_output=True)) for _ in range(3)]
-    bare = seconds(lambda: subprocess.run([sys.executable, "-c", "import torch"], check=True))
-    print(f"  a process that prints granite's first token: {spread(times)} s")
-    print(f"  one that imports torch: {bare:.1f} s")
+    generate = ["-m", "ascend_llm", "generate", GRANITE, "Why is the sky blue?", "--max-tokens", "1"]
+    with tempfile.TemporaryDirectory() as cache:
+        os.environ["ASCEND_LLM_CACHE"] = cache
+        first = until_first_output(*generate)
+        print(f"  until granite's first token, when step costs are measured: {first:.1f} s")
+        runs = [
+            (until_first_output(*generate), until_first_output("-u", "-c", "import torch; print()"))
+            for _ in range(5)
+        ]
+        del os.environ["ASCEND_LLM_CACHE"]
+    ours, bare = zip(*runs, strict=True)
+    print(f"  afterwards: {spread(ours)} s, of which importing torch takes {spread(bare)} s")
 
 
 def sharing() -> None:

@@ -11,17 +11,19 @@ import typer
 
 import ascend_llm
 from ascend_llm.backends.ascend.environment import describe_error, likely_cause
-from ascend_llm.cli import bench, chat, compare, doctor, generate, plan, trace
+from ascend_llm.cli import bench, chat, compare, doctor, generate, plan, quantize, serve, trace
 from ascend_llm.cli.terminal import NoteHandler, note
 from ascend_llm.errors import DeviceError, GenerationError, InvalidInputError
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 app.command()(generate.generate)
 app.command()(chat.chat)
+app.command()(serve.serve)
 app.command()(compare.compare)
 app.command()(trace.trace)
 app.command()(doctor.doctor)
 app.command()(plan.plan)
+app.command()(quantize.quantize)
 app.command()(bench.bench)
 
 

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 import typer
 
-import ascend_llm
+from ascend_llm.cli.opening import open_llm
 from ascend_llm.cli.options import ENGINE_OPTIONS, SAMPLING_OPTIONS, Model, Options, with_options
 from ascend_llm.cli.requests import RequestOptions, System, TemplateVariables, summary
 from ascend_llm.cli.terminal import note, show
@@ -37,7 +37,7 @@ def chat(
 ) -> None:
     """Talk with a model in the terminal."""
     options = RequestOptions.parse(sampling, system, False, chat_template_kwargs)
-    with ascend_llm.LLM(model, **engine) as llm:
+    with open_llm(model, engine) as llm:
         if not llm.has_chat_template:
             raise InvalidInputError(
                 f"{model} has no chat template. Use its chat release, or `ascend-llm generate --raw`."

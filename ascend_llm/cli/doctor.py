@@ -19,7 +19,7 @@ from ascend_llm.files import check_writable, write_whole
 
 def doctor(
     model: Annotated[
-        str | None, typer.Option(help="Check the operators at this model's shapes, not at Qwen3-30B-A3B's.")
+        str | None, typer.Option(help="Check this model's operators, not all at Qwen3-30B-A3B's shapes.")
     ] = None,
     dtype: Annotated[str | None, typer.Option(help="bfloat16 or float16.")] = None,
     npu: Annotated[
@@ -43,7 +43,7 @@ def _shapes_of(model: str) -> OperatorShapes:
     from ascend_llm.checkpoint.source import ModelSource
     from ascend_llm.models.stored import StoredModel
 
-    return StoredModel(ModelSource.find(model)).config.operator_shapes()
+    return StoredModel(ModelSource.find(model)).operator_shapes()
 
 
 def _print(report: diagnosis.Diagnosis) -> None:

@@ -4,9 +4,9 @@ from typing import Annotated, Any
 
 import typer
 
-import ascend_llm
 from ascend_llm.cli.job_input import open_input
 from ascend_llm.cli.job_output import open_output
+from ascend_llm.cli.opening import open_llm
 from ascend_llm.cli.options import ENGINE_OPTIONS, SAMPLING_OPTIONS, Model, Options, with_options
 from ascend_llm.cli.requests import RequestOptions, System, TemplateVariables, summary
 from ascend_llm.cli.terminal import note, show
@@ -67,7 +67,7 @@ def generate(
 
 
 def _answer(model: str, engine: Options, options: RequestOptions, prompt: str) -> None:
-    with ascend_llm.LLM(model, **engine) as llm:
+    with open_llm(model, engine) as llm:
         for delta in llm.stream(options.text_prompt(llm, prompt), options.params(llm)):
             show(delta.text)
         show("\n")

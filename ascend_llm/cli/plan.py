@@ -31,7 +31,7 @@ It leaves out launches, collectives and the KV cache, so real speed is lower."""
 @with_options(split=PARALLEL_OPTIONS, engine={name: ENGINE_OPTIONS[name] for name in SETTINGS})
 def plan(
     model: Annotated[
-        str, typer.Argument(help="A folder, a config.json, or a hub name (only config.json is fetched).")
+        str, typer.Argument(help="A folder, a config.json, or a hub name (no weights are fetched).")
     ],
     split: Options,
     engine: Options,
@@ -61,6 +61,7 @@ def plan(
     settings = PlanSettings(**engine)
     with config_folder(_local_path(model, revision), revision=revision) as folder:
         stored = StoredModel(ModelSource(folder))
+        quantization = stored.quantization()
         ranks = ranks_to_plan(stored, split.get("tensor_parallel_size"), "enable_expert_parallel" in split)
         context = settings.engine_config().context_length(stored.config)
         hardware, bandwidth_source = _hardware(device, memory_gib, bandwidth_gb_s)
@@ -70,6 +71,7 @@ def plan(
         "model": model,
         "parameters": stored.parameter_count(),
         "dtype": str(settings.dtype_for(stored, hardware)).removeprefix("torch."),
+        "quantization": quantization,
         "context": context,
         "settings": dataclasses.asdict(settings),
         "device": device,
@@ -87,11 +89,12 @@ def plan(
 
 def _local_path(model: str, revision: str | None) -> str:
     from ascend_llm.checkpoint.hubs import repository
+    from ascend_llm.checkpoint.modelslim import DESCRIPTION_PATTERN
     from ascend_llm.checkpoint.source import is_hub_name
 
     if os.path.exists(model) or not is_hub_name(model):
         return model
-    return str(repository(model, revision).open(["config.json"]))
+    return str(repository(model, revision).open(["config.json", DESCRIPTION_PATTERN]))
 
 
 def _hardware(device: str, memory_gib: float | None, gb_s: float | None) -> tuple["Hardware", str]:
@@ -116,8 +119,9 @@ def _hardware(device: str, memory_gib: float | None, gb_s: float | None) -> tupl
 
 def _heading(report: dict[str, Any]) -> str:
     place = "The host, shared by all ranks" if report["device"] == "cpu" else "Each card"
+    types = " with ".join(filter(None, (report["quantization"], report["dtype"])))
     return (
-        f"{report['model']}: {report['parameters'] / 1e9:.2f} billion parameters, {report['dtype']}\n"
+        f"{report['model']}: {report['parameters'] / 1e9:.2f} billion parameters, {types}\n"
         f"{place}: {report['memory_bytes'] / GIB:.2f} GiB, "
         f"{report['bytes_per_second'] / 1e9:g} GB/s ({report['bandwidth_source']})"
     )

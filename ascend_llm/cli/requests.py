@@ -1,6 +1,5 @@
 """How the commands turn a user's text and options into a request."""
 
-import dataclasses
 import json
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Annotated, Any
@@ -9,6 +8,7 @@ import typer
 
 import ascend_llm
 from ascend_llm.cli.options import Options
+from ascend_llm.engine.params import over_defaults
 from ascend_llm.errors import InvalidInputError
 
 if TYPE_CHECKING:
@@ -50,15 +50,7 @@ class RequestOptions:
         return cls(sampling, system, raw, parsed)
 
     def params(self, llm: "LLM") -> "SamplingParams":
-        params = dataclasses.replace(llm.get_default_sampling_params(), **self.sampling)
-        narrows = params.top_k > 1 or params.top_p < 1 or params.min_p > 0
-        if (
-            narrows
-            and self.sampling.keys() & {"top_k", "top_p", "min_p"}
-            and "temperature" not in self.sampling
-        ):
-            params.temperature = params.temperature or 1.0  # these would do nothing for a greedy model
-        return params
+        return over_defaults(llm.get_default_sampling_params(), self.sampling)
 
     def text_prompt(self, llm: "LLM", text: str) -> dict[str, Any]:
         """The user's message if the model can chat, and else the text to continue."""

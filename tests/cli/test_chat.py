@@ -8,7 +8,9 @@ import select
 import shutil
 import subprocess
 import termios
+import time
 
+import psutil
 import pytest
 
 from ascend_llm import LLM
@@ -98,6 +100,11 @@ class Terminal:
         shown, self._unread = self._unread[: match.end()], self._unread[match.end() :]
         return shown.decode(errors="replace")
 
+    def until_waiting(self):
+        """Python's readline misses a signal that comes between a key's echo and its wait for the next key."""
+        while psutil.Process(self.process.pid).status() == psutil.STATUS_RUNNING:
+            time.sleep(0.001)
+
     def close(self):
         self.process.kill()
         self.process.wait()
@@ -137,6 +144,7 @@ def test_line_editing_streaming_and_ctrl_c_in_a_terminal(model, tmp_path):
         terminal.until(">>> ")
         terminal.type("abandoned")
         terminal.until("abandoned")
+        terminal.until_waiting()
         terminal.type("\x03")
         assert typed("and?\r") == '["go", "and?"]'
         terminal.until(">>> ")

@@ -12,8 +12,10 @@ from ascend_llm.backends.cpu import CpuBackend
 from ascend_llm.bench import bandwidth
 from ascend_llm.checkpoint import hubs
 from ascend_llm.engine.plan import PlanSettings
+from tests.quantized import DYNAMIC, STATIC
 
 GIB = 1 << 30
+SMALL_FILES = ["config.json", "quant_model_description*.json"]
 QWEN = Path(__file__).parents[2] / "data/configs/Qwen3-235B-A22B.json"
 
 
@@ -94,12 +96,37 @@ def test_the_defaults_are_those_of_llm():
     assert defaults == {name: parameters[name].default for name in defaults}
 
 
-def test_of_a_hub_model_only_the_config_is_fetched(plan, tmp_path, monkeypatch):
+def test_of_a_hub_model_no_weights_are_fetched(plan, tmp_path, monkeypatch):
     shutil.copy(QWEN, tmp_path / "config.json")
     asked = []
     monkeypatch.setattr(hubs.Repository, "open", lambda self, names: asked.extend(names) or tmp_path)
     outcome, report = plan("owner/large", "--tensor-parallel-size", 8)
-    assert (outcome.code, report["model"], asked) == (0, "owner/large", ["config.json"])
+    assert (outcome.code, report["model"], asked) == (0, "owner/large", SMALL_FILES)
+    assert report["quantization"] is None
+
+
+def test_a_folder_is_said_to_be_w8a8(plan):
+    outcome, report = plan(QWEN.parents[1] / "modelslim/old-per-tensor", "--tensor-parallel-size", 1)
+    assert (outcome.code, report["quantization"]) == (0, "W8A8") and "W8A8 with bfloat16" in outcome.out
+
+
+def test_in_w8a8_the_235b_model_takes_half_and_fits_on_four_cards(plan, tmp_path, monkeypatch):
+    shutil.copy(QWEN, tmp_path / "config.json")
+    layer = {f"self_attn.{name}_proj": STATIC for name in "qkvo"}
+    layer |= {f"mlp.experts.{e}.{name}_proj": DYNAMIC for e in range(128) for name in ("gate", "up", "down")}
+    types = {f"model.layers.{i}.{name}.weight": kind for i in range(94) for name, kind in layer.items()}
+    (tmp_path / "quant_model_description_w8a8.json").write_text(json.dumps(types))
+    monkeypatch.setattr(hubs.Repository, "open", lambda self, names: tmp_path)
+    outcome, report = plan("owner/large", "--tensor-parallel-size", 4)
+    assert (outcome.code, report["quantization"]) == (0, "W8A8")
+    assert "parameters, W8A8 with bfloat16" in outcome.out
+
+    # A byte a weight and four for each scale or integer bias. Each rank has every output of o and down.
+    attention = 4096 * (2 * 2048 + 2 * 128) + 8 * (2048 + 2 * 128 + 4096)
+    experts = 128 * (3 * 384 * 4096 + 4 * (2 * 384 + 4096))
+    floats = 94 * (128 * 4096 + 2 * 4096 + 2 * 128) + 4096 + 2 * 151936 * 4096 // 4
+    assert report["splits"][0]["weight_bytes"] == 94 * (attention + experts) + 2 * floats
+    assert report["splits"][0]["weight_bytes"] == pytest.approx(report["parameters"] / 4, rel=0.02)
 
 
 @pytest.mark.parametrize(
