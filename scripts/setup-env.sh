@@ -49,7 +49,9 @@ ensure_env() {
     is_current && exit 0
     echo "Setting up .venv and building the kernels; this takes a few minutes the first time." >&2
     install_package "$extras" >&2 || exit
-    rm -f "$ROOT"/.venv/installed-*
+    for other in "$ROOT"/.venv/installed-*; do # extras installed from the same sources are still there
+      [ "$(cat "$other" 2>/dev/null)" = "$sources" ] || rm -f "$other"
+    done
     echo "$sources" | tee "$ROOT/.venv/installed-base" >"$stamp"
   ) 9>"$ROOT/.venv/lock"
 }
