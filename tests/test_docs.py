@@ -1,7 +1,11 @@
 import re
+import shlex
 from pathlib import Path
 
 import pytest
+import typer
+
+from ascend_llm.cli import app
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -17,6 +21,16 @@ EXAMPLES = [
 @pytest.mark.parametrize("code", EXAMPLES)
 def test_an_example_runs(code):
     exec(code, {})
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_the_commands_parse_and_the_scripts_exist(page):
+    text, commands = page.read_text(), typer.main.get_command(app).commands
+    for line in re.findall(r"^(?:\$ )?(?:ascend-llm|scripts/run) (.*)", text, re.MULTILINE):
+        name, *arguments = shlex.split(line, comments=True)
+        commands[name].make_context(name, arguments)  # raises for an unknown option or a bad value
+    for path in re.findall(r"\b(?:scripts|tests|data)/[\w./-]*\w", text):
+        assert (ROOT / path).exists(), path
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
