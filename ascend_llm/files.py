@@ -1,13 +1,17 @@
 """Writes files and folders whole or not at all."""
 
 import contextlib
+import fcntl
 import os
+import re
 import secrets
 import shutil
 from collections.abc import Iterator
 from pathlib import Path
 
 from ascend_llm.errors import InvalidInputError
+
+TOKEN_DIGITS = 16
 
 
 def check_writable(path: Path) -> None:
@@ -56,14 +60,38 @@ def check_new_folder(path: object) -> Path:
 def whole_folder(folder: Path) -> Iterator[Path]:
     """Gives a draft to fill, which takes the folder's name if the block ends well."""
     target, draft = _target_and_draft(folder)
+    _remove_abandoned_drafts(target)
     with _reported(folder):
         draft.mkdir(parents=True)
     try:
-        yield draft
-        with _reported(folder):
-            draft.replace(target)
+        with _lock(draft):
+            yield draft
+            with _reported(folder):
+                draft.replace(target)
     finally:
         shutil.rmtree(draft, ignore_errors=True)
+
+
+def _remove_abandoned_drafts(target: Path) -> None:
+    """A killed run leaves its draft, which is hidden and may be as large as a model."""
+    for draft in target.parent.glob(_draft_name(target, "[0-9a-f]" * TOKEN_DIGITS)):
+        with _lock(draft) as held:
+            if held:
+                shutil.rmtree(draft, ignore_errors=True)
+
+
+@contextlib.contextmanager
+def _lock(folder: Path) -> Iterator[bool]:
+    """Gives False if a living run has the lock, or if the file system has no locks for folders."""
+    with contextlib.ExitStack() as stack:
+        try:
+            descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
+            stack.callback(os.close, descriptor)
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            held = True
+        except OSError:
+            held = False
+        yield held
 
 
 @contextlib.contextmanager
@@ -76,7 +104,12 @@ def _reported(path: Path) -> Iterator[None]:
 
 def _target_and_draft(path: Path) -> tuple[Path, Path]:
     target = Path(os.path.realpath(path))  # a link stays a link
-    return target, target.parent / f".{secrets.token_hex(8)}.partial"
+    return target, target.parent / _draft_name(target, secrets.token_hex(TOKEN_DIGITS // 2))
+
+
+def _draft_name(target: Path, token: str) -> str:
+    stem = re.sub(r"[^\w.-]", "_", target.name[:40])  # short enough for any file system, and no pattern
+    return f".{stem}.{token}.partial"
 
 
 def _is_stream(path: Path) -> bool:
