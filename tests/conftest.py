@@ -2,6 +2,7 @@
 
 import signal
 from dataclasses import dataclass
+from pathlib import Path
 
 import pytest
 import torch
@@ -94,6 +95,19 @@ def _own_cache_folder(tmp_path_factory):
 @pytest.fixture(autouse=True)
 def _seeded():
     torch.default_generator.manual_seed(0)
+
+
+@pytest.fixture
+def files_vanish_when_mapped(monkeypatch, tmp_path):
+    """Those of this test do, after safetensors has read their header and before torch opens them again."""
+    from_file = torch.UntypedStorage.from_file
+
+    def remove_first(name, *arguments, **options):
+        if Path(name).resolve().is_relative_to(tmp_path):
+            Path(name).resolve().unlink()
+        return from_file(name, *arguments, **options)
+
+    monkeypatch.setattr(torch.UntypedStorage, "from_file", remove_first)
 
 
 @pytest.fixture(scope="session")

@@ -162,6 +162,8 @@ class Shards:
             raise missing_file(path) from None
         except OSError as error:
             raise CheckpointError(f"Cannot read {path}: {error.strerror or error}.") from None
+        except RuntimeError as error:  # from torch, which opens the file again to map it
+            raise CheckpointError(f"Cannot map {path}: {error}. Is it being replaced or removed?") from None
         except SafetensorError as error:
             raise CheckpointError(f"{path} is truncated or damaged ({error}). Download it again.") from None
 

@@ -204,15 +204,18 @@ class Trace:
 
     @contextlib.contextmanager
     def _open(self, part: Part) -> Iterator[Any]:
+        path = self._path(part)
         try:
-            with safe_open(str(self._path(part)), framework="pt") as file:
+            try:
+                opened = safe_open(str(path), framework="pt")
+            except RuntimeError as error:  # from torch, which opens the file again to map it
+                raise OSError(error) from None
+            with opened as file:
                 yield file
         except FileNotFoundError:
-            raise InvalidInputError(f"{self._path(part)} is missing. {AGAIN}") from None
+            raise InvalidInputError(f"{path} is missing. {AGAIN}") from None
         except (OSError, SafetensorError) as error:
-            raise InvalidInputError(
-                f"{self._path(part)} is unreadable or damaged ({error}). {AGAIN}"
-            ) from None
+            raise InvalidInputError(f"{path} is unreadable or damaged ({error}). {AGAIN}") from None
 
 
 def _read_sizes(fields: Fields) -> Sizes:

@@ -171,6 +171,10 @@ def test_a_damaged_file(folder, refused, name, damage, named):
     refused(folder, name, named)
 
 
+def test_a_shard_that_vanishes_as_it_is_opened(folder, refused, files_vanish_when_mapped):
+    refused(folder, "Cannot map", ".safetensors", "No such file")
+
+
 def test_a_hub_cache_copied_without_its_blobs(folder, refused):
     _, snapshot = as_hub_cache(folder)
     (snapshot / SHARD).resolve().unlink()

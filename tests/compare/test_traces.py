@@ -141,6 +141,11 @@ def test_a_damaged_trace_is_refused(model, recorded, tmp_path, damage, message):
             compare(tested, reference=damaged)
 
 
+def test_a_trace_that_vanishes_as_it_is_opened(recorded, tmp_path, files_vanish_when_mapped):
+    with pytest.raises(InvalidInputError, match=r"safetensors is unreadable .*No such file"):
+        compare(recorded, reference=copy(recorded, tmp_path))
+
+
 def test_a_manifest_must_fit_its_tensors(model, recorded, tmp_path):
     damaged = copy(recorded, tmp_path)
     edit_manifest(token_ids=[1, 2])(damaged)
