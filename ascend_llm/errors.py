@@ -11,6 +11,10 @@ CLOSED = "This LLM is closed. Create a new one."
 class InvalidInputError(ValueError):
     """An argument, prompt or file cannot be used. The message names the cause and the fix."""
 
+    def __init__(self, *args: object, argument: str | None = None) -> None:
+        super().__init__(*args)
+        self.argument = argument  # its name, where the server has to tell a client which field is wrong
+
 
 class CheckpointError(InvalidInputError):
     """The model cannot be found, is damaged, or needs something that is not implemented."""
@@ -26,7 +30,8 @@ class DeviceError(RuntimeError):
 
 def check_integer(name: str, value: object, low: float = -math.inf, high: float = math.inf) -> int:
     if isinstance(value, bool) or not isinstance(value, Integral) or not low <= int(value) <= high:
-        raise InvalidInputError(f"{name} must be an integer{_describe_range(low, high)}, got {value!r}.")
+        limits = _describe_range(low, high)
+        raise InvalidInputError(f"{name} must be an integer{limits}, got {value!r}.", argument=name)
     return int(value)
 
 
@@ -39,7 +44,7 @@ def check_number(
         number = math.nan
     if not math.isfinite(number) or not low <= number <= high or (above_low and number == low):
         limits = _describe_range(low, high, above_low)
-        raise InvalidInputError(f"{name} must be a finite number{limits}, got {value!r}.")
+        raise InvalidInputError(f"{name} must be a finite number{limits}, got {value!r}.", argument=name)
     return number
 
 

@@ -286,12 +286,13 @@ class Engine:
                 f"The prompt has {len(token_ids)} tokens, which leaves no room for output in a context of "
                 f"{self.max_model_len}. Shorten it{advice}."
             )
-        for name, tokens in (("The prompt", token_ids), ("stop_token_ids", params.stop_token_ids or [0])):
+        for name, tokens in ((None, token_ids), ("stop_token_ids", params.stop_token_ids or [0])):
             for token in (min(tokens), max(tokens)):
                 if not 0 <= token < self.model.vocab_size:
                     raise InvalidInputError(
-                        f"{name} holds the token id {token}, outside this model's vocabulary (0 to "
-                        f"{self.model.vocab_size - 1}). Use ids from its own tokenizer."
+                        f"{name or 'The prompt'} holds the token id {token}, outside this model's vocabulary "
+                        f"(0 to {self.model.vocab_size - 1}). Use ids from its own tokenizer.",
+                        argument=name,
                     )
         if params.stop and not self.tokenizer:
             raise InvalidInputError(

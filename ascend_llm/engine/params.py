@@ -89,7 +89,10 @@ class SamplingParams:
                 f"stop must be a string or a list of strings, none empty; got {self.stop!r}."
             )
         tokens = _as_list("stop_token_ids", self.stop_token_ids)
-        self.stop_token_ids = [check_integer("Each of stop_token_ids", token, 0) for token in tokens]
+        try:
+            self.stop_token_ids = [check_integer("stop_token_ids", token, 0) for token in tokens]
+        except InvalidInputError as error:
+            raise InvalidInputError(f"Each of {error}", argument=error.argument) from None
 
 
 def over_defaults(defaults: SamplingParams, given: Mapping[str, Any]) -> SamplingParams:

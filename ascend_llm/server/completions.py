@@ -28,7 +28,8 @@ class Completions(Endpoint[CompletionBody]):
             try:
                 completions += self._prepare(self._read_prompt(given, body), sampling)
             except InvalidInputError as error:
-                raise InvalidInputError(f"Prompt {index}: {error}" if index else error) from None
+                message = f"Prompt {index}: {error}" if index else str(error)
+                raise InvalidInputError(message, argument=error.argument) from None
         return CompletionReply(self._settings.served_model_name, body, completions, self._tokenizer)
 
     def _read_prompt(self, given: str | list[int], body: CompletionBody) -> Json:

@@ -30,8 +30,8 @@ class Endpoint(ABC, Generic[B]):
         try:
             return self._open_reply(body)
         except InvalidInputError as error:
-            param = "stop_token_ids" if str(error).startswith("stop_token_ids") else self.PROMPT_FIELD
-            raise ApiError(400, str(error), param) from None
+            field = error.argument if error.argument in self.BODY.model_fields else self.PROMPT_FIELD
+            raise ApiError(400, str(error), field) from None
 
     @abstractmethod
     def _open_reply(self, body: B) -> Reply: ...

@@ -133,9 +133,8 @@ class Body(Sampling):
     def check(self) -> None:
         try:
             SamplingParams(**self.sampling())
-        except InvalidInputError as error:  # its message names the field
-            name = next((word for word in str(error).split() if word in Sampling.model_fields), None)
-            raise ApiError(400, str(error), name) from None
+        except InvalidInputError as error:
+            raise ApiError(400, str(error), error.argument) from None
         if self.best_of not in (None, self.n):
             raise unsupported("best_of", "Leave it out, or make it equal to n.")
         if self.stream and self.prompt_logprobs is not None:
