@@ -45,7 +45,6 @@ def test_peers_run_the_same_model_unless_skipped(script, steady_moe):
 
 
 def test_the_chart_shows_the_measured_rates(script, steady_moe, tmp_path):
-    pytest.importorskip("matplotlib")
     chart = tmp_path / "chart.svg"
     report = script(
         "benchmark_peers",

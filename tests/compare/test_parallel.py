@@ -13,6 +13,7 @@ from ascend_llm.compare import compare, trace
 from ascend_llm.engine.parallel import torchrun
 from ascend_llm.errors import InvalidInputError
 from tests.compare.models import TOKENS, blamed, copy, edit_tensor
+from tests.engine.parallel.jobs import local_torchrun
 from tests.tiny import SIZES, write_tiny
 
 TWO_RANKS = {"token_ids": TOKENS, "dtype": "bfloat16", "tensor_parallel_size": 2}
@@ -109,6 +110,15 @@ def test_a_wrong_dispatch_and_an_operator_that_raises_name_their_worker(run, mix
     ]
     assert {tap["name"]: tap["ranks"] for tap in faults} == {"layers.1.moe.counts": [1], "logits": [1]}
     assert faults[1]["cause"] == "The operator raised RuntimeError: no such kernel"
+
+
+def test_a_trace_made_under_torchrun_agrees_with_one_rank(mixed, intact, tmp_path):
+    command = [*local_torchrun(2), "-m", "ascend_llm", "trace", mixed, "--out", tmp_path / "split"]
+    command += ["--token-ids", ",".join(map(str, TOKENS)), "--dtype=float32", "--tensor-parallel-size=2"]
+    subprocess.run(list(map(str, command)), check=True, timeout=120)
+    assert [path.name for path in tmp_path.iterdir()] == ["split"]
+    report = compare(tmp_path / "split", reference=intact)
+    assert report.passed and "2 ranks" in report.to_dict()["tested"]
 
 
 def test_altered_slices_name_their_ranks(mixed, intact, in_threads, tmp_path):

@@ -2,6 +2,7 @@
 
 import json
 import os
+import socket
 import subprocess
 import sys
 import time
@@ -14,6 +15,7 @@ from tests.engine.test_lookahead import LOOPING
 from tests.tiny import random_prompt
 
 ROOT = Path(__file__).parents[3]
+TORCHRUN = [sys.executable, "-m", "torch.distributed.run"]
 PROMPTS = [random_prompt(length, seed=length) for length in (1, 30, 141)]
 PARAMS = greedy(14, prompt_logprobs=1, **LOOPING)
 
@@ -31,6 +33,12 @@ try:
 except DeviceError as error:
     print(json.dumps(str(error)), flush=True)
 """
+
+
+def local_torchrun(ranks):
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    return [*TORCHRUN, "--nproc-per-node", ranks, "--master-addr", "127.0.0.1", "--master-port", port]
 
 
 def start_program(folder, model, *arguments, launcher=(sys.executable,)):

@@ -2,17 +2,13 @@ import contextlib
 import os
 import shutil
 import signal
-import socket
 import subprocess
-import sys
 
 import pytest
 import torch
 
 from tests.engine.checks import greedy
-from tests.engine.parallel.jobs import next_output, start_program
-
-TORCHRUN = [sys.executable, "-m", "torch.distributed.run"]
+from tests.engine.parallel.jobs import TORCHRUN, local_torchrun, next_output, start_program
 
 
 def assert_right(logits, plain):
@@ -20,10 +16,7 @@ def assert_right(logits, plain):
 
 
 def test_under_torchrun_rank_0_alone_goes_on(tiny_moe, plain, tmp_path):
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
-    launcher = [*TORCHRUN, "--nproc-per-node", 2, "--master-addr", "127.0.0.1", "--master-port", port]
-    with start_program(tmp_path, tiny_moe[0], launcher=launcher) as job:
+    with start_program(tmp_path, tiny_moe[0], launcher=local_torchrun(2)) as job:
         assert_right(next_output(job), plain)
         assert job.communicate(timeout=60)[0] == "" and job.returncode == 0
 
