@@ -156,6 +156,8 @@ def _no_progress_bar(logging: Any) -> Iterator[None]:
 
 def _watch_layer(layer: Any, taps: Taps) -> None:
     def keep_routing(module: Module, inputs: Any, output: tuple[Tensor, ...]) -> None:
+        if len(output) == 3 and not output[0].is_floating_point():  # Granite's order in transformers 5.20
+            output = output[::-1]
         taps.update(zip((ROUTER_LOGITS, EXPERT_WEIGHTS, EXPERT_IDS), output, strict=False))
 
     layer.self_attn.taps = taps

@@ -50,6 +50,16 @@ def test_every_tap_agrees_with_transformers(tmp_path, family, overrides, taps):
     assert [tap["verdict"] for tap in taps_of(report).values()] == ["ok"] * taps
 
 
+def test_a_routers_outputs_may_come_in_reverse(tmp_path, monkeypatch):
+    """Hooks lie between `forward` and `__call__`, so they alone see the other order."""
+    router = type(write_tiny(tmp_path, "granitemoe").model.layers[0].block_sparse_moe.router)
+    for name in ("forward", "__call__"):
+        right = getattr(router, name)
+        monkeypatch.setattr(router, name, lambda *arguments, right=right: right(*arguments)[::-1])
+    report = compare_on(CPU, tmp_path, reference="transformers", dtype="float32")
+    assert [tap["verdict"] for tap in taps_of(report).values()] == ["ok"] * 48
+
+
 def test_qwen1_falls_back_to_our_reference_and_agrees_past_its_training_length(tmp_path):
     write_qwen1(tmp_path)  # trained on 16 positions
     report = compare(tmp_path, token_ids=random_prompt(40)["prompt_token_ids"], dtype="bfloat16")
