@@ -3,6 +3,7 @@
 
 ROOT="$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)"
 PYTHON="${ASCEND_LLM_PYTHON:-$ROOT/.venv/bin/python}"
+TORCH_RELEASE=2.13.0 # pairs with the simulator's torch-npu
 
 # The version of an installed package, or nothing. Importing torch can fail on a half-configured host.
 installed_version() {
@@ -32,7 +33,7 @@ install_package() {
     version="$(installed_version "$PYTHON" "$name")"
     [ -z "$version" ] || pins+=("$name==$version")
   done
-  [ -n "$(installed_version "$PYTHON" torch)" ] || pins+=("torch==2.13.0")
+  [ -n "$(installed_version "$PYTHON" torch)" ] || pins+=("torch==$TORCH_RELEASE")
   "$PYTHON" -m pip install --quiet --disable-pip-version-check --editable "$ROOT${extras:+[$extras]}" "${pins[@]}"
 }
 

@@ -53,6 +53,7 @@ def test_padded_replays_agree_with_transformers(graphed, tiny_moe, lookahead):
     assert bool(accepted(results)) == bool(lookahead) == any(bucket.queries > 1 for bucket in buckets)
 
 
+@pytest.mark.skipif(torch.__version__ < "2.9", reason="an older torch always takes the loop")
 def test_torchs_grouped_product_which_cuda_graphs_use_equals_the_loop(tiny_moe, monkeypatch):
     def run():
         llm = LLM(tiny_moe[0], backend="reference", dtype="bfloat16", lookahead=None)

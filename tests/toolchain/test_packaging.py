@@ -104,7 +104,7 @@ def wheel(sdist):
 
 def assert_installs_and_generates(folder, model, sets, *source, env=None):
     environment = folder / "environment"
-    venv.create(environment)
+    venv.create(environment, symlinks=True)  # a copy of conda's python would not find its libraries
     python = environment / "bin/python"
     run(*PIP, "--python", python, "install", "--no-deps", "--no-cache-dir", *source, env=env)
 

@@ -84,6 +84,15 @@ def test_doctor_works_where_torch_npu_breaks_importing_torch(tiny_moe, tmp_path)
 
 
 @without_torch_npu
+def test_the_simulator_names_the_torch_that_it_needs(tmp_path):
+    (listed := tmp_path / "torch-2.7.1.dist-info").mkdir()
+    (listed / "METADATA").write_text("Name: torch\nVersion: 2.7.1\n")
+    environment = os.environ | {"PYTHONPATH": str(tmp_path), "ASCEND_LLM_PYTHON": sys.executable}
+    run = subprocess.run([ROOT / "scripts/npu-sim", "-V"], env=environment, capture_output=True, text=True)
+    assert run.returncode == 2 and "needs torch 2.13.0" in run.stderr and "has 2.7.1" in run.stderr
+
+
+@without_torch_npu
 def test_doctor_passes_on_a_cpu_host_and_names_slow_settings(tmp_path):
     run = run_cli("doctor", "--json", tmp_path / "report.json", ASCEND_LAUNCH_BLOCKING="1")
     report = json.loads((tmp_path / "report.json").read_text())
