@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import importlib.metadata
+import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -28,7 +29,14 @@ from ascend_llm.compare.workload import Workload
 from ascend_llm.errors import InvalidInputError
 from ascend_llm.models.stored import StoredModel
 
-MODEL_TYPES = ("granitemoe", "llama", "qwen2", "qwen3", "qwen3_moe")
+# In older releases Qwen's router gives probabilities as its logits, and Granite's gives no expert ids.
+OLDEST_RELEASES = {
+    "granitemoe": (5, 13),
+    "llama": (5, 0),
+    "qwen2": (5, 0),
+    "qwen3": (5, 0),
+    "qwen3_moe": (5, 6),
+}
 WATCHED_ATTENTION = "ascend_llm_watched"
 # For each module of a layer that may exist, the stages that its input and its output are.
 LAYER_MODULES = {
@@ -65,10 +73,13 @@ def obstacle(stored: StoredModel, workload: Workload) -> str | None:
     version, config = _version(), stored.config
     if stored.description:
         return "transformers cannot read ModelSlim's W8A8 checkpoints."
-    if version is None or int(version.partition(".")[0]) < 5:
-        return "transformers 5 or later is not installed (`pip install 'ascend-llm[compare]'`)."
-    if config.model_type not in MODEL_TYPES:
+    if config.model_type not in OLDEST_RELEASES:
         return f"transformers has no code of its own for {config.model_type} models."
+    major, minor = OLDEST_RELEASES[config.model_type]
+    if version is None or tuple(map(int, re.findall(r"\d+", version))) < (major, minor):
+        return (
+            f"transformers {major}.{minor} or later is not installed (`pip install 'ascend-llm[compare]'`)."
+        )
     width = 4 if stored.fields.text("dtype", "torch_dtype", default="float32") == "float32" else 2
     # The weights as stored, and one layer twice more: widened by transformers, and loaded by the backend.
     needed = stored.parameter_count() * (width + 8 / config.num_layers)
@@ -156,7 +167,7 @@ def _no_progress_bar(logging: Any) -> Iterator[None]:
 
 def _watch_layer(layer: Any, taps: Taps) -> None:
     def keep_routing(module: Module, inputs: Any, output: tuple[Tensor, ...]) -> None:
-        if len(output) == 3 and not output[0].is_floating_point():  # Granite's order in transformers 5.20
+        if len(output) == 3 and not output[0].is_floating_point():  # Granite's order before 5.21
             output = output[::-1]
         taps.update(zip((ROUTER_LOGITS, EXPERT_WEIGHTS, EXPERT_IDS), output, strict=False))
 

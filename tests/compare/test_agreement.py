@@ -135,6 +135,18 @@ def test_without_transformers_our_reference_is_the_default(model, monkeypatch):
         compare(model, "Hi", reference="transformers")
 
 
+@pytest.mark.parametrize(
+    ("family", "too_old", "oldest"), [("qwen3_moe", "5.5.4", "5.6"), ("granitemoe", "5.8.0", "5.13")]
+)
+def test_a_release_with_another_router_is_not_the_reference(tmp_path, monkeypatch, family, too_old, oldest):
+    write_tiny(tmp_path, family)
+    monkeypatch.setattr(hugging_face, "_version", lambda: too_old)
+    with pytest.raises(InvalidInputError, match=f"transformers {oldest} or later is not installed"):
+        compare(tmp_path, "Hi", reference="transformers")
+    monkeypatch.setattr(hugging_face, "_version", lambda: f"{oldest}.0.dev0")
+    assert compare(tmp_path, "Hi").to_dict()["reference"] == f"transformers {oldest}.0.dev0, float32"
+
+
 def test_a_float16_overflow_is_named(model, tmp_path):
     model = copy(model, tmp_path)
     edit_weight(model, "model.layers.0.self_attn.o_proj.weight", lambda weight: weight * 1e5)
