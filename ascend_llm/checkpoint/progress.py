@@ -6,6 +6,7 @@ from rich.progress import BarColumn, Progress, ProgressColumn, TextColumn, TimeR
 
 def progress_bar(*counters: ProgressColumn, shown: bool = True) -> Progress:
     console = Console(stderr=True)
+    console.quiet = not (shown and console.is_terminal)  # older rich ends a disabled bar with a blank line
     return Progress(
         TextColumn("{task.description}", markup=False),
         BarColumn(),
@@ -14,5 +15,5 @@ def progress_bar(*counters: ProgressColumn, shown: bool = True) -> Progress:
         console=console,
         transient=True,
         redirect_stdout=False,
-        disable=not (shown and console.is_terminal),
+        disable=console.quiet,
     )
