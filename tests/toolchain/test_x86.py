@@ -61,4 +61,6 @@ def test_every_kernel_runs_on_a_cpu_without_avx(installed):
         "tests/kernels/test_checks.py::test_every_kernel_has_a_valid_call_here",
     ]
     launcher = [tool("qemu-x86_64", "qemu-user"), "-cpu", "Nehalem"]
-    run_kernel_tests(installed, ["portable"], "--assert=plain", *tests, launcher=launcher)
+    # A host may pin numpy and torch to its own instructions, which the emulated CPU lacks.
+    pins = {"OPENBLAS_CORETYPE": "Nehalem", "ATEN_CPU_CAPABILITY": "default"}
+    run_kernel_tests(installed, ["portable"], "--assert=plain", *tests, launcher=launcher, env=pins)
