@@ -114,8 +114,8 @@ int forks = 0;  // between the process that loaded this module and the present o
 
 class Kernels {
  public:
-  Kernels(const std::string& instruction_set, int threads)
-      : math_(find_arithmetic(instruction_set)), threads_(threads) {
+  Kernels(const std::string& instruction_set, int threads, bool one_stream)
+      : math_(find_arithmetic(instruction_set)), threads_(threads), one_stream_(one_stream) {
     require(threads >= 1, "threads must be at least 1, got ", threads);
     own_runner();
   }
@@ -144,7 +144,7 @@ class Kernels {
 
  private:
   struct Runner {
-    Runner(const Arithmetic& math, int threads) : context(math, threads) {}
+    Runner(const Arithmetic& math, int threads, bool one_stream) : context(math, threads, one_stream) {}
 
     Context context;
     std::mutex mutex;
@@ -161,7 +161,7 @@ class Kernels {
 
   Runner& own_runner() {
     abandon_inherited_runner();
-    if (!runner_) runner_ = std::make_unique<Runner>(math_, threads_);
+    if (!runner_) runner_ = std::make_unique<Runner>(math_, threads_, one_stream_);
     return *runner_;
   }
 
@@ -173,6 +173,7 @@ class Kernels {
   // The GIL guards these members.
   const Arithmetic& math_;
   const int threads_;
+  const bool one_stream_;
   std::unique_ptr<Runner> runner_;
   std::optional<Recording> recording_;
 };
@@ -192,6 +193,7 @@ PYBIND11_MODULE(_C, module) {
 
   pthread_atfork(nullptr, nullptr, [] { ++forks; });
   module.attr("PANEL_WIDTH") = kPanelWidth;
+  module.def("prefers_one_stream", prefers_one_stream);
   module.def("instruction_sets", [] {
     std::vector<std::string> names;
     for (const Arithmetic* table : usable_arithmetic()) names.emplace_back(table->name);
@@ -200,7 +202,8 @@ PYBIND11_MODULE(_C, module) {
 
   py::class_<Recording>(module, "Recording");
   py::class_<Kernels>(module, "Kernels")
-      .def(py::init<const std::string&, int>())
+      .def(py::init<const std::string&, int, bool>(), py::arg("instruction_set"), py::arg("threads"),
+           py::arg("one_stream") = prefers_one_stream())
       .def("start_recording", &Kernels::start_recording)
       .def("stop_recording", &Kernels::stop_recording)
       .def("replay", &Kernels::replay)

@@ -239,7 +239,8 @@ class Attention {
                   int64_t stride) const {
     const int32_t* pages = head.block.pages + start / kPageSize;
     const int64_t count = ceil_div(end - start, kPageSize);
-    PanelProduct<T> product{queries, size_, rows_of(head.block), size_, {}, 0, nullptr, stride, nullptr};
+    PanelProduct<T> product{queries, size_, rows_of(head.block), size_, {}, 0, nullptr, stride,
+                            nullptr, false};
     for (int64_t page = 0; page < count; page += kPanelsPerGroup) {
       product.panel_count = std::min(kPanelsPerGroup, count - page);
       for (int64_t p = 0; p < product.panel_count; ++p)

@@ -44,7 +44,8 @@ class Scratch {
 
 // What a kernel runs with. One kernel at a time may use it.
 struct Context {
-  Context(const Arithmetic& arithmetic, int threads) : math(arithmetic), pool(threads) {}
+  Context(const Arithmetic& arithmetic, int threads, bool one_stream)
+      : math(arithmetic), one_stream(one_stream), pool(threads) {}
 
   // Calls body(row) for each row. Little work stays on this thread: waking another would cost more.
   template <class Body>
@@ -57,6 +58,7 @@ struct Context {
   }
 
   const Arithmetic& math;
+  const bool one_stream;  // see PanelProduct
   ThreadPool pool;
   Scratch scratch;
 };

@@ -87,6 +87,7 @@ class Matmul {
     product.depth = depth_;
     product.panel_count = ceil_div(width, kPanelWidth);
     product.upcoming = upcoming;
+    product.one_stream = context_.one_stream;
     for (int64_t p = 0; p < product.panel_count; ++p) {
       product.panels[p] = group_at(batch, group) + p * depth_ * kPanelWidth;
     }

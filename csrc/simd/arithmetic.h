@@ -45,6 +45,7 @@ struct PanelProduct {
   float* out;
   int64_t out_stride;
   const T* upcoming;  // as many panels again, side by side, to fetch into the cache meanwhile
+  bool one_stream;    // the panels lie side by side too, and few rows should read them one after another
 };
 
 // out[rows, width] += weights[rows, count] * values[slots[count], width]

@@ -79,4 +79,15 @@ std::vector<const Arithmetic*> usable_arithmetic() {
   return tables;
 }
 
+bool prefers_one_stream() {
+#if defined(__x86_64__)
+  constexpr unsigned kZen5Family = 26;  // gcc has no name for it before 14
+  unsigned eax, ebx, ecx, edx;
+  return __builtin_cpu_is("amd") && __get_cpuid(1, &eax, &ebx, &ecx, &edx) &&
+         (eax >> 8 & 0xf) + (eax >> 20 & 0xff) >= kZen5Family;
+#else
+  return false;
+#endif
+}
+
 }  // namespace ascend_llm

@@ -97,7 +97,15 @@ inline int64_t long_panel_lead_bytes() {
   return 384;
 }
 
-// Two streams, because one does not fill a core's share of the memory bus.
+// On Zen 5, 2048 and 16384 are both 3 to 5% slower.
+constexpr int64_t kOneStreamLeadBytes = 6144;
+
+template <class T>
+bool reads_one_stream(const PanelProduct<T>& product) {
+  return product.one_stream && product.rows <= kMaxRows;
+}
+
+// Two addresses in turn, because on most CPUs one stream does not fill a core's share of the memory bus.
 struct SharedPrefetch {
   uintptr_t address, other_address;
   int64_t step;
@@ -119,10 +127,13 @@ __attribute__((noinline)) void multiply_tile(const PanelProduct<T>& product, int
   const T* panels[Panels];
   UNROLLED for (int p = 0; p < Panels; ++p) panels[p] = product.panels[panel + p];
   constexpr int64_t kStepBytes = kDepthStep<T> * kPanelWidth * sizeof(T);
-  const uintptr_t to_upcoming = reinterpret_cast<uintptr_t>(product.upcoming) -
-                                reinterpret_cast<uintptr_t>(product.panels[0]) - steps * kStepBytes;
-  const int64_t lead_bytes =
-      steps * kStepBytes <= kShortPanelBytes ? steps * kStepBytes : long_panel_lead_bytes();
+  uintptr_t to_upcoming = reinterpret_cast<uintptr_t>(product.upcoming) -
+                          reinterpret_cast<uintptr_t>(product.panels[0]) - steps * kStepBytes;
+  int64_t lead_bytes = steps * kStepBytes <= kShortPanelBytes ? steps * kStepBytes : long_panel_lead_bytes();
+  if (reads_one_stream(product)) {
+    to_upcoming = 0;
+    lead_bytes = kOneStreamLeadBytes;
+  }
   SharedPrefetch upcoming = shared_prefetch;
   using Sum = std::conditional_t<kIsInt8<T>, Bits, Vec>;
   Sum sums[Rows][kVectors];
@@ -186,12 +197,17 @@ void multiply(const PanelProduct<T>& product) {
   const uintptr_t upcoming = reinterpret_cast<uintptr_t>(product.upcoming);
   const uintptr_t half = product.panel_count * product.depth * kPanelWidth * sizeof(T) / 2;
   SharedPrefetch shared{upcoming, upcoming + half, kCacheLine / (row_tiles ? row_tiles : 1)};
+  const bool one_stream = reads_one_stream(product);
+  if (one_stream) {
+    const uintptr_t ahead = reinterpret_cast<uintptr_t>(product.panels[0]) + kOneStreamLeadBytes;
+    shared = {ahead, ahead + kCacheLine, 2 * kCacheLine};
+  }
   for_row_tiles(product.rows, [&](auto rows, int64_t row) {
     constexpr int kRows = decltype(rows)::value;
     constexpr int kForProduct = kIsInt8<T> && !kHasQuadDot;  // it passes through a register
     constexpr int kPanels = panels_per_tile(kRows, kSums - kForProduct);
     int64_t panel = 0;
-    for (; panel + kPanels <= product.panel_count; panel += kPanels) {
+    for (; !one_stream && panel + kPanels <= product.panel_count; panel += kPanels) {
       multiply_tile<kRows, kPanels>(product, row, panel, shared);
     }
     for (; panel < product.panel_count; ++panel) multiply_tile<kRows, 1>(product, row, panel, shared);

@@ -49,6 +49,15 @@ def test_int8_linear_is_the_integer_product(kernels, rng, static):
             assert_same_bits(linear(kernels, x, weight, *settings, bias, 3.0), expected)
 
 
+@pytest.mark.parametrize("one_stream", [False, True])
+def test_int8_linear_is_exact_from_one_stream_and_from_several(instruction_set, rng, one_stream):
+    kernels = _C.Kernels(instruction_set, 2, one_stream)
+    weight, scales = int8s(rng, 203, 301), rng.uniform(0.5, 2, 203).astype("f")
+    for rows in range(1, 8):
+        x = normal(rng, rows, 301)
+        assert_same_bits(linear(kernels, x, weight, scales), plainly(x, weight, scales))
+
+
 def test_int8_rounds_as_the_vendors_example_does_and_ties_to_even(kernels):
     x, identity = np.float32([[1, -4, 3, 0], [127, 0.5, 1.5, -2.5]]), np.eye(4, dtype=np.int8)
     out = linear(kernels, x, identity, np.ones(4, "f"))

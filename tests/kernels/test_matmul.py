@@ -76,6 +76,14 @@ def test_linear_has_the_same_bits_for_any_rows_outputs_and_threads(kernels, inst
         assert_same_bits(linear(_C.Kernels(instruction_set, threads), x, weight), whole)
 
 
+def test_linear_has_the_same_bits_from_one_stream_and_from_several(instruction_set, dtype, rng):
+    one, several = (_C.Kernels(instruction_set, 2, one_stream) for one_stream in (True, False))
+    weight = normal(rng, 203, 301, dtype=dtype)
+    for rows in [*range(1, 8), 26]:
+        x = normal(rng, rows, 301)
+        assert_same_bits(linear(one, x, weight), linear(several, x, weight))
+
+
 @pytest.mark.parametrize("counts", [[0, 1, 0, 7, 30, 0], [2, 3, 4, 5, 6, 1], [0, 0], [9]], ids=str)
 def test_grouped_matmul_has_the_bits_of_linear_for_each_expert(kernels, dtype, rng, counts):
     for outputs, depth in SHAPES[:-1]:

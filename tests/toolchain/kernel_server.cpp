@@ -82,11 +82,13 @@ int main() {
   }
   write_bytes(names);
 
-  std::map<std::pair<std::string, int>, Context> contexts;
+  std::map<std::tuple<std::string, int, bool>, Context> contexts;
   while (true) {
     const std::string set = read_bytes();
     const int threads = read_number();
-    Context& context = contexts.try_emplace({set, threads}, *tables.at(set), threads).first->second;
+    const bool one_stream = read_number();
+    Context& context =
+        contexts.try_emplace({set, threads, one_stream}, *tables.at(set), threads, one_stream).first->second;
     kKernels.at(read_bytes())(context);
   }
 }

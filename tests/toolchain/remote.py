@@ -63,8 +63,8 @@ def call(prefix, *arguments):
 
 
 class Kernels:
-    def __init__(self, instruction_set, threads):
-        self.prefix = sized(instruction_set.encode()) + numbers(threads)
+    def __init__(self, instruction_set, threads, one_stream=False):
+        self.prefix = sized(instruction_set.encode()) + numbers(threads, one_stream)
 
     def __getattr__(self, kernel):
         return partial(call, self.prefix + sized(kernel.encode()))

@@ -55,6 +55,15 @@ def test_a_cpu_is_offered_only_the_sets_that_it_can_run(installed, cpu, expected
     assert run(qemu, "-cpu", cpu, sys.executable, "-S", "-c", LIST_SETS, cwd=installed).strip() == expected
 
 
+@pytest.mark.parametrize(
+    ("cpu", "expected"),
+    [("EPYC,family=26", True), ("EPYC,family=25", False), ("Haswell", False), ("Haswell,family=26", False)],
+)
+def test_only_zen_5_and_later_read_weights_as_one_stream(installed, cpu, expected):
+    ask = [sys.executable, "-S", "-c", "from ascend_llm import _C; print(_C.prefers_one_stream())"]
+    assert run(tool("qemu-x86_64", "qemu-user"), "-cpu", cpu, *ask, cwd=installed).strip() == str(expected)
+
+
 def test_every_kernel_runs_on_a_cpu_without_avx(installed):
     tests = [
         "tests/kernels/test_rowwise.py",
