@@ -2,14 +2,17 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from ascend_llm.lookahead.costs import StepCosts
 from ascend_llm.lookahead.drafters import AUTO_WINDOW, AutoDrafter
 
 LONGEST_CHAIN = 31
 MARGIN = 1.04  # what drafts must promise over none, since costs and chances are both estimates
-BATCH_MARGIN = 0.1  # a batch ends with its slowest request, so speeding up a few is worth less than it seems
+BATCH_SURCHARGE = 0.5  # on what drafts cost a batch: it ends with its slowest request, which gains nothing
 HOPELESS = 0.85  # if only tokens surer than this could pay, looking for them is not worth the host's time
+# Looking for drafts costs host time for each request, so a batch that took none waits before it looks again.
+SEQUENCES_PER_REST, LONGEST_REST = 4, 8
 WINDOW_TOKENS = AUTO_WINDOW.max_draft_len
 
 # (sequences, the longest one's tokens, all tokens) -> tokens computed, padding included
@@ -27,6 +30,26 @@ class Bid:
     window: bool = False
 
 
+class Offer(NamedTuple):
+    saving: float  # by which each of its tokens lowers the request's expected steps for a token
+    bid: int
+    token: int | None  # None is the window
+
+
+def _offers(index: int, bid: Bid, break_even: float) -> list[Offer]:
+    """Best first. A draft token must promise `break_even` accepted tokens."""
+    chain, chances = bid.drafter.lookup.draft(min(bid.depth, LONGEST_CHAIN), max(0.05, break_even))
+    gains: list[tuple[float, int | None]] = list(zip(chances, chain, strict=True))
+    if bid.depth and (window_gain := bid.drafter.window_gain / WINDOW_TOKENS) > break_even:
+        gains.append((window_gain, None))
+        gains.sort(key=lambda pair: -pair[0])
+    offers, expected = [], 1.0
+    for gain, token in gains:
+        before, expected = expected, expected + gain * (WINDOW_TOKENS if token is None else 1)
+        offers.append(Offer(gain / (before * expected), index, token))
+    return offers
+
+
 class Budget:
     def __init__(self, costs: StepCosts, step_size: StepSize | None, max_tokens: int) -> None:
         self._costs, self._step_size, self._max_tokens = costs, step_size, max_tokens
@@ -34,38 +57,44 @@ class Budget:
         self._cheapest_tokens: dict[tuple[int, int, int], float] = {}
 
     def spend(self, bids: Sequence[Bid], lengths: Sequence[int], cached: int) -> None:
-        """Maximises the step's expected tokens a second.
+        """Minimises the requests' mean time for a token.
+
+        Aiming at the step's tokens a second would speed up a few requests at the cost of all the others.
 
         lengths, cached: the new tokens so far of each sequence in the step, and all their cached tokens.
         """
+        if all(bid.drafter.rest for bid in bids):
+            for bid in bids:
+                bid.drafter.rest -= 1
+            return
         sequences, longest, tokens = len(lengths), max(lengths), sum(lengths)
         attention = cached * self._costs.first_query
-        plain_rate = sequences / (self._cost(sequences, longest, tokens) + attention)
+        plain_cost = self._cost(sequences, longest, tokens) + attention
         cheapest = self._cheapest_token(sequences, longest, tokens)
-        offers: list[tuple[float, int, int | None]] = []  # gain for each token, bid, token (None: the window)
+        offers: list[Offer] = []
         for index, bid in enumerate(bids):
-            least = max(0.05, (cheapest + bid.cached * self._costs.extra_query) * plain_rate)
-            if least < HOPELESS:
-                chain, chances = bid.drafter.lookup.draft(min(bid.depth, LONGEST_CHAIN), least)
-                offers += zip(chances, [index] * len(chain), chain, strict=True)
-                gain = bid.drafter.window_gain / WINDOW_TOKENS
-                if bid.depth and gain > (cheapest + bid.cached * self._costs.extra_query) * plain_rate:
-                    offers.append((gain, index, None))
-        offers.sort(key=lambda offer: -offer[0])  # stable, and chances fall along a chain
+            break_even = (cheapest + bid.cached * self._costs.extra_query) * sequences / plain_cost
+            if break_even < HOPELESS:
+                offers += _offers(index, bid, break_even)
+        offers.sort(key=lambda offer: -offer.saving)  # stable, and savings fall along a chain
 
-        own_lengths, expected = [1] * len(bids), float(sequences)
-        best_rate, taken = plain_rate * (MARGIN + BATCH_MARGIN * (1 - 1 / sequences)), 0
-        for count, (gain, index, token) in enumerate(offers, 1):
+        own_lengths, steps = [1] * len(bids), float(sequences)  # until each sequence has one more token
+        best, taken = plain_cost * steps / MARGIN, 0
+        surcharge = 1 + BATCH_SURCHARGE * (1 - 1 / sequences)
+        for count, (saving, index, token) in enumerate(offers, 1):
             size = WINDOW_TOKENS if token is None else 1
             own_lengths[index] += size
             tokens, longest = tokens + size, max(longest, own_lengths[index])
             if tokens > self._max_tokens:
                 break
-            expected += gain * size
+            steps -= saving * size
             attention += bids[index].cached * size * self._costs.extra_query
-            rate = expected / (self._cost(sequences, longest, tokens) + attention)
-            if rate > best_rate:
-                best_rate, taken = rate, count
+            extra_cost = self._cost(sequences, longest, tokens) + attention - plain_cost
+            waiting = (plain_cost + surcharge * extra_cost) * steps
+            if waiting < best:
+                best, taken = waiting, count
+        for bid in bids:
+            bid.drafter.rest = 0 if taken else min(sequences // SEQUENCES_PER_REST, LONGEST_REST)
         for _, index, token in offers[:taken]:
             if token is None:
                 bids[index].window = True

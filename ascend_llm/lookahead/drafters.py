@@ -46,6 +46,7 @@ class AutoDrafter:
 
     def __init__(self, text: Sequence[int]) -> None:
         self.lookup = Lookup(text)
+        self.rest = 0  # steps until the budget asks again
         self._window = FixedDrafter(AUTO_WINDOW, text)
         self._window_steps = self._window_tokens = 0
         self._first_window_node: int | None = None

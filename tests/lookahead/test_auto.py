@@ -10,6 +10,7 @@ from ascend_llm.lookahead.tree import DraftTree
 
 PASSAGE = list(range(100, 300))
 HOST = StepCosts([1, 4, 32], [10, 12, 60])
+SMALL_MODEL = StepCosts([1, 16, 32], [6.8, 12, 18])
 DEVICE = StepCosts([1, 256], [10, 12])
 
 
@@ -25,6 +26,10 @@ def copying(count):
     drafter.lookup.draft(1, 0)
     text += PASSAGE[1:count]
     return drafter
+
+
+def prose(count):
+    return [[*PASSAGE, 7] for _ in range(count)]
 
 
 def test_costs_join_measurements_and_extend_the_last():
@@ -59,9 +64,9 @@ def test_chances_follow_what_the_request_shows():
 
 
 def test_a_copied_text_gets_a_long_chain_and_prose_gets_none():
-    (copy,), (prose,) = spend(HOST, [copying(100)]), spend(HOST, [[*PASSAGE, 7]])
+    (copy,), (fresh,) = spend(HOST, [copying(100)]), spend(HOST, prose(1))
     assert len(copy.chain) > 12 and copy.chain == PASSAGE[100 : 100 + len(copy.chain)]
-    assert not (copy.window or prose.window or prose.chain)
+    assert not (copy.window or fresh.window or fresh.chain)
 
 
 def test_a_weak_match_is_drafted_only_where_tokens_are_cheap():
@@ -87,9 +92,25 @@ def test_padding_is_counted():
     def padded(sequences, longest, tokens):
         return sequences * longest
 
-    texts = [[*PASSAGE, 7] for _ in range(7)]
-    assert spend(HOST, [copying(100), *texts])[0].chain
-    assert not spend(HOST, [copying(100), *texts], padded)[0].chain
+    costs = StepCosts([1, 32], [10, 13])
+    assert spend(costs, [copying(100), *prose(7)])[0].chain
+    assert not spend(costs, [copying(100), *prose(7)], padded)[0].chain
+
+
+@pytest.mark.parametrize(
+    ("costs", "copies", "drafts"), [(SMALL_MODEL, 4, False), (SMALL_MODEL, 16, True), (DEVICE, 2, True)]
+)
+def test_a_few_requests_draft_only_where_the_rest_of_the_batch_hardly_pays(costs, copies, drafts):
+    bids = spend(costs, [*(copying(100) for _ in range(copies)), *prose(16 - copies)])
+    assert [bool(bid.chain) for bid in bids[:copies]] == [drafts] * copies
+
+
+@pytest.mark.parametrize(("batch", "rest"), [(1, 0), (3, 0), (16, 4), (60, 8)])
+def test_a_batch_that_took_no_drafts_looks_again_after_a_rest(batch, rest):
+    drafters, free = [copying(100) for _ in range(batch)], StepCosts([1, 2], [10, 10])
+    assert not any(bid.chain for bid in spend(StepCosts([1, 2], [10, 20]), drafters))
+    drafted = [any(bid.chain for bid in spend(free, drafters)) for _ in range(rest + 2)]
+    assert drafted == [False] * rest + [True, True]
 
 
 def test_the_window_runs_where_it_is_cheap_until_it_proves_useless():
