@@ -81,10 +81,13 @@ std::vector<const Arithmetic*> usable_arithmetic() {
 
 bool prefers_one_stream() {
 #if defined(__x86_64__)
-  constexpr unsigned kZen5Family = 26;  // gcc has no name for it before 14
+  // By number, because older compilers have no names for these cores.
   unsigned eax, ebx, ecx, edx;
-  return __builtin_cpu_is("amd") && __get_cpuid(1, &eax, &ebx, &ecx, &edx) &&
-         (eax >> 8 & 0xf) + (eax >> 20 & 0xff) >= kZen5Family;
+  if (!__builtin_cpu_is("amd") || !__get_cpuid(1, &eax, &ebx, &ecx, &edx)) return false;
+  constexpr unsigned kZen3And4Family = 25;
+  const unsigned family = (eax >> 8 & 0xf) + (eax >> 20 & 0xff), extended_model = eax >> 16 & 0xf;
+  const bool zen4 = family == kZen3And4Family && (extended_model == 1 || extended_model >= 6);
+  return zen4 || family > kZen3And4Family;
 #else
   return false;
 #endif

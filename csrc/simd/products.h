@@ -97,7 +97,7 @@ inline int64_t long_panel_lead_bytes() {
   return 384;
 }
 
-// On Zen 5, 2048 and 16384 are both 3 to 5% slower.
+// On Zen 5, 2048 and 16384 are both 3 to 5% slower. On Zen 4, 3072 is about 3% faster.
 constexpr int64_t kOneStreamLeadBytes = 6144;
 
 template <class T>

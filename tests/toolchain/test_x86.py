@@ -57,9 +57,17 @@ def test_a_cpu_is_offered_only_the_sets_that_it_can_run(installed, cpu, expected
 
 @pytest.mark.parametrize(
     ("cpu", "expected"),
-    [("EPYC,family=26", True), ("EPYC,family=25", False), ("Haswell", False), ("Haswell,family=26", False)],
+    [
+        ("EPYC-Rome", False),
+        ("EPYC,family=25,model=1", False),  # Milan
+        ("EPYC,family=25,model=80", False),  # Cezanne
+        ("EPYC,family=25,model=17", True),  # Genoa
+        ("EPYC,family=25,model=97", True),  # Raphael
+        ("EPYC,family=26", True),
+        ("Haswell,family=26", False),
+    ],
 )
-def test_only_zen_5_and_later_read_weights_as_one_stream(installed, cpu, expected):
+def test_only_zen_4_and_later_read_weights_as_one_stream(installed, cpu, expected):
     ask = [sys.executable, "-S", "-c", "from ascend_llm import _C; print(_C.prefers_one_stream())"]
     assert run(tool("qemu-x86_64", "qemu-user"), "-cpu", cpu, *ask, cwd=installed).strip() == str(expected)
 
