@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from ascend_llm import compare, ops, quantize
-    from ascend_llm.engine.forward import KVCache
+    from ascend_llm.api.forward import KVCache
+    from ascend_llm.api.llm import LLM
     from ascend_llm.engine.outputs import (
         CompletionOutput,
         Logprob,
@@ -19,7 +20,6 @@ if TYPE_CHECKING:
     )
     from ascend_llm.engine.params import SamplingParams
     from ascend_llm.errors import CheckpointError, DeviceError, GenerationError, InvalidInputError
-    from ascend_llm.llm import LLM
     from ascend_llm.lookahead.config import LookaheadConfig
     from ascend_llm.lookahead.layer import LookaheadLayer
 
@@ -46,11 +46,11 @@ __all__ = [
 ]
 
 _HOMES = {
-    "engine.forward": ("KVCache",),
+    "api.forward": ("KVCache",),
     "engine.outputs": ("CompletionOutput", "Logprob", "RequestMetrics", "RequestOutput", "StreamDelta"),
     "engine.params": ("SamplingParams",),
     "errors": ("CheckpointError", "DeviceError", "GenerationError", "InvalidInputError"),
-    "llm": ("LLM",),
+    "api.llm": ("LLM",),
     "lookahead.config": ("LookaheadConfig",),
     "lookahead.layer": ("LookaheadLayer",),
 }

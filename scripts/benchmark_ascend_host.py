@@ -12,7 +12,7 @@ from pathlib import Path
 from measuring import machine, seconds
 
 from ascend_llm import LLM
-from ascend_llm.engine.steps import Segment
+from ascend_llm.runtime.steps import Segment
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 from tests.npu_sim import record, values_off

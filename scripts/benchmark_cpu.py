@@ -17,11 +17,11 @@ from measuring import GRANITE, SMOLLM, machine, random_prompt, seconds, spread
 
 from ascend_llm import LLM, SamplingParams
 from ascend_llm.backends.cpu import CpuBackend
-from ascend_llm.backends.host import default_threads
 from ascend_llm.backends.sampling import SamplingBatch
 from ascend_llm.bench.bandwidth import host_readers
 from ascend_llm.bench.timing import run_batch
 from ascend_llm.bench.traffic import step_bytes
+from ascend_llm.util.host import default_threads
 
 TURNS, STEPS = 24, 6
 GREEDY = SamplingParams(temperature=0, max_tokens=TURNS * STEPS + 2, ignore_eos=True)

@@ -26,12 +26,12 @@ from ascend_llm.bench.bandwidth import measure_bandwidth
 from ascend_llm.bench.internals import decoder_of
 from ascend_llm.bench.prompts import PromptSource
 from ascend_llm.bench.random_weights import config_folder
+from ascend_llm.bench.report import table
 from ascend_llm.bench.results import Case, Spread
 from ascend_llm.bench.suite import measure_case
-from ascend_llm.bench.text import table
 from ascend_llm.bench.timing import run_batch
 from ascend_llm.errors import check_integer
-from ascend_llm.files import check_writable, write_whole
+from ascend_llm.util.files import check_writable, write_whole
 
 ROOT = Path(__file__).resolve().parent.parent
 # Window and guesses are equal. With random weights few guesses are found, so the sizes run are reported.

@@ -8,11 +8,11 @@ import psutil
 from measuring import GRANITE, SMOLLM, machine, random_prompt, seconds
 
 from ascend_llm import LLM, SamplingParams
-from ascend_llm.backends.host import host_memory
+from ascend_llm.api.plan import Hardware, PlanSettings, plan_split
 from ascend_llm.checkpoint.source import ModelSource
-from ascend_llm.engine.plan import Hardware, PlanSettings, plan_split
 from ascend_llm.models.layout import Rank
 from ascend_llm.models.stored import StoredModel
+from ascend_llm.util.host import host_memory
 
 MIB = 1 << 20
 

@@ -9,7 +9,7 @@ from measuring import GRANITE, machine
 
 from ascend_llm import LLM, DeviceError, LookaheadConfig, SamplingParams
 from ascend_llm.engine.sampling import greedy_batch
-from ascend_llm.engine.steps import Segment
+from ascend_llm.runtime.steps import Segment
 
 MIB = 1 << 20
 TEXT = "Copy this exactly, twice: The quick brown fox jumps over the lazy dog near the quiet river bank."

@@ -25,16 +25,16 @@ from llama_cpp_peer import FORMATS, PEERS, PeerError, Settings
 from measuring import GRANITE, SMOLLM
 
 from ascend_llm import _C, LLM
-from ascend_llm.backends import host
 from ascend_llm.bench.bandwidth import measure_bandwidth
 from ascend_llm.bench.internals import decoder_of
 from ascend_llm.bench.prompts import PromptSource
+from ascend_llm.bench.report import table
 from ascend_llm.bench.results import Spread
-from ascend_llm.bench.text import table
 from ascend_llm.bench.timing import run_batch
 from ascend_llm.bench.traffic import step_bytes
 from ascend_llm.errors import check_integer
-from ascend_llm.files import check_writable, write_whole
+from ascend_llm.util import host
+from ascend_llm.util.files import check_writable, write_whole
 
 OURS, LLAMA_CPP, TRANSFORMERS = "ascend-llm", "llama.cpp", "transformers"
 MODELS = {"granite": GRANITE, "smollm": SMOLLM}

@@ -20,13 +20,13 @@ from llama_cpp_peer import Q8_0, PeerError, Settings
 from measuring import GRANITE, SMOLLM
 
 from ascend_llm import LLM
-from ascend_llm.backends import host
-from ascend_llm.bench.text import table
+from ascend_llm.bench.report import table
 from ascend_llm.checkpoint.fields import read_text
 from ascend_llm.errors import check_integer
-from ascend_llm.files import check_writable, write_whole
 from ascend_llm.quantize import quantize
 from ascend_llm.quantize.quality import Quality, Tally
+from ascend_llm.util import host
+from ascend_llm.util.files import check_writable, write_whole
 
 MODELS = {"granite": GRANITE, "smollm": SMOLLM}
 

@@ -21,15 +21,15 @@ from benchmark_peers import CASES, MODELS, TRIAL_STEPS, leading_in_common, note
 from llama_cpp_peer import Q8_0, PeerError, Settings
 
 from ascend_llm import LLM
-from ascend_llm.backends import host
 from ascend_llm.bench.internals import decoder_of
 from ascend_llm.bench.prompts import PromptSource
+from ascend_llm.bench.report import table
 from ascend_llm.bench.results import Spread
-from ascend_llm.bench.text import table
 from ascend_llm.bench.timing import run_batch
 from ascend_llm.bench.traffic import step_bytes
 from ascend_llm.errors import check_integer
-from ascend_llm.files import check_writable, write_whole
+from ascend_llm.util import host
+from ascend_llm.util.files import check_writable, write_whole
 
 W8A8, BF16, PEER = "W8A8", "bf16", "llama.cpp Q8_0"
 DECODE, PREFILL = "decode", "prefill-512"

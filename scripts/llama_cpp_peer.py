@@ -24,9 +24,9 @@ import numpy as np
 from measuring import GRANITE, SMOLLM
 from numpy.typing import NDArray
 
-from ascend_llm.backends import host
 from ascend_llm.checkpoint.source import ModelSource
 from ascend_llm.models.stored import StoredModel
+from ascend_llm.util import host
 
 VERSION = "0.3.38"
 FORMATS = ("bf16", "f16")

@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable, Sequence
 
 from ascend_llm import _C
-from ascend_llm.backends import host
+from ascend_llm.util import host
 
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"

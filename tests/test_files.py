@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from ascend_llm import InvalidInputError
-from ascend_llm.files import check_writable, whole_folder, write_whole
+from ascend_llm.util.files import check_writable, whole_folder, write_whole
 
 
 def test_a_failed_write_leaves_the_old_file_and_nothing_else(tmp_path, monkeypatch):
@@ -39,7 +39,7 @@ def test_a_bad_place_is_refused_up_front(tmp_path, name, message):
 def kill_while_writing(folder):
     program = """
 import os, pathlib, sys
-from ascend_llm.files import whole_folder
+from ascend_llm.util.files import whole_folder
 with whole_folder(pathlib.Path(sys.argv[1])) as draft:
     (draft / "shard").write_text("half")
     os.kill(os.getpid(), 9)

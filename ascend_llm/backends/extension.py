@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from ascend_llm import _C
-from ascend_llm.backends.host import default_threads
+from ascend_llm.util.host import default_threads
 
 
 def buffer(tensor: Tensor) -> NDArray[Any]:

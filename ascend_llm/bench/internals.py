@@ -5,11 +5,11 @@ from collections.abc import Iterator
 
 import torch
 
+from ascend_llm.api.llm import LLM
 from ascend_llm.backends.interface import Backend
-from ascend_llm.engine.executor import LocalExecutor, Traits
-from ascend_llm.llm import LLM
 from ascend_llm.models.config import ModelConfig
 from ascend_llm.models.decoder import Decoder
+from ascend_llm.runtime.executor import LocalExecutor, Traits
 
 
 def traits_of(llm: LLM) -> Traits:

@@ -11,6 +11,8 @@ from typing import Any
 import torch
 
 from ascend_llm import _C
+from ascend_llm.api.forward import KVCache
+from ascend_llm.api.llm import LLM
 from ascend_llm.backends.cpu.backend import RecordedStep
 from ascend_llm.backends.graphs import DeviceGraph
 from ascend_llm.backends.interface import Backend
@@ -18,8 +20,6 @@ from ascend_llm.bench.internals import decoder_of, replaced, synchronize
 from ascend_llm.bench.prompts import Prompts
 from ascend_llm.bench.results import OperatorTime, PhaseProfile
 from ascend_llm.bench.timing import run_batch
-from ascend_llm.engine.forward import KVCache
-from ascend_llm.llm import LLM
 
 NOT_OPERATORS = {"activate", "can_capture", "capture", "clear_pages", "describe", "memory", "new_cache"}
 COMPOSITES = {"routed_matmul"}  # their stages are timed

@@ -3,7 +3,7 @@
 import random
 from pydoc_data.topics import topics
 
-from ascend_llm.checkpoint.tokenizer import Tokenizer
+from ascend_llm.checkpoint.text.tokenizer import Tokenizer
 
 TEXT_CHARACTERS = 200_000
 

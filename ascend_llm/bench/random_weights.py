@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from ascend_llm.checkpoint.fields import Fields, read_text
-from ascend_llm.checkpoint.modelslim import DESCRIPTION_PATTERN
+from ascend_llm.checkpoint.formats.modelslim import DESCRIPTION_PATTERN
 from ascend_llm.checkpoint.source import ModelSource
 from ascend_llm.errors import check_integer
 from ascend_llm.models.families import family_of

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from ascend_llm import __version__
+from ascend_llm.api.llm import LLM
 from ascend_llm.bench import memory
 from ascend_llm.bench.bandwidth import measure_bandwidth
 from ascend_llm.bench.internals import backend_of, config_of, traits_of
@@ -20,7 +21,6 @@ from ascend_llm.bench.timing import Run, head_start, run_batch
 from ascend_llm.bench.traffic import step_bytes
 from ascend_llm.checkpoint.source import ModelSource
 from ascend_llm.errors import InvalidInputError, check_integer
-from ascend_llm.llm import LLM
 from ascend_llm.lookahead.config import LookaheadSetting
 from ascend_llm.models.stored import StoredModel
 

@@ -4,13 +4,13 @@ import math
 import statistics
 from dataclasses import dataclass
 
+from ascend_llm.api.llm import LLM
 from ascend_llm.bench.internals import step_tokens
 from ascend_llm.bench.prompts import Prompts
 from ascend_llm.bench.results import Case
 from ascend_llm.engine.outputs import RequestOutput
 from ascend_llm.engine.params import SamplingParams
 from ascend_llm.errors import GenerationError
-from ascend_llm.llm import LLM
 from ascend_llm.lookahead.config import LookaheadSetting
 
 

@@ -5,9 +5,9 @@ from collections import defaultdict
 import torch
 from torch import Tensor
 
+from ascend_llm.api.llm import LLM
 from ascend_llm.bench.internals import decoder_of, replaced, traits_of
 from ascend_llm.bench.timing import Run
-from ascend_llm.llm import LLM
 from ascend_llm.models.sizes import weight_bytes
 
 

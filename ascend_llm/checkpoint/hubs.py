@@ -13,8 +13,8 @@ from pathlib import Path
 from rich import filesize
 from rich.progress import DownloadColumn, TransferSpeedColumn
 
-from ascend_llm.checkpoint.progress import progress_bar
 from ascend_llm.errors import CheckpointError
+from ascend_llm.util.progress import progress_bar
 
 logger = logging.getLogger(__name__)
 

@@ -8,7 +8,7 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from ascend_llm.checkpoint.modelslim import Int8Piece
+from ascend_llm.checkpoint.formats.modelslim import Int8Piece
 from ascend_llm.checkpoint.shards import Piece, Shards
 
 POOL = 1 << 22  # drawing every number afresh would take longer than reading a real checkpoint

@@ -11,7 +11,7 @@ import typer
 from ascend_llm.cli.options import ENGINE_OPTIONS, Model, Options, with_options
 from ascend_llm.cli.terminal import show
 from ascend_llm.errors import InvalidInputError
-from ascend_llm.files import check_writable, write_whole
+from ascend_llm.util.files import check_writable, write_whole
 
 
 @with_options(engine=ENGINE_OPTIONS)
@@ -49,9 +49,9 @@ def bench(
     if json_file:
         check_writable(json_file)
 
+    from ascend_llm.bench.report import render
     from ascend_llm.bench.results import Case
     from ascend_llm.bench.suite import benchmark
-    from ascend_llm.bench.text import render
 
     cases = [Case(*size) for size in sizes]
     report = benchmark(

@@ -18,7 +18,7 @@ from ascend_llm.cli.trace import (
     parse_token_ids,
 )
 from ascend_llm.errors import InvalidInputError
-from ascend_llm.files import check_writable, write_whole
+from ascend_llm.util.files import check_writable, write_whole
 
 
 @with_options(tested=TESTED_OPTIONS)

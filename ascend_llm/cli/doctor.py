@@ -14,7 +14,7 @@ from ascend_llm.backends.ascend.self_check import passing_form
 from ascend_llm.backends.shapes import OperatorShapes
 from ascend_llm.cli.terminal import printable
 from ascend_llm.errors import check_choice
-from ascend_llm.files import check_writable, write_whole
+from ascend_llm.util.files import check_writable, write_whole
 
 
 def doctor(

@@ -4,8 +4,8 @@ from typing import Annotated, Any
 
 import typer
 
-from ascend_llm.cli.job_input import open_input
-from ascend_llm.cli.job_output import open_output
+from ascend_llm.cli.jobs.input import open_input
+from ascend_llm.cli.jobs.output import open_output
 from ascend_llm.cli.opening import open_llm
 from ascend_llm.cli.options import ENGINE_OPTIONS, SAMPLING_OPTIONS, Model, Options, with_options
 from ascend_llm.cli.requests import RequestOptions, System, TemplateVariables, summary
@@ -56,7 +56,7 @@ def generate(
         _answer(model, engine, options, prompt)
         return
 
-    from ascend_llm.cli.job import Job
+    from ascend_llm.cli.jobs.job import Job
 
     with (
         open_input(input_name, input_format or "auto", encoding) as source,

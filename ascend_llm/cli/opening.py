@@ -13,8 +13,8 @@ from safetensors import SafetensorError, safe_open
 import ascend_llm
 from ascend_llm.backends import early_memory
 from ascend_llm.backends.ascend.environment import hardware_sign
-from ascend_llm.backends.host import host_memory
 from ascend_llm.cli.options import Options
+from ascend_llm.util.host import host_memory
 
 MOST_EARLY_BYTES = 4 << 30  # about what the imports leave time for
 HEAD = "lm_head.weight"
@@ -37,7 +37,7 @@ def _import_engine() -> None:
     """What imports make lives until the end, and walking it for garbage would take a tenth of their time."""
     gc.disable()
     try:
-        importlib.import_module("ascend_llm.llm")
+        importlib.import_module("ascend_llm.api.llm")
         gc.freeze()
     finally:
         gc.enable()

@@ -11,10 +11,10 @@ import typer
 from ascend_llm.cli.options import ENGINE_OPTIONS, PARALLEL_OPTIONS, Options, with_options
 from ascend_llm.cli.terminal import printable
 from ascend_llm.errors import check_choice, check_number
-from ascend_llm.files import check_writable, write_whole
+from ascend_llm.util.files import check_writable, write_whole
 
 if TYPE_CHECKING:
-    from ascend_llm.engine.plan import Hardware
+    from ascend_llm.api.plan import Hardware
 
 FORMAT_VERSION = 1
 GIB = 1 << 30
@@ -53,9 +53,9 @@ def plan(
     if json_file:
         check_writable(json_file)
 
+    from ascend_llm.api.plan import PlanSettings, plan_split, ranks_to_plan
     from ascend_llm.bench.random_weights import config_folder
     from ascend_llm.checkpoint.source import ModelSource
-    from ascend_llm.engine.plan import PlanSettings, plan_split, ranks_to_plan
     from ascend_llm.models.stored import StoredModel
 
     settings = PlanSettings(**engine)
@@ -88,8 +88,8 @@ def plan(
 
 
 def _local_path(model: str, revision: str | None) -> str:
+    from ascend_llm.checkpoint.formats.modelslim import DESCRIPTION_PATTERN
     from ascend_llm.checkpoint.hubs import repository
-    from ascend_llm.checkpoint.modelslim import DESCRIPTION_PATTERN
     from ascend_llm.checkpoint.source import is_hub_name
 
     if os.path.exists(model) or not is_hub_name(model):
@@ -101,10 +101,10 @@ def _hardware(device: str, memory_gib: float | None, gb_s: float | None) -> tupl
     """Also says where the bandwidth comes from."""
     import torch
 
+    from ascend_llm.api.plan import Hardware
     from ascend_llm.backends.cpu import CpuBackend
-    from ascend_llm.backends.host import host_memory
     from ascend_llm.bench.bandwidth import measure_bandwidth
-    from ascend_llm.engine.plan import Hardware
+    from ascend_llm.util.host import host_memory
 
     on_host = device == "cpu"
     memory = host_memory()[0] if on_host and not memory_gib else int((memory_gib or A2_MEMORY_GIB) * GIB)

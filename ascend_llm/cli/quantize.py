@@ -14,7 +14,7 @@ from ascend_llm.cli.options import BACKEND_OPTIONS, Group, Model, Options, with_
 from ascend_llm.cli.terminal import note, show
 from ascend_llm.cli.trace import let_threads_sleep
 from ascend_llm.errors import InvalidInputError
-from ascend_llm.files import check_writable, write_whole
+from ascend_llm.util.files import check_writable, write_whole
 
 RECIPE_OPTIONS: Group = {
     "calibration": (str, "A text file like what the model will see, in place of the built-in text."),

@@ -16,9 +16,9 @@ from ascend_llm.compare.references import Reference
 from ascend_llm.compare.report import Report
 from ascend_llm.compare.subject import BackendChoice, Subject
 from ascend_llm.compare.trace_folder import MANIFEST, Trace, is_trace
-from ascend_llm.engine.parallel import torchrun
 from ascend_llm.errors import InvalidInputError, check_choice, check_number
-from ascend_llm.files import check_new_folder, whole_folder
+from ascend_llm.runtime.parallel import torchrun
+from ascend_llm.util.files import check_new_folder, whole_folder
 
 Place = str | os.PathLike[str]
 NAMED_REFERENCES = ("auto", "transformers", "reference")

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ascend_llm.backends.quantized import as_float
-from ascend_llm.checkpoint.modelslim import read_part
+from ascend_llm.checkpoint.formats.modelslim import read_part
 from ascend_llm.checkpoint.shards import Piece
 from ascend_llm.compare.stages import EXPERT_IDS, Part, Taps
 from ascend_llm.models.stored import StoredModel

@@ -11,7 +11,6 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 
-from ascend_llm.backends.host import host_memory
 from ascend_llm.compare.prompts import tap_bytes
 from ascend_llm.compare.references import Reference
 from ascend_llm.compare.stages import (
@@ -28,6 +27,7 @@ from ascend_llm.compare.subject import Subject
 from ascend_llm.compare.workload import Workload
 from ascend_llm.errors import InvalidInputError
 from ascend_llm.models.stored import StoredModel
+from ascend_llm.util.host import host_memory
 
 # In older releases Qwen's router gives probabilities as its logits, and Granite's gives no expert ids.
 OLDEST_RELEASES = {

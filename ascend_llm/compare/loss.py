@@ -10,7 +10,7 @@ import os
 
 import torch
 
-from ascend_llm.checkpoint.modelslim import Int8Piece
+from ascend_llm.checkpoint.formats.modelslim import Int8Piece
 from ascend_llm.checkpoint.shards import Piece
 from ascend_llm.checkpoint.source import ModelSource
 from ascend_llm.compare import routing

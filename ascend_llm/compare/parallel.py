@@ -15,12 +15,12 @@ from ascend_llm.compare.stacks import check_stacks
 from ascend_llm.compare.stages import EMBED, Part, Taps
 from ascend_llm.compare.subject import BackendChoice, Subject
 from ascend_llm.compare.workload import Workload
-from ascend_llm.engine.parallel.executor import start_team
-from ascend_llm.engine.parallel.service import RankService
-from ascend_llm.engine.parallel.team import LOAD_VARIABLE, Team
-from ascend_llm.engine.parallel.worker import RankError
 from ascend_llm.errors import InvalidInputError
 from ascend_llm.models.decoder import Hidden
+from ascend_llm.runtime.parallel.executor import start_team
+from ascend_llm.runtime.parallel.service import RankService
+from ascend_llm.runtime.parallel.team import LOAD_VARIABLE, Team
+from ascend_llm.runtime.parallel.worker import RankError
 
 
 @contextlib.contextmanager

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ascend_llm.backends.quantized import Int8Part, Part, StaticInput, int8s, quantize_rows
-from ascend_llm.checkpoint.modelslim import read_part
+from ascend_llm.checkpoint.formats.modelslim import read_part
 from ascend_llm.compare.evidence import Evidence, Mistakes
 from ascend_llm.compare.quantizer import Quantizer, ToIntegers, unrounded
 from ascend_llm.compare.stages import EXPERT_IDS, EXPERT_ROWS, PRODUCTS

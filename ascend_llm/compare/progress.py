@@ -4,8 +4,8 @@ from collections.abc import Iterator
 
 from rich.progress import MofNCompleteColumn
 
-from ascend_llm.checkpoint.progress import progress_bar
 from ascend_llm.compare.stages import Part
+from ascend_llm.util.progress import progress_bar
 
 
 def with_progress(parts: list[Part], verb: str) -> Iterator[Part]:

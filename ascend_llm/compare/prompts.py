@@ -5,12 +5,12 @@ import os
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from ascend_llm.backends.host import host_memory
-from ascend_llm.checkpoint.tokenizer import Tokenizer
+from ascend_llm.checkpoint.text.tokenizer import Tokenizer
 from ascend_llm.compare.stages import Sizes, parts_of
 from ascend_llm.compare.workload import EXTRA_DEPTH, Workload
 from ascend_llm.errors import InvalidInputError, check_integer
 from ascend_llm.models.stored import StoredModel
+from ascend_llm.util.host import host_memory
 
 DEFAULT_TEXT = "In 1969, Apollo 11 landed on the Moon. Its crew spent 21 hours there before flying home."
 DEFAULT_LENGTH = 24

@@ -11,7 +11,7 @@ from ascend_llm.compare.references import Reference
 from ascend_llm.compare.stages import EXPERT_IDS, EXPERT_WEIGHTS, Part, Sizes, Taps
 from ascend_llm.compare.workload import Workload
 from ascend_llm.errors import InvalidInputError
-from ascend_llm.files import write_whole
+from ascend_llm.util.files import write_whole
 
 FILES = {
     "ffn_input": "x_in.bin",

@@ -15,10 +15,10 @@ from ascend_llm.compare.recorder import Recorder
 from ascend_llm.compare.stages import EMBED, Part, Sizes, Taps
 from ascend_llm.compare.widening import LeftOnDisk, WideningBackend
 from ascend_llm.compare.workload import Workload
-from ascend_llm.engine.steps import Segment, build_step, slots_of
 from ascend_llm.errors import DeviceError
 from ascend_llm.models.decoder import Ends, Hidden, Layer
 from ascend_llm.models.stored import StoredModel
+from ascend_llm.runtime.steps import Segment, build_step, slots_of
 
 
 class StageError(DeviceError):

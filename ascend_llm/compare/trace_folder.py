@@ -22,7 +22,7 @@ from ascend_llm.compare.stages import EXPERT_IDS, EXPERT_ROWS, INTEGER_STAGES, P
 from ascend_llm.compare.subject import Subject, describe_split
 from ascend_llm.compare.workload import EXTRA_PARENTS, Workload
 from ascend_llm.errors import InvalidInputError, check_integer
-from ascend_llm.files import write_whole
+from ascend_llm.util.files import write_whole
 
 MANIFEST = "manifest.json"
 FORMAT, VERSION = "ascend-llm-trace", 1

@@ -4,11 +4,11 @@ import logging
 import math
 from dataclasses import dataclass
 
-from ascend_llm.engine.executor import Executor, most_cache_pages
-from ascend_llm.engine.footprint import GIB
 from ascend_llm.errors import InvalidInputError, check_integer
 from ascend_llm.lookahead.config import LookaheadConfig, LookaheadSetting, check_setting
 from ascend_llm.models.config import ModelConfig
+from ascend_llm.runtime.executor import Executor, most_cache_pages
+from ascend_llm.runtime.footprint import GIB
 
 logger = logging.getLogger(__name__)
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from ascend_llm.engine.pages import PagePool
+from ascend_llm.engine.cache.pages import PagePool
 from ascend_llm.engine.request import Completion
 from ascend_llm.lookahead.budget import Bid, Budget
 from ascend_llm.lookahead.drafters import AutoDrafter, FixedDrafter

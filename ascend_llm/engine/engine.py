@@ -10,24 +10,24 @@ from operator import attrgetter
 from typing import NamedTuple
 
 from ascend_llm.backends.sampling import NOT_FINITE, Sampled
-from ascend_llm.checkpoint.tokenizer import Tokenizer
-from ascend_llm.engine.calibration import step_costs
+from ascend_llm.checkpoint.text.tokenizer import Tokenizer
+from ascend_llm.engine.cache.pages import PagePool
 from ascend_llm.engine.config import EngineConfig
+from ascend_llm.engine.detokenizer import OutputText
 from ascend_llm.engine.drafting import plan_drafts
-from ascend_llm.engine.executor import ENGINE, Executor
-from ascend_llm.engine.graphs import padded_size
 from ascend_llm.engine.outputs import FinishReason, Logprob, TokenLogprobs
-from ascend_llm.engine.pages import PagePool
 from ascend_llm.engine.params import SamplingParams
 from ascend_llm.engine.request import Completion, Request
 from ascend_llm.engine.sampling import SamplingRows, greedy_batch
 from ascend_llm.engine.scheduler import Scheduler
-from ascend_llm.engine.steps import Segment, slots_of
-from ascend_llm.engine.text import OutputText
+from ascend_llm.engine.step_costs import step_costs
 from ascend_llm.errors import InvalidInputError
-from ascend_llm.interrupts import DeferredInterrupts
 from ascend_llm.lookahead.budget import Budget
 from ascend_llm.lookahead.tree import ROOT, DraftTree
+from ascend_llm.runtime.executor import ENGINE, Executor
+from ascend_llm.runtime.graphs import padded_size
+from ascend_llm.runtime.steps import Segment, slots_of
+from ascend_llm.util.interrupts import DeferredInterrupts
 
 logger = logging.getLogger(__name__)
 

@@ -8,6 +8,8 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from ascend_llm.engine.cache.pages import PageList
+from ascend_llm.engine.detokenizer import OutputText
 from ascend_llm.engine.outputs import (
     CompletionOutput,
     FinishReason,
@@ -16,10 +18,8 @@ from ascend_llm.engine.outputs import (
     StreamDelta,
     TokenLogprobs,
 )
-from ascend_llm.engine.pages import PageList
 from ascend_llm.engine.params import SamplingParams
 from ascend_llm.engine.penalties import TokenCounts
-from ascend_llm.engine.text import OutputText
 from ascend_llm.lookahead.config import LookaheadConfig, LookaheadSetting
 from ascend_llm.lookahead.drafters import AutoDrafter, FixedDrafter
 from ascend_llm.models.rope import Rope

@@ -2,8 +2,8 @@
 
 from collections import deque
 
+from ascend_llm.engine.cache.pages import PageList, PagePool
 from ascend_llm.engine.config import EngineConfig
-from ascend_llm.engine.pages import PageList, PagePool
 from ascend_llm.engine.request import Completion
 
 

@@ -4,7 +4,7 @@ from collections.abc import Container, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import accumulate
 
-from ascend_llm.checkpoint.modelslim import Description, Int8Piece, NormPiece
+from ascend_llm.checkpoint.formats.modelslim import Description, Int8Piece, NormPiece
 from ascend_llm.checkpoint.shards import Piece
 from ascend_llm.errors import InvalidInputError
 from ascend_llm.models.config import ModelConfig, MoeConfig

@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Hashable, Iterable
 from dataclasses import dataclass
 
-from ascend_llm.checkpoint.modelslim import Int8Piece
+from ascend_llm.checkpoint.formats.modelslim import Int8Piece
 from ascend_llm.checkpoint.shards import Piece
 from ascend_llm.models.layout import Layout, Pieces, is_uniform
 

@@ -11,7 +11,7 @@ import torch
 from ascend_llm.backends.interface import Backend
 from ascend_llm.backends.shapes import OperatorShapes
 from ascend_llm.checkpoint.fields import Fields
-from ascend_llm.checkpoint.modelslim import Description, Int8Piece, NormPiece
+from ascend_llm.checkpoint.formats.modelslim import Description, Int8Piece, NormPiece
 from ascend_llm.checkpoint.random_shards import RandomShards
 from ascend_llm.checkpoint.shards import SINGLE_FILE, Piece, Shards, first_present, with_companions
 from ascend_llm.checkpoint.source import ModelSource

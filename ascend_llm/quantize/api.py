@@ -12,15 +12,15 @@ import torch
 import ascend_llm
 from ascend_llm.backends.cpu import CpuBackend
 from ascend_llm.backends.interface import Backend
-from ascend_llm.checkpoint.modelslim import DYNAMIC, FLOAT
+from ascend_llm.checkpoint.formats.modelslim import DYNAMIC, FLOAT
 from ascend_llm.checkpoint.source import ModelSource
-from ascend_llm.checkpoint.tokenizer import Tokenizer
+from ascend_llm.checkpoint.text.tokenizer import Tokenizer
 from ascend_llm.errors import check_integer, check_number
-from ascend_llm.files import check_new_folder, whole_folder
 from ascend_llm.models.decoder import Ends, Layer
 from ascend_llm.models.stored import StoredModel
 from ascend_llm.quantize import checks
 from ascend_llm.quantize.batches import Batch, calibration_batches, scored_batches
+from ascend_llm.quantize.calibration_text import BUILT_IN, LEAST_TOKENS, Sample, read_clean, take_sample
 from ascend_llm.quantize.folding import end_tensors, layer_tensors
 from ascend_llm.quantize.progress import each_layer
 from ascend_llm.quantize.projections import ROLES
@@ -29,8 +29,8 @@ from ascend_llm.quantize.report import REPORT_FILE, VERSION, GroupReport, Report
 from ascend_llm.quantize.selection import choose_float
 from ascend_llm.quantize.smoothing import Smoothing
 from ascend_llm.quantize.survey import Finding, smooth_head, survey_layer
-from ascend_llm.quantize.text import BUILT_IN, LEAST_TOKENS, Sample, read_clean, take_sample
 from ascend_llm.quantize.writer import Writer
+from ascend_llm.util.files import check_new_folder, whole_folder
 
 
 @dataclass(frozen=True)

@@ -5,11 +5,11 @@ import math
 from torch import Tensor
 
 from ascend_llm.backends.interface import Backend, LayerCache
-from ascend_llm.engine.steps import Segment, build_step
 from ascend_llm.models.config import ModelConfig
 from ascend_llm.models.decoder import Ends, Hidden, Layer
 from ascend_llm.models.taps import Observer
-from ascend_llm.quantize.text import Sequences
+from ascend_llm.quantize.calibration_text import Sequences
+from ascend_llm.runtime.steps import Segment, build_step
 
 
 class Batch:

@@ -7,10 +7,10 @@ from pathlib import Path
 
 from rich import filesize
 
-from ascend_llm.backends.host import host_memory
 from ascend_llm.errors import CheckpointError, InvalidInputError
 from ascend_llm.models.stored import StoredModel
 from ascend_llm.quantize.projections import ROLES, group_name
+from ascend_llm.util.host import host_memory
 
 TOKENIZER_FILES = ("tokenizer.json", "qwen.tiktoken", "vocab.json")
 SMALL_FILES_BYTES = 64 << 20

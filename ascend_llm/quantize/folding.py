@@ -10,7 +10,7 @@ from itertools import groupby
 import torch
 from torch import Tensor
 
-from ascend_llm.checkpoint.modelslim import DYNAMIC, FLOAT
+from ascend_llm.checkpoint.formats.modelslim import DYNAMIC, FLOAT
 from ascend_llm.checkpoint.shards import Piece, Shards
 from ascend_llm.models.stored import StoredModel
 from ascend_llm.quantize.projections import (

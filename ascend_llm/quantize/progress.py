@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from rich.progress import MofNCompleteColumn
 
-from ascend_llm.checkpoint.progress import progress_bar
+from ascend_llm.util.progress import progress_bar
 
 logger = logging.getLogger(__name__)
 

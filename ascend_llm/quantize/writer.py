@@ -9,7 +9,7 @@ from pathlib import Path
 from safetensors import SafetensorError
 from safetensors.torch import save_file
 
-from ascend_llm.checkpoint.modelslim import DESCRIPTION_FILE, DYNAMIC, FLOAT, WEIGHTS_FILE
+from ascend_llm.checkpoint.formats.modelslim import DESCRIPTION_FILE, DYNAMIC, FLOAT, WEIGHTS_FILE
 from ascend_llm.checkpoint.source import SMALL_FILES
 from ascend_llm.errors import CheckpointError, InvalidInputError
 from ascend_llm.models.stored import StoredModel

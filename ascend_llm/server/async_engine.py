@@ -8,11 +8,11 @@ import queue
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
+from ascend_llm.api.llm import LLM, Prompt
 from ascend_llm.engine.outputs import StreamDelta
 from ascend_llm.engine.params import SamplingParams
 from ascend_llm.engine.request import Completion
 from ascend_llm.errors import DeviceError
-from ascend_llm.llm import LLM, Prompt
 from ascend_llm.server.recovery import Recovery
 
 logger = logging.getLogger(__name__)

@@ -4,7 +4,7 @@ import re
 import uuid
 from collections.abc import Sequence
 
-from ascend_llm.checkpoint.tokenizer import Tokenizer
+from ascend_llm.checkpoint.text.tokenizer import Tokenizer
 from ascend_llm.engine.outputs import StreamDelta
 from ascend_llm.engine.request import Completion
 from ascend_llm.errors import InvalidInputError

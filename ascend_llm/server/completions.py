@@ -1,9 +1,9 @@
 """/v1/completions"""
 
-from ascend_llm.checkpoint.tokenizer import Tokenizer
+from ascend_llm.checkpoint.text.tokenizer import Tokenizer
+from ascend_llm.engine.detokenizer import OutputText
 from ascend_llm.engine.outputs import StreamDelta, TokenLogprobs
 from ascend_llm.engine.request import Completion
-from ascend_llm.engine.text import OutputText
 from ascend_llm.errors import InvalidInputError
 from ascend_llm.server import logprobs
 from ascend_llm.server.encoding import Json

@@ -7,7 +7,7 @@ from types import FrameType
 
 import uvicorn
 
-from ascend_llm.llm import LLM
+from ascend_llm.api.llm import LLM
 from ascend_llm.server.app import create_app
 from ascend_llm.server.async_engine import AsyncEngine
 from ascend_llm.server.listening import BACKLOG, url_of

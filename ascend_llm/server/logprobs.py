@@ -2,9 +2,9 @@
 
 from collections.abc import Sequence
 
-from ascend_llm.checkpoint.tokenizer import Tokenizer
+from ascend_llm.checkpoint.text.tokenizer import Tokenizer
+from ascend_llm.engine.detokenizer import OutputText
 from ascend_llm.engine.outputs import Logprob, TokenLogprobs
-from ascend_llm.engine.text import OutputText
 from ascend_llm.server.encoding import Json
 
 IMPOSSIBLE = -9999.0  # JSON has no infinity, and OpenAI writes this

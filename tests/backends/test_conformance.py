@@ -9,9 +9,9 @@ from torch.nn import functional
 from transformers.models.llama.modeling_llama import rotate_half
 
 from ascend_llm.backends.sampling import NOT_FINITE, Penalties, SamplingBatch
-from ascend_llm.engine.steps import Segment, build_step
 from ascend_llm.lookahead.tree import DraftTree
 from ascend_llm.models.rope import Rope, base_frequencies
+from ascend_llm.runtime.steps import Segment, build_step
 
 TOKENS = [1, 5, 67]
 

@@ -2,8 +2,8 @@ import os
 
 import pytest
 
-from ascend_llm.backends import host
-from ascend_llm.backends.storage import KeptResult
+from ascend_llm.util import host
+from ascend_llm.util.result_cache import KeptResult
 
 
 def write(root, files):

@@ -5,6 +5,7 @@ import pytest
 import torch
 
 from ascend_llm import _C
+from ascend_llm.api.llm import LLM
 from ascend_llm.bench import memory
 from ascend_llm.bench.internals import decoder_of, traits_of
 from ascend_llm.bench.profile import Clock, profile_case
@@ -12,7 +13,6 @@ from ascend_llm.bench.prompts import PromptSource
 from ascend_llm.bench.timing import Run, run_batch
 from ascend_llm.bench.traffic import experts_in_use, step_bytes
 from ascend_llm.engine.outputs import RequestMetrics, RequestOutput
-from ascend_llm.llm import LLM
 from ascend_llm.models.sizes import weight_bytes
 from tests.tiny import END, write_tiny
 

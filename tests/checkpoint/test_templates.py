@@ -9,9 +9,9 @@ import transformers
 from ascend_llm import LLM, CheckpointError, InvalidInputError
 from ascend_llm.checkpoint.fields import Fields
 from ascend_llm.checkpoint.generation import GenerationDefaults
-from ascend_llm.checkpoint.prompts import Prompter
 from ascend_llm.checkpoint.source import ModelSource
-from ascend_llm.checkpoint.tokenizer import Tokenizer
+from ascend_llm.checkpoint.text.prompts import Prompter
+from ascend_llm.checkpoint.text.tokenizer import Tokenizer
 from tests.conftest import GRANITE, SMOLLM
 from tests.tiny import edit_json
 

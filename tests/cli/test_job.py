@@ -10,7 +10,7 @@ import weakref
 import pytest
 
 from ascend_llm import LLM, LookaheadConfig
-from ascend_llm.cli import job as job_module
+from ascend_llm.cli.jobs import job as job_module
 from tests.cli.conftest import COMMAND
 
 MESSAGES = [

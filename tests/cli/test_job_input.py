@@ -9,8 +9,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from ascend_llm import InvalidInputError
-from ascend_llm.cli import job_input
-from ascend_llm.cli.job_input import JobInput
+from ascend_llm.cli.jobs import input as job_input
+from ascend_llm.cli.jobs.input import JobInput
 
 PROMPTS = ["你好，世界", "  a\u2028b\x0cc, [d] {e}", "1 + 1 ="]
 OBJECTS = [{"prompt": prompt} for prompt in PROMPTS]

@@ -8,10 +8,10 @@ from types import SimpleNamespace
 import pytest
 
 from ascend_llm import LLM
+from ascend_llm.api.plan import PlanSettings
 from ascend_llm.backends.cpu import CpuBackend
 from ascend_llm.bench import bandwidth
 from ascend_llm.checkpoint import hubs
-from ascend_llm.engine.plan import PlanSettings
 from tests.quantized import DYNAMIC, STATIC
 
 GIB = 1 << 30

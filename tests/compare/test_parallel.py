@@ -10,8 +10,8 @@ from pathlib import Path
 import pytest
 
 from ascend_llm.compare import compare, trace
-from ascend_llm.engine.parallel import torchrun
 from ascend_llm.errors import InvalidInputError
+from ascend_llm.runtime.parallel import torchrun
 from tests.compare.models import TOKENS, blamed, copy, edit_tensor
 from tests.engine.parallel.jobs import local_torchrun
 from tests.tiny import SIZES, write_tiny

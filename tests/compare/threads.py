@@ -8,7 +8,7 @@ import torch
 
 from ascend_llm.backends.group import Group
 from ascend_llm.compare.parallel import Service
-from ascend_llm.engine.parallel.service import Place
+from ascend_llm.runtime.parallel.service import Place
 
 
 class ThreadGroup(Group):

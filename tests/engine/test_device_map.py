@@ -3,7 +3,7 @@ import torch
 
 from ascend_llm import LLM, InvalidInputError, LookaheadConfig
 from ascend_llm.backends.cpu import CpuBackend
-from ascend_llm.engine.device_map import assign_layers
+from ascend_llm.runtime.device_map import assign_layers
 from tests.engine.checks import greedy
 from tests.engine.test_lookahead import LOOPING, accepted
 from tests.steady import write_steady

@@ -5,7 +5,7 @@ import torch
 
 from ascend_llm import LLM, DeviceError, LookaheadConfig
 from ascend_llm.backends.reference import ReferenceBackend
-from ascend_llm.engine.graphs import GraphRunner
+from ascend_llm.runtime.graphs import GraphRunner
 from tests.engine.checks import assert_same_bits, greedy
 from tests.engine.test_lookahead import LOOPING, accepted
 from tests.tiny import random_prompt, reference_logits
@@ -69,7 +69,7 @@ def test_torchs_grouped_product_which_cuda_graphs_use_equals_the_loop(tiny_moe, 
 
 
 def test_past_the_limit_on_graphs_the_oldest_makes_room(graphed, tiny_moe, monkeypatch):
-    monkeypatch.setattr("ascend_llm.engine.graphs.MAX_GRAPHS", 2)
+    monkeypatch.setattr("ascend_llm.runtime.graphs.MAX_GRAPHS", 2)
     llm = graphed()
     assert_right(llm.generate(PROMPTS, [greedy(2 + i) for i in range(5)]), tiny_moe[1])
     assert [bucket.sequences for bucket in llm._engine.executor.runners["engine"]._graphs] == [2, 1]

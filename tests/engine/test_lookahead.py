@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from ascend_llm import LLM, InvalidInputError, LookaheadConfig
-from ascend_llm.engine import calibration
+from ascend_llm.engine import step_costs as calibration
 from ascend_llm.lookahead.costs import StepCosts
 from tests.engine.checks import assert_idle, assert_same_bits, greedy, one_by_one
 from tests.engine.test_batching import KV_BYTES

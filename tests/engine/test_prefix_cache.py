@@ -1,6 +1,6 @@
 import random
 
-from ascend_llm.engine.pages import PageList, PagePool
+from ascend_llm.engine.cache.pages import PageList, PagePool
 from tests.engine.checks import assert_idle, assert_same_bits, greedy, one_by_one
 from tests.tiny import random_prompt, reference_logits
 

@@ -7,8 +7,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from ascend_llm import LLM, SamplingParams
-from ascend_llm.checkpoint.tokenizer import Tokenizer
-from ascend_llm.engine.text import OutputText
+from ascend_llm.checkpoint.text.tokenizer import Tokenizer
+from ascend_llm.engine.detokenizer import OutputText
 from tests.engine.checks import assert_idle, assert_same_bits, greedy
 from tests.tiny import END, edit_json, random_prompt, write_tiny
 

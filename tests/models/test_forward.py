@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from ascend_llm import LLM, InvalidInputError, KVCache, SamplingParams
-from ascend_llm.engine import forward
+from ascend_llm.api import forward
 from tests.tiny import VOCAB_SIZE, random_prompt, write_tiny
 
 ROWS = [random_prompt(length, length)["prompt_token_ids"] for length in (5, 41, 18)]

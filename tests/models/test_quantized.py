@@ -9,7 +9,7 @@ from safetensors.torch import load_file, save_file
 from ascend_llm import LLM, CheckpointError, LookaheadConfig
 from ascend_llm.backends.quantized import int8_product
 from ascend_llm.backends.reference import ReferenceBackend
-from ascend_llm.checkpoint.modelslim import read_part
+from ascend_llm.checkpoint.formats.modelslim import read_part
 from ascend_llm.checkpoint.source import ModelSource
 from ascend_llm.models.layout import Rank
 from ascend_llm.models.stored import StoredModel

@@ -5,10 +5,10 @@ import torch
 
 from ascend_llm import InvalidInputError
 from ascend_llm.checkpoint.source import ModelSource
-from ascend_llm.engine.steps import Segment, build_step
 from ascend_llm.models.decoder import Decoder
 from ascend_llm.models.layout import Rank
 from ascend_llm.models.stored import StoredModel
+from ascend_llm.runtime.steps import Segment, build_step
 from tests.conftest import TARGETS
 from tests.tiny import random_prompt, write_tiny
 

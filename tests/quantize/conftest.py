@@ -1,6 +1,6 @@
 import pytest
 
-from ascend_llm.quantize.text import BUILT_IN
+from ascend_llm.quantize.calibration_text import BUILT_IN
 from tests.cli.conftest import cli  # noqa: F401
 from tests.tiny import write_tiny
 

@@ -10,9 +10,9 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from ascend_llm.checkpoint.tokenizer import Tokenizer
+from ascend_llm.checkpoint.text.tokenizer import Tokenizer
 from ascend_llm.quantize import api, checks, writer
-from ascend_llm.quantize.text import read_clean, take_sample
+from ascend_llm.quantize.calibration_text import read_clean, take_sample
 from tests.quantize.models import rewrite
 from tests.tiny import edit_json
 

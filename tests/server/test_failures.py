@@ -7,7 +7,7 @@ import pytest
 
 from ascend_llm import DeviceError, SamplingParams
 from ascend_llm.backends.sampling import NOT_FINITE
-from ascend_llm.engine.text import OutputText
+from ascend_llm.engine.detokenizer import OutputText
 from tests.engine.checks import assert_idle
 from tests.server.harness import COMPLETIONS, ENDLESS, before_each_step, finish, refusal, running, wait_for
 

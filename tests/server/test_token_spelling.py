@@ -6,7 +6,7 @@ import pytest
 import tokenizers
 from tokenizers import decoders, models, normalizers, processors
 
-from ascend_llm.checkpoint.tokenizer import Tokenizer
+from ascend_llm.checkpoint.text.tokenizer import Tokenizer
 from ascend_llm.server.logprobs import offsets_in_prompt
 from tests.tiny import write_tokenizer
 

@@ -8,7 +8,7 @@ import time
 from typing import Any
 
 from ascend_llm.backends.ascend.environment import describe_error
-from ascend_llm.processes import Process
+from ascend_llm.util.processes import Process
 
 
 class ChildLostError(Exception):

@@ -7,13 +7,13 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from ascend_llm import _C, __version__
-from ascend_llm.backends import host
 from ascend_llm.backends.ascend import environment, forms, links, self_check
 from ascend_llm.backends.ascend.child import Child, ChildLostError
 from ascend_llm.backends.ascend.environment import likely_cause
 from ascend_llm.backends.ascend.links import Link
 from ascend_llm.backends.shapes import OperatorShapes
 from ascend_llm.errors import DeviceError
+from ascend_llm.util import host
 
 FORMAT_VERSION = 1
 QWEN3_30B = forms.with_all_int8(

@@ -9,8 +9,8 @@ from pathlib import Path
 from ascend_llm.backends.ascend.child import Child, ChildLostError
 from ascend_llm.backends.ascend.environment import likely_cause
 from ascend_llm.backends.shapes import OperatorShapes
-from ascend_llm.backends.storage import KeptResult
 from ascend_llm.errors import DeviceError, seconds_from_environment
+from ascend_llm.util.result_cache import KeptResult
 
 logger = logging.getLogger(__name__)
 

@@ -16,13 +16,13 @@ from ascend_llm import _C
 from ascend_llm.backends import early_memory
 from ascend_llm.backends.cpu.memory import BlockPool, as_array, map_zeros
 from ascend_llm.backends.cpu.packing import PANEL, Packed, Packer
-from ascend_llm.backends.host import INSTRUCTION_SET_VARIABLE, cpu_name, default_threads, host_memory
 from ascend_llm.backends.interface import Backend, Graph
 from ascend_llm.backends.quantized import Part
 from ascend_llm.backends.sampling import Sampled, SamplingBatch, Scores
 from ascend_llm.backends.step import Step
 from ascend_llm.errors import check_choice
-from ascend_llm.interrupts import DeferredInterrupts
+from ascend_llm.util.host import INSTRUCTION_SET_VARIABLE, cpu_name, default_threads, host_memory
+from ascend_llm.util.interrupts import DeferredInterrupts
 
 # In numbers. malloc would map and zero these afresh in every layer. Larger ones are not worth keeping.
 POOLED_SIZES = range(1 << 19, 1 << 23)

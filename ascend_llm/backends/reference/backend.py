@@ -12,7 +12,6 @@ from torch.nn import functional
 from ascend_llm.backends.ascend.device import activate_npu
 from ascend_llm.backends.extension import stack_experts
 from ascend_llm.backends.graphs import GraphPool, capture_cuda
-from ascend_llm.backends.host import cpu_name, host_memory
 from ascend_llm.backends.interface import Backend, Experts, Graph, Matrix, SelfCheck
 from ascend_llm.backends.quantized import Int8Part, Part, floats, int8_product, int8s
 from ascend_llm.backends.reference import sampler
@@ -20,6 +19,7 @@ from ascend_llm.backends.reference.attention import PagedCache, StepViews, atten
 from ascend_llm.backends.sampling import Sampled, SamplingBatch
 from ascend_llm.backends.shapes import OperatorShapes
 from ascend_llm.backends.step import Step
+from ascend_llm.util.host import cpu_name, host_memory
 
 
 @dataclass(frozen=True)

@@ -10,19 +10,19 @@ import numpy as np
 import pytest
 import torch
 
+from ascend_llm.api.plan import NPU_PAGE_SIZE
 from ascend_llm.backends import select
 from ascend_llm.backends.ascend import forms
 from ascend_llm.backends.group import Group
 from ascend_llm.backends.sampling import SamplingBatch
-from ascend_llm.checkpoint.modelslim import DESCRIPTION_FILE
+from ascend_llm.checkpoint.formats.modelslim import DESCRIPTION_FILE
 from ascend_llm.checkpoint.source import ModelSource
-from ascend_llm.engine.footprint import COLLECTIVE_BUFFERS, Footprint
-from ascend_llm.engine.plan import NPU_PAGE_SIZE
-from ascend_llm.engine.steps import Segment, build_step
-from ascend_llm.engine.workspace import COSTLIEST_DRAW, workspace_bytes
 from ascend_llm.models.decoder import Decoder
 from ascend_llm.models.layout import Rank
 from ascend_llm.models.stored import StoredModel
+from ascend_llm.runtime.footprint import COLLECTIVE_BUFFERS, Footprint
+from ascend_llm.runtime.steps import Segment, build_step
+from ascend_llm.runtime.workspace import COSTLIEST_DRAW, workspace_bytes
 from tests import npu_sim
 from tests.quantized import DYNAMIC, FLOAT, STATIC, usual
 

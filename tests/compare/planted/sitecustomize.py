@@ -16,7 +16,7 @@ def plant(backend):
     backend.init_routing, backend.logits = running_sums, fail
 
 
-if "ascend_llm.engine.parallel.worker" in sys.orig_argv:
+if "ascend_llm.runtime.parallel.worker" in sys.orig_argv:
     from ascend_llm.compare.subject import Subject
 
     open_backend = Subject.open_backend

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from ascend_llm.engine.parallel.wire import Wire
+from ascend_llm.runtime.parallel.wire import Wire
 
 
 def test_arrays_and_tensors_arrive_as_they_were_sent():

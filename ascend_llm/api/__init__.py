@@ -1,0 +1,1 @@
+"""What a Python program calls: `LLM`, its bare forward pass, and planning a deployment."""

@@ -1,0 +1,375 @@
+"""LLM: text in, text out."""
+
+import contextlib
+import dataclasses
+import functools
+import os
+from collections import deque
+from collections.abc import Callable, Generator, Mapping, Sequence
+from numbers import Integral
+from typing import Any, TypeGuard, cast
+
+import torch
+from rich.progress import MofNCompleteColumn, Progress, TaskID
+
+from ascend_llm.api.forward import ForwardRunner, KVCache
+from ascend_llm.api.forward_rows import read_rows, with_padding
+from ascend_llm.backends.interface import SelfCheck
+from ascend_llm.checkpoint.generation import GenerationDefaults
+from ascend_llm.checkpoint.source import ModelSource
+from ascend_llm.checkpoint.text.chat import Message
+from ascend_llm.checkpoint.text.prompts import Prompter
+from ascend_llm.checkpoint.text.tokenizer import Tokenizer
+from ascend_llm.engine.config import EngineConfig
+from ascend_llm.engine.engine import Engine
+from ascend_llm.engine.outputs import RequestOutput, StreamDelta
+from ascend_llm.engine.params import SamplingParams
+from ascend_llm.engine.request import Completion, request_output
+from ascend_llm.errors import CLOSED, GenerationError, InvalidInputError, check_choice, check_integer
+from ascend_llm.lookahead.config import LookaheadSetting
+from ascend_llm.models.layout import Rank
+from ascend_llm.models.stored import StoredModel
+from ascend_llm.runtime.executor import Executor
+from ascend_llm.runtime.loading import LoadSettings, load
+from ascend_llm.runtime.parallel import torchrun
+from ascend_llm.runtime.parallel.executor import ParallelExecutor
+from ascend_llm.util.progress import progress_bar
+
+Prompt = str | Mapping[str, Any]
+Rows = torch.Tensor | Sequence[Sequence[int] | torch.Tensor]
+Params = SamplingParams | Sequence[SamplingParams] | None
+
+
+class LLM:
+    """A loaded model with its engine. Calls from several threads, and open streams, share its batches.
+
+    Args:
+        model: A folder, or a name on the Hugging Face Hub (at `revision`, if given); with
+            ASCEND_LLM_USE_MODELSCOPE=1, on ModelScope.
+        backend: "ascend" is the vendor's fused operators, "cpu" our kernels, "reference" plain PyTorch on any
+            `device`. "auto" is "ascend" on a host with an NPU, and else "cpu".
+        dtype: Of the weights and the KV cache: "bfloat16", "float16", "float32", or "auto" for as stored.
+            A W8A8 checkpoint's int8 weights stay int8.
+        load_format: "dummy" makes up random weights, and needs only config.json.
+        max_model_len: Prompt and output together. By default the model's limit, or what the KV cache holds.
+        max_num_seqs: Completions that run at once. Others wait.
+        max_num_batched_tokens: Tokens in one step. Longer prompts are read in chunks.
+        gpu_memory_utilization: This LLM's share of a device's memory. By default it fills the device to 0.9,
+            or to 0.98 for very large weights. On the CPU, the share of the free memory that the KV cache
+            may grow to. `kv_cache_memory_bytes` sets the size of each rank's cache instead.
+        threads: For all ranks on a host together. By default, as many as the CPU quota allows.
+        skip_tokenizer_init: Work with token ids only.
+        lookahead: "auto" drafts tokens only where that pays, and None never. A `LookaheadConfig` runs as
+            given, and is the most that a request may ask for.
+        enable_prefix_caching: Reuse the KV cache of text that an earlier request began with.
+        enforce_eager: Do not record and replay steps.
+        self_check: What to do with an Ascend operator that fails its trial: "replace" it, raise ("strict"),
+            or run no trials ("off").
+        manual_finalize: On Ascend, combine experts' outputs without the vendor's operator or its index.
+        seed: Seeds the requests that have no seed of their own.
+        tensor_parallel_size: Ranks to split each layer over, each in a worker process with its own device.
+            Under torchrun, only rank 0 returns from this call: the others work for it and then exit.
+        enable_expert_parallel: Give each rank some experts whole, in place of a slice of every expert.
+        device_map: Each device's share of the layers, such as {"npu:0": 3, "cpu": 1}.
+    """
+
+    def __init__(
+        self,
+        model: str | os.PathLike[str],
+        *,
+        backend: str = "auto",
+        device: str | torch.device | None = None,
+        dtype: str | torch.dtype = "auto",
+        revision: str | None = None,
+        load_format: str = "auto",
+        max_model_len: int | None = None,
+        max_num_seqs: int = 64,
+        max_num_batched_tokens: int = 512,
+        gpu_memory_utilization: float | None = None,
+        kv_cache_memory_bytes: int | None = None,
+        threads: int | None = None,
+        skip_tokenizer_init: bool = False,
+        lookahead: LookaheadSetting = "auto",
+        enable_prefix_caching: bool = True,
+        enforce_eager: bool = False,
+        self_check: SelfCheck = "replace",
+        manual_finalize: bool = False,
+        seed: int | None = None,
+        tensor_parallel_size: int = 1,
+        enable_expert_parallel: bool = False,
+        device_map: Mapping[str, int] | None = None,
+    ) -> None:
+        rank = Rank(
+            0, check_integer("tensor_parallel_size", tensor_parallel_size, 1), bool(enable_expert_parallel)
+        )
+        if rank.world_size > 1 and device_map is not None:
+            raise InvalidInputError("Give tensor_parallel_size or device_map, not both.")
+        if own_rank := torchrun.rank_under_torchrun(rank.world_size):
+            torchrun.follow(own_rank)
+        check_choice("load_format", load_format, ("auto", "safetensors", "dummy"))
+        config = EngineConfig(
+            max_model_len=max_model_len,
+            max_num_seqs=max_num_seqs,
+            max_num_batched_tokens=max_num_batched_tokens,
+            kv_cache_memory_bytes=kv_cache_memory_bytes,
+            lookahead=lookahead,
+            enable_prefix_caching=enable_prefix_caching,
+            seed=seed,
+        )
+        settings = LoadSettings(
+            backend=backend,
+            device=None if device is None else str(device),
+            device_map=dict(device_map) if isinstance(device_map, Mapping) else device_map,
+            dtype=str(dtype),
+            threads=threads,
+            self_check=self_check,
+            manual_finalize=bool(manual_finalize),
+            enforce_eager=bool(enforce_eager),
+            gpu_memory_utilization=gpu_memory_utilization,
+            step_tokens=config.max_num_batched_tokens,
+            least_cache_tokens=0 if kv_cache_memory_bytes else config.max_model_len or 1,
+        )
+        settings.places(1)  # a missing device is refused before any download
+
+        stored = StoredModel(ModelSource.find(model, revision), rank, random_weights=load_format == "dummy")
+        rank.check(stored.config)
+        settings = dataclasses.replace(settings, step_tokens=config.step_tokens(stored.config))
+        folder = stored.source.folder
+        self._defaults = GenerationDefaults.read(folder, stored.fields)
+        self._prompter = Prompter(
+            folder, self._defaults, stored.family.chat_format, with_tokenizer=not skip_tokenizer_init
+        )
+        with contextlib.ExitStack() as loading:
+            advance = _progress_on_first_use(loading, stored.config.num_layers)
+            executor: Executor
+            if rank.world_size == 1:
+                executor = load(stored, settings, advance)
+            else:
+                executor = ParallelExecutor(stored, (os.fspath(model), revision), settings, advance)
+        try:
+            self._engine: Engine | None = Engine(
+                executor, config, self._prompter.tokenizer, self._prompter.end_tokens
+            )
+        except BaseException:
+            executor.close()
+            raise
+        self._forward: ForwardRunner | None = ForwardRunner(
+            executor, self.max_model_len, config.max_num_batched_tokens
+        )
+
+    @property
+    def backend(self) -> str:
+        """The backend in use."""
+        return self._open_engine().executor.traits.backend
+
+    @property
+    def max_model_len(self) -> int:
+        return self._open_engine().max_model_len
+
+    @property
+    def has_chat_template(self) -> bool:
+        """Whether `chat` knows how to format messages for this model."""
+        return self._prompter.can_chat
+
+    def get_tokenizer(self) -> Tokenizer:
+        """It has `encode(text)` and `decode(token_ids)`."""
+        return self._prompter.require_tokenizer()
+
+    def get_default_sampling_params(self) -> SamplingParams:
+        """From generation_config.json: greedy unless it sets do_sample, and 1024 tokens unless it says."""
+        return SamplingParams(**self._defaults.sampling)
+
+    def generate(
+        self, prompts: Prompt | Sequence[Prompt], sampling_params: Params = None, *, use_tqdm: bool = False
+    ) -> list[RequestOutput]:
+        """Completes each prompt, a string or {"prompt_token_ids": [...]}, and returns the results in order.
+
+        `sampling_params` is one for all or one for each. A bad prompt raises before any work starts. A
+        completion that fails later has the finish reason "error", and the others go on.
+        """
+        engine = self._open_engine()
+        prompt_list = list(prompts) if _is_list(prompts) else [prompts]
+        params_list = sampling_params if _is_list(sampling_params) else [sampling_params] * len(prompt_list)
+        if len(params_list) != len(prompt_list):
+            raise InvalidInputError(
+                f"There are {len(prompt_list)} prompts and {len(params_list)} SamplingParams. "
+                "Give one for all, or one for each."
+            )
+        requests = []
+        for index, (prompt, params) in enumerate(zip(prompt_list, params_list, strict=True)):
+            try:
+                requests.append(self._prepare(prompt, params))
+            except InvalidInputError as error:
+                raise InvalidInputError(
+                    f"Prompt {index}: {error}" if len(prompt_list) > 1 else error
+                ) from None
+
+        completions = [completion for request in requests for completion in request]
+        try:
+            engine.submit(completions)
+            with progress_bar(MofNCompleteColumn(), shown=use_tqdm) as progress:
+                task = progress.add_task("Generating", total=len(completions))
+                for completion in completions:
+                    while not completion.finish_reason:
+                        self._open_engine().advance()
+                    progress.advance(task)
+        finally:
+            engine.abort(completions)
+        return [request_output(request) for request in requests]
+
+    def chat(
+        self,
+        messages: Sequence[Message] | Sequence[Sequence[Message]],
+        sampling_params: Params = None,
+        *,
+        use_tqdm: bool = False,
+        **template_options: Any,
+    ) -> list[RequestOutput]:
+        """Answers one conversation or a list of them. `template_options` are those of `chat_prompt`."""
+        several = _is_list(messages) and bool(messages) and _is_list(messages[0])
+        conversations: Sequence[Any] = messages if several else [messages]
+        prompts = [self.chat_prompt(conversation, **template_options) for conversation in conversations]
+        return self.generate(prompts, sampling_params, use_tqdm=use_tqdm)
+
+    def chat_prompt(
+        self,
+        messages: Sequence[Message],
+        *,
+        chat_template: str | None = None,
+        add_generation_prompt: bool = True,
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+    ) -> dict[str, Any]:
+        """Formats a conversation as a prompt for `generate` or `stream`."""
+        return self._prompter.chat_prompt(
+            messages, chat_template, add_generation_prompt, tools, chat_template_kwargs
+        )
+
+    def stream(
+        self, prompt: Prompt | Sequence[Message], sampling_params: SamplingParams | None = None
+    ) -> Generator[StreamDelta, None, None]:
+        """Yields one prompt's or one conversation's output as it is made.
+
+        The request joins the batch at this call, and moves on whenever any stream is read. Bad input raises
+        here, and a failure later raises GenerationError. Closing or dropping the stream ends its request.
+        """
+        stream = self._stream(
+            self._prepare(self.chat_prompt(prompt) if _is_list(prompt) else prompt, sampling_params)
+        )
+        next(stream)  # only a generator that has started cleans up when it is dropped
+        return cast(Generator[StreamDelta, None, None], stream)
+
+    def forward(
+        self,
+        input_ids: Rows,
+        attention_mask: Rows | None = None,
+        position_ids: Rows | None = None,
+        *,
+        caches: KVCache | Sequence[KVCache] | None = None,
+        last_only: bool = False,
+    ) -> torch.Tensor | list[torch.Tensor]:
+        """Runs the model on new tokens, for your own loop. A row's result does not depend on the other rows.
+
+        Args:
+            input_ids: A [batch, tokens] tensor, or a list of rows of any lengths.
+            attention_mask: 1 for a token and 0 for padding. As in transformers, it may also cover the
+                earlier calls' columns.
+            position_ids: By default a row's real tokens count on from its cache, or from 0.
+            caches: One for each row. The row attends to it, and is added to it.
+            last_only: Compute only the logits of each row's last real token.
+
+        Returns:
+            float32 logits on the model's device, with zeros for padding: [batch, tokens, vocab_size] for a
+            tensor, a list of [tokens, vocab_size] for a list, and [batch, vocab_size] with `last_only`.
+        """
+        engine, runner = self._open_engine(), self._forward
+        assert runner is not None
+        rows = read_rows(input_ids, attention_mask, position_ids)
+        with engine.exclusive():
+            logits = runner.run(rows, caches, last_only)
+            logits = [with_padding(part, row, last_only) for part, row in zip(logits, rows, strict=True)]
+            return logits if _is_list(input_ids) and not last_only else torch.stack(logits)
+
+    def close(self) -> None:
+        """Gives back the weights, the cache, the threads and the workers."""
+        engine, self._engine, self._forward = self._engine, None, None
+        if engine:
+            engine.executor.close()
+
+    def __enter__(self) -> "LLM":
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def _stream(self, completions: list[Completion]) -> Generator[StreamDelta | None, None, None]:
+        deltas: deque[StreamDelta] = deque()
+        completions[0].request.on_delta = deltas.append
+        unfinished = len(completions)
+        try:
+            self._open_engine().submit(completions)
+            yield None
+            while unfinished:
+                while not deltas:
+                    self._open_engine().advance()
+                delta = deltas.popleft()
+                if delta.finish_reason == "error":
+                    raise GenerationError(completions[delta.index].error)
+                if delta.finish_reason:
+                    completions[delta.index].finish_reason = delta.finish_reason  # its thread may lag behind
+                    unfinished -= 1
+                if not unfinished:
+                    delta.result = request_output(completions)
+                yield delta
+        finally:
+            if self._engine:
+                self._engine.abort(completions)
+
+    def _prepare(self, prompt: object, params: object) -> list[Completion]:
+        engine = self._open_engine()
+        params = self.get_default_sampling_params() if params is None else params
+        if not isinstance(params, SamplingParams):
+            raise InvalidInputError(f"sampling_params must be a SamplingParams, got {type(params).__name__}.")
+        fields: Mapping[str, Any] = prompt if isinstance(prompt, Mapping) else {"prompt": prompt}
+        text, token_ids = fields.get("prompt"), fields.get("prompt_token_ids")
+        if token_ids is None and isinstance(text, str):
+            token_ids = self.get_tokenizer().encode(text) if text else []
+        elif token_ids is None:
+            raise InvalidInputError(
+                f'A prompt must be a string or {{"prompt_token_ids": [...]}}, got {prompt!r:.60}. '
+                "For messages, use chat()."
+            )
+        token_ids = token_ids.tolist() if hasattr(token_ids, "tolist") else token_ids
+        kinds: set[type] = set(map(type, token_ids)) if _is_list(token_ids) else {object}
+        if bool in kinds or not all(issubclass(kind, Integral) for kind in kinds):
+            raise InvalidInputError(
+                f"prompt_token_ids must be a flat list of integers, got {token_ids!r:.60}."
+            )
+        if fields.get("stop") and not params.ignore_eos:  # a chat format's own way to end an answer
+            stops = [
+                text
+                for stop in (params.stop, fields["stop"])
+                for text in SamplingParams(stop=stop).stop or ()
+            ]
+            params = dataclasses.replace(params, stop=stops)
+        return engine.prepare(text, list(map(int, token_ids)), params)
+
+    def _open_engine(self) -> Engine:
+        if self._engine is None:
+            raise InvalidInputError(CLOSED)
+        return self._engine
+
+
+def _is_list(value: object) -> TypeGuard[Sequence[Any]]:
+    return isinstance(value, Sequence) and not isinstance(value, str | bytes)
+
+
+def _progress_on_first_use(stack: contextlib.ExitStack, layers: int) -> Callable[[], None]:
+    """A download has its own bar, and a terminal shows only one at a time."""
+
+    @functools.cache
+    def start() -> tuple[Progress, TaskID]:
+        progress = stack.enter_context(progress_bar(MofNCompleteColumn()))
+        return progress, progress.add_task("Loading weights", total=layers)
+
+    return lambda: Progress.advance(*start())

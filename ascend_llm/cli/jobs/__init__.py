@@ -1,0 +1,1 @@
+"""Batch jobs: `ascend-llm generate --input`."""

@@ -1,0 +1,141 @@
+"""A batch job: many rows through one LLM, in bounded memory, resumable after a kill."""
+
+import hashlib
+import json
+import os
+import time
+from collections import deque
+from collections.abc import Iterator
+from itertools import islice
+from typing import Any
+
+from rich.progress import MofNCompleteColumn
+
+from ascend_llm import LLM, StreamDelta
+from ascend_llm.cli.jobs.input import InputRow, JobInput
+from ascend_llm.cli.jobs.output import JobOutput
+from ascend_llm.cli.jobs.rows import copied_fields, describe_unknown, result_fields, start_row
+from ascend_llm.cli.options import Options
+from ascend_llm.cli.requests import RequestOptions
+from ascend_llm.cli.terminal import note
+from ascend_llm.errors import GenerationError, InvalidInputError
+from ascend_llm.util.progress import progress_bar
+
+# Rows begun and not yet written. Far more than run at once, so that the batch stays full behind a long row.
+MIN_OPEN_ROWS, OPEN_ROWS_FOR_EACH_SEQUENCE = 1024, 16
+MAX_KEY_WARNINGS = 10
+SECONDS_BETWEEN_NOTES = 10  # where there is no terminal for a bar
+
+
+class Job:
+    def __init__(
+        self, model: str, engine: Options, options: RequestOptions, source: JobInput, output: JobOutput
+    ) -> None:
+        self._model, self._engine, self._options = model, engine, options
+        self._source, self._output = source, output
+        self._done = self._failed = self._tokens = 0
+        # Results stay resumable only while this list means the same. The hardware may change between runs.
+        self._settings = [
+            os.path.realpath(model) if os.path.isdir(model) else model,
+            engine.get("revision"),
+            options.sampling,
+            options.system,
+            options.raw,
+            options.template_variables,
+        ]
+
+    def run(self, *, overwrite: bool) -> bool:
+        """Returns whether every row has a result, those of earlier runs included."""
+        total = self._count_rows()
+        rows = iter(self._source)
+        if not overwrite:
+            self._skip_finished(rows)
+        if self._done:
+            note(f"{self._output.name} already has {self._done} of {total} rows.")
+        if self._done < total:
+            try:
+                with LLM(self._model, **self._engine) as llm:
+                    self._output.start()
+                    self._generate(llm, rows, total)
+            except KeyboardInterrupt:
+                advice = (
+                    " Run the same command, without --overwrite, to go on."
+                    if overwrite
+                    else " Run the same command to go on."
+                )
+                note(f"Stopped after {self._done} of {total} rows.{advice if self._output.resumable else ''}")
+                raise
+        note(f"[{total} rows, {self._failed} failed; {self._tokens} new tokens]")
+        return not self._failed
+
+    def _count_rows(self) -> int:
+        total, warned = 0, set[str]()
+        for row in self._source:
+            total += 1
+            for key in copied_fields(row.value).get("extra", ()):
+                if key not in warned and len(warned) < MAX_KEY_WARNINGS:
+                    warned.add(key)
+                    note(f"warning: {self._source.name}, line {row.line}: {describe_unknown(key)}")
+        if not total:
+            raise InvalidInputError(f"{self._source.name} has no prompts. Put one on each line.")
+        return total
+
+    def _skip_finished(self, rows: Iterator[InputRow]) -> None:
+        for record in self._output.finished():
+            row = next(rows, None)
+            if row is None:
+                raise self._output.conflict(f"it has more rows than {self._source.name}")
+            if record["fingerprint"] != self._fingerprint(row):
+                raise self._output.conflict(
+                    f"its result for line {row.line} of {self._source.name} came from another prompt, "
+                    "model or options"
+                )
+            self._done += 1
+            self._failed += "error" in record
+
+    def _fingerprint(self, row: InputRow) -> str:
+        return hashlib.sha256(json.dumps([self._settings, row.value], sort_keys=True).encode()).hexdigest()[
+            :16
+        ]
+
+    def _generate(self, llm: LLM, rows: Iterator[InputRow], total: int) -> None:
+        most = max(MIN_OPEN_ROWS, OPEN_ROWS_FOR_EACH_SEQUENCE * self._engine.get("max_num_seqs", 0))
+        begun: deque[tuple[InputRow, Iterator[StreamDelta] | str]] = deque()
+        last_note = time.monotonic()
+        # A bar would tear the results apart if they went to the same terminal.
+        with progress_bar(MofNCompleteColumn(), shown=self._output.resumable or not os.isatty(1)) as bar:
+            task = bar.add_task("Generating", total=total, completed=self._done)
+            while True:
+                begun.extend((row, self._begin(llm, row)) for row in islice(rows, most - len(begun)))
+                if not begun:
+                    return
+                self._finish(*begun.popleft())
+                bar.advance(task)
+                if bar.disable and time.monotonic() - last_note >= SECONDS_BETWEEN_NOTES:
+                    note(f"{self._done} of {total} rows")
+                    last_note = time.monotonic()
+
+    def _begin(self, llm: LLM, row: InputRow) -> Iterator[StreamDelta] | str:
+        """The row's stream, or what is wrong with it."""
+        try:
+            return row.error or start_row(llm, row.value, self._options)
+        except InvalidInputError as error:
+            return str(error)
+
+    def _finish(self, row: InputRow, stream: Iterator[StreamDelta] | str) -> None:
+        outcome = {"error": stream} if isinstance(stream, str) else self._wait_for(stream)
+        place = {"index": self._done, "line": row.line, "fingerprint": self._fingerprint(row)}
+        self._output.write(place | ({} if row.error else copied_fields(row.value)) | outcome)
+        self._done += 1
+        if "error" in outcome:
+            self._failed += 1
+            note(f"error: {self._source.name}, line {row.line}: {outcome['error']}")
+
+    def _wait_for(self, stream: Iterator[StreamDelta]) -> dict[str, Any]:
+        try:
+            result = deque(stream, maxlen=1)[0].result
+        except GenerationError as error:
+            return {"error": str(error)}
+        assert result is not None
+        self._tokens += sum(len(output.token_ids) for output in result.outputs)
+        return result_fields(result)

@@ -1,0 +1,93 @@
+"""What a model will take of a device, without reading its weights."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from ascend_llm.backends.reference.sampler import ROWS_AT_ONCE
+from ascend_llm.errors import InvalidInputError
+from ascend_llm.models.stored import StoredModel
+from ascend_llm.runtime.workspace import COPIES_OF_LOGITS
+
+GIB = 1 << 30
+USUAL_SHARE, CROWDED_SHARE = 0.9, 0.98
+COLLECTIVE_BUFFERS = 400 << 20  # HCCL's default of 200 MB, to send and again to receive
+TOKENIZER_BYTES = 900  # for each token of the vocabulary, as measured with granite's
+SORTING_COPIES = 8  # float32 copies of a row of logits while top-p sorts it
+
+
+@dataclass(frozen=True)
+class Reserve:
+    """What the KV cache must leave free: some bytes, and a share of the rest."""
+
+    size: int = 0
+    share: float = 0
+
+    def leaves(self, free: int) -> int:
+        return int((free - self.size) * (1 - self.share))
+
+
+@dataclass(frozen=True)
+class Footprint:
+    """Bytes, on one rank's device. The weights are counted; the workspace is an estimate."""
+
+    weights: int
+    kv_per_token: int
+    workspace: int
+
+    @classmethod
+    def of(
+        cls,
+        stored: StoredModel,
+        itemsize: int,
+        step_tokens: int,
+        *,
+        on_host: bool,
+        layers: Sequence[int] | None = None,
+        ends: bool = True,
+    ) -> "Footprint":
+        model, shapes = stored.config, stored.operator_shapes()
+        layers = range(model.num_layers) if layers is None else layers
+        feed_forward = max(
+            3 * shapes.mlp_size, shapes.top_k * (2 * shapes.hidden_size + 3 * shapes.expert_size)
+        )
+        attention = 3 * (shapes.heads + shapes.kv_heads) * shapes.head_size
+        row = (4 * shapes.hidden_size + max(feed_forward, attention)) * (4 if on_host else itemsize)
+        # The host allocates logits as they are needed. A device must have room for a step of nothing else.
+        sampled = min(step_tokens, ROWS_AT_ONCE)
+        logit_rows = sampled if on_host else COPIES_OF_LOGITS * step_tokens + SORTING_COPIES * sampled
+        workspace = step_tokens * row + ends * logit_rows * model.vocab_size * 4
+        if on_host:
+            workspace += ends * model.vocab_size * TOKENIZER_BYTES
+        else:  # graphs keep a pool of their own
+            workspace = 2 * workspace + (stored.rank.world_size > 1) * COLLECTIVE_BUFFERS
+        return cls(
+            weights=stored.own_bytes(itemsize, layers, ends=ends).total,
+            kv_per_token=2 * len(layers) * shapes.kv_heads * shapes.head_size * itemsize,
+            workspace=workspace,
+        )
+
+    def reserve(self, free: int, total: int, utilization: float | None, *, on_host: bool) -> Reserve:
+        """Given the memory before loading."""
+        if on_host:  # other programs share it
+            return Reserve(share=1 - (utilization or USUAL_SHARE))
+        if utilization:  # a given share is ours alone, whatever others hold of the device
+            return Reserve(max(0, free - int(utilization * total)))
+        is_crowded = self.weights > 0.8 * total
+        return Reserve(int(total * (1 - (CROWDED_SHARE if is_crowded else USUAL_SHARE))))
+
+    def cache_bytes(self, free: int, reserve: Reserve) -> int:
+        """What will be left for the KV cache. Negative if too little."""
+        return reserve.leaves(free - self.weights - self.workspace)
+
+    def check(self, place: str, free: int, reserve: Reserve, tokens: int) -> None:
+        """Refuses a device that cannot hold the model and a cache of `tokens`."""
+        cache_bytes = self.cache_bytes(free, reserve)
+        cache = tokens * self.kv_per_token
+        if cache_bytes < cache:
+            raise InvalidInputError(
+                f"{place} has {free / GIB:.1f} GiB free, which leaves {cache_bytes / GIB:.1f} GiB for the KV "
+                f"cache after the weights ({self.weights / GIB:.1f} GiB), the workspace "
+                f"({self.workspace / GIB:.1f} GiB) and the reserve; {tokens} tokens need "
+                f"{cache / GIB:.1f} GiB. Free some memory, use more devices, lower max_model_len or raise "
+                "gpu_memory_utilization: `ascend-llm plan` shows what fits."
+            )

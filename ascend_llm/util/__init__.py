@@ -1,0 +1,1 @@
+"""Files, processes, signals and the host: nothing here knows about models."""
