@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ascend_llm.api.forward_rows import Row
-from ascend_llm.backends.reference.attention import join
+from ascend_llm.backends.torch_ops.attention import join
 from ascend_llm.errors import InvalidInputError, check_integer
 from ascend_llm.models.rope import Rope
 from ascend_llm.runtime.executor import FORWARD, Executor, most_cache_pages

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 
 from ascend_llm.backends import select
-from ascend_llm.backends.ascend.forms import NPU_PAGE_SIZE
+from ascend_llm.backends.ascend.kernels import NPU_PAGE_SIZE
 from ascend_llm.backends.cpu import CpuBackend
 from ascend_llm.engine.config import EngineConfig
 from ascend_llm.errors import check_integer, check_number

@@ -17,7 +17,7 @@ class PeerError(RuntimeError):
     """A collective failed, which usually means that another rank did."""
 
 
-class Group:
+class ProcessGroup:
     """Usable once connected. A group of one needs no connection, and does nothing."""
 
     def __init__(self, index: int = 0, size: int = 1) -> None:
@@ -86,4 +86,4 @@ class Group:
             raise PeerError(str(error)) from error
 
 
-ALONE = Group()
+ALONE = ProcessGroup()

@@ -9,8 +9,8 @@ import typer
 from rich.console import Console
 from rich.table import Table
 
-from ascend_llm.backends.ascend import diagnosis
-from ascend_llm.backends.ascend.self_check import passing_form
+from ascend_llm.backends.ascend.check.self_check import passing_form
+from ascend_llm.backends.ascend.doctor import diagnosis
 from ascend_llm.backends.shapes import OperatorShapes
 from ascend_llm.cli.terminal import printable
 from ascend_llm.errors import check_choice

@@ -6,7 +6,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from ascend_llm.backends.group import Group
+from ascend_llm.backends.group import ProcessGroup
 from ascend_llm.backends.interface import Backend
 from ascend_llm.compare import routing
 from ascend_llm.compare.columns import checksums
@@ -29,7 +29,7 @@ HONEST_SHARE = 0.5  # of a tolerance: rounding stays below it
 CHECKSUM_ROUNDING, CHECKSUM_NOISE = 1e-2, 1e-5
 
 
-class _Unconnected(Group):
+class _Unconnected(ProcessGroup):
     def sum(self, backend: Backend, x: Tensor) -> Tensor:
         return x
 

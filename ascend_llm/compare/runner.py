@@ -7,7 +7,7 @@ from typing import Generic, Protocol, TypeVar
 import torch
 from torch import Tensor
 
-from ascend_llm.backends.group import ALONE, Group
+from ascend_llm.backends.group import ALONE, ProcessGroup
 from ascend_llm.backends.interface import Backend, PreparedStep
 from ascend_llm.backends.step import Step
 from ascend_llm.compare.quantizer import Quantizer
@@ -52,7 +52,7 @@ def stream_after(taps: Taps) -> Hidden | None:
 
 class Runner:
     def __init__(
-        self, stored: StoredModel, backend: Backend, workload: Workload, group: Group = ALONE
+        self, stored: StoredModel, backend: Backend, workload: Workload, group: ProcessGroup = ALONE
     ) -> None:
         self.stored, self.backend, self.workload, self._group = stored, backend, workload, group
         self.dtype, self.describe = backend.dtype, backend.describe

@@ -4,7 +4,7 @@ from typing import Any
 
 from torch import Tensor
 
-from ascend_llm.backends.group import Group
+from ascend_llm.backends.group import ProcessGroup
 from ascend_llm.backends.interface import Backend, LayerCache, PreparedStep
 from ascend_llm.models.config import ModelConfig, MoeConfig
 from ascend_llm.models.layout import Rank
@@ -17,7 +17,7 @@ def with_norm_bias(backend: Backend, normed: Tensor, weights: dict[str, Any], ro
     return normed if bias is None else backend.add_bias(normed, bias)
 
 
-def _summed(backend: Backend, group: Group, part: Tensor, tap: Tap, block: str) -> Tensor:
+def _summed(backend: Backend, group: ProcessGroup, part: Tensor, tap: Tap, block: str) -> Tensor:
     if group.size > 1:
         part = group.sum(backend, tap(f"{block}.partial", part))
     return tap(f"{block}.out", part)
@@ -25,7 +25,7 @@ def _summed(backend: Backend, group: Group, part: Tensor, tap: Tap, block: str) 
 
 class Attention:
     def __init__(
-        self, config: ModelConfig, rank: Rank, weights: dict[str, Any], backend: Backend, group: Group
+        self, config: ModelConfig, rank: Rank, weights: dict[str, Any], backend: Backend, group: ProcessGroup
     ) -> None:
         self.config, self.weights, self.backend, self.group = config, weights, backend, group
         self.heads, self.kv_heads = len(rank.heads(config.num_heads)), len(rank.heads(config.num_kv_heads))
@@ -54,7 +54,7 @@ class Attention:
 
 
 class Mlp:
-    def __init__(self, weights: dict[str, Any], backend: Backend, group: Group) -> None:
+    def __init__(self, weights: dict[str, Any], backend: Backend, group: ProcessGroup) -> None:
         self.weights, self.backend, self.group = weights, backend, group
 
     def __call__(self, x: Tensor, tap: Tap) -> Tensor:
@@ -67,7 +67,7 @@ class Mlp:
 
 class Moe:
     def __init__(
-        self, config: MoeConfig, rank: Rank, weights: dict[str, Any], backend: Backend, group: Group
+        self, config: MoeConfig, rank: Rank, weights: dict[str, Any], backend: Backend, group: ProcessGroup
     ) -> None:
         self.config, self.weights, self.backend, self.group = config, weights, backend, group
         own = rank.experts(config)

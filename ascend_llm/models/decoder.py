@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from ascend_llm.backends.group import ALONE, Group
+from ascend_llm.backends.group import ALONE, ProcessGroup
 from ascend_llm.backends.interface import Backend, LayerCache, PreparedStep
 from ascend_llm.backends.step import Step
 from ascend_llm.models.blocks import Attention, Mlp, Moe, with_norm_bias
@@ -45,7 +45,9 @@ def add_and_norm(
 class Layer:
     """Needs only its own tensors, and has its own backend."""
 
-    def __init__(self, stored: StoredModel, index: int, backend: Backend, group: Group = ALONE) -> None:
+    def __init__(
+        self, stored: StoredModel, index: int, backend: Backend, group: ProcessGroup = ALONE
+    ) -> None:
         self.config, self.backend = stored.config, backend
         self.prefix = f"layers.{index}."
         self.weights = stored.load(stored.layout.layer(index), backend)
@@ -75,7 +77,7 @@ class Layer:
 class Ends:
     """What comes before the first layer and after the last."""
 
-    def __init__(self, stored: StoredModel, backend: Backend, group: Group = ALONE) -> None:
+    def __init__(self, stored: StoredModel, backend: Backend, group: ProcessGroup = ALONE) -> None:
         self.config, self.backend, self.rank, self.group = stored.config, backend, stored.rank, group
         self.weights = stored.load(stored.layout.ends(), backend)
 
@@ -102,7 +104,7 @@ class Decoder:
         stored: StoredModel,
         backend: Backend,
         on_layer: Callable[[], object] = lambda: None,
-        group: Group = ALONE,
+        group: ProcessGroup = ALONE,
         layer_backends: Sequence[Backend] = (),
     ) -> None:
         """`backend` has the ends and, unless `layer_backends` says otherwise, the layers."""

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from ascend_llm.backends.reference.sampler import ROWS_AT_ONCE
+from ascend_llm.backends.torch_ops.sampler import ROWS_AT_ONCE
 from ascend_llm.errors import InvalidInputError
 from ascend_llm.models.stored import StoredModel
 from ascend_llm.runtime.workspace import COPIES_OF_LOGITS

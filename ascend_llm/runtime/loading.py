@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 
 from ascend_llm.backends import select
-from ascend_llm.backends.group import ALONE, Group
+from ascend_llm.backends.group import ALONE, ProcessGroup
 from ascend_llm.backends.interface import SELF_CHECKS, Backend, SelfCheck
 from ascend_llm.errors import InvalidInputError, check_choice, check_integer, check_number
 from ascend_llm.models.decoder import Decoder
@@ -63,7 +63,7 @@ def load(
     stored: StoredModel,
     settings: LoadSettings,
     on_layer: Callable[[], object],
-    group: Group = ALONE,
+    group: ProcessGroup = ALONE,
     ranks_on_host: int = 1,
 ) -> LocalExecutor:
     """All that can be refused is refused before any weights are read."""

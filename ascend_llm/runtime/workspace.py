@@ -6,8 +6,8 @@ import numpy as np
 import torch
 
 from ascend_llm.backends.interface import Backend
-from ascend_llm.backends.reference.sampler import ROWS_AT_ONCE
 from ascend_llm.backends.sampling import SamplingBatch
+from ascend_llm.backends.torch_ops.sampler import ROWS_AT_ONCE
 from ascend_llm.models.decoder import Decoder, Hidden
 from ascend_llm.runtime.steps import Segment, build_step
 

@@ -6,8 +6,8 @@
 #include <new>
 
 #include "../simd/arithmetic.h"
-#include "../tensor.h"
-#include "../thread_pool.h"
+#include "../core/tensor.h"
+#include "../core/thread_pool.h"
 
 namespace ascend_llm {
 

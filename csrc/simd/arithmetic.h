@@ -7,7 +7,7 @@
 
 #include <type_traits>
 
-#include "../numbers.h"
+#include "../core/numbers.h"
 
 namespace ascend_llm {
 

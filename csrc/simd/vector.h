@@ -2,7 +2,7 @@
 // The rest (+, *, ?:, shifts) comes from the compiler's vector extensions.
 #pragma once
 
-#include "../numbers.h"
+#include "../core/numbers.h"
 
 #if defined(SIMD_avx512) || defined(SIMD_avx512_vnni) || defined(SIMD_avx512_bf16)
 #define WITH_AVX512

@@ -6,12 +6,12 @@ from concurrent.futures import ThreadPoolExecutor
 
 import torch
 
-from ascend_llm.backends.group import Group
+from ascend_llm.backends.group import ProcessGroup
 from ascend_llm.compare.parallel import Service
 from ascend_llm.runtime.parallel.service import Place
 
 
-class ThreadGroup(Group):
+class ThreadGroup(ProcessGroup):
     def __init__(self, index, terms, barrier):
         super().__init__(index, len(terms))
         self._terms, self._barrier = terms, barrier

@@ -10,7 +10,7 @@ from functools import partial
 
 import numpy as np
 
-DTYPES = [np.float32, np.float16, np.int16, np.int32, np.int64, np.bool_, np.int8]  # as in csrc/tensor.h
+DTYPES = [np.float32, np.float16, np.int16, np.int32, np.int64, np.bool_, np.int8]  # as in csrc/core/tensor.h
 
 server = subprocess.Popen(
     shlex.split(os.environ["KERNEL_SERVER"]), stdin=subprocess.PIPE, stdout=subprocess.PIPE

@@ -9,15 +9,18 @@ import torch_npu
 from torch import Tensor
 from torch.nn import functional
 
-from ascend_llm.backends.ascend import attention, device, environment, forms, graphs, int8, self_check
-from ascend_llm.backends.ascend.experts import vendor_grouped_matmul, vendor_routing
-from ascend_llm.backends.ascend.forms import PLAIN
+from ascend_llm.backends.ascend import device, environment, graphs
+from ascend_llm.backends.ascend import kernels as forms
+from ascend_llm.backends.ascend.check import self_check
+from ascend_llm.backends.ascend.kernels import PLAIN
+from ascend_llm.backends.ascend.ops import attention, int8
+from ascend_llm.backends.ascend.ops.experts import vendor_grouped_matmul, vendor_routing
 from ascend_llm.backends.interface import Experts, Graph, Matrix, SelfCheck
 from ascend_llm.backends.quantized import Int8Part
 from ascend_llm.backends.reference import ReferenceBackend
-from ascend_llm.backends.reference.attention import PagedCache, StepViews, attend, join
 from ascend_llm.backends.reference.backend import forward_permutation
 from ascend_llm.backends.shapes import OperatorShapes
+from ascend_llm.backends.torch_ops.attention import PagedCache, StepViews, attend, join
 
 logger = logging.getLogger(__name__)
 

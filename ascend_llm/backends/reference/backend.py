@@ -14,11 +14,11 @@ from ascend_llm.backends.extension import stack_experts
 from ascend_llm.backends.graphs import GraphPool, capture_cuda
 from ascend_llm.backends.interface import Backend, Experts, Graph, Matrix, SelfCheck
 from ascend_llm.backends.quantized import Int8Part, Part, floats, int8_product, int8s
-from ascend_llm.backends.reference import sampler
-from ascend_llm.backends.reference.attention import PagedCache, StepViews, attend, join
 from ascend_llm.backends.sampling import Sampled, SamplingBatch
 from ascend_llm.backends.shapes import OperatorShapes
 from ascend_llm.backends.step import Step
+from ascend_llm.backends.torch_ops import sampler
+from ascend_llm.backends.torch_ops.attention import PagedCache, StepViews, attend, join
 from ascend_llm.util.host import cpu_name, host_memory
 
 

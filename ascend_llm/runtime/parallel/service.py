@@ -12,7 +12,7 @@ import torch
 from torch.distributed import FileStore, PrefixStore, Store, TCPStore  # type: ignore[attr-defined]
 
 from ascend_llm.backends import select
-from ascend_llm.backends.group import Group
+from ascend_llm.backends.group import ProcessGroup
 from ascend_llm.util.host import default_threads
 
 
@@ -32,7 +32,7 @@ class RankService:
 
     def __init__(self, place: Place, progress: Callable[[], None]) -> None:
         self.place, self.progress = place, progress
-        self.group = Group(place.rank, place.size)
+        self.group = ProcessGroup(place.rank, place.size)
         self.device = torch.device("cpu")
         self._set_environment()
 

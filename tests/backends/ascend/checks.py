@@ -4,8 +4,8 @@ import sys
 
 import torch
 
-from ascend_llm.backends.ascend.int8_probes import Int8Probes
-from ascend_llm.backends.ascend.probes import disagreement
+from ascend_llm.backends.ascend.check.int8_probes import Int8Probes
+from ascend_llm.backends.ascend.check.probes import disagreement
 from ascend_llm.backends.reference import ReferenceBackend
 from tests.conftest import TARGETS
 from tests.engine.checks import greedy

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from ascend_llm import LLM
-from ascend_llm.backends.ascend import self_check
+from ascend_llm.backends.ascend.check import self_check
 from tests.npu_sim import is_active
 from tests.steady import write_steady
 

@@ -12,8 +12,8 @@ import torch
 
 from ascend_llm.api.plan import NPU_PAGE_SIZE
 from ascend_llm.backends import select
-from ascend_llm.backends.ascend import forms
-from ascend_llm.backends.group import Group
+from ascend_llm.backends.ascend import kernels as forms
+from ascend_llm.backends.group import ProcessGroup
 from ascend_llm.backends.sampling import SamplingBatch
 from ascend_llm.checkpoint.formats.modelslim import DESCRIPTION_FILE
 from ascend_llm.checkpoint.source import ModelSource
@@ -45,7 +45,7 @@ CALLS_IN_A_LAYER = {
 }
 
 
-class CountingGroup(Group):
+class CountingGroup(ProcessGroup):
     """Notes the shape of each all-reduce, and the vendor's operator that came last before it."""
 
     def __init__(self, rank):
@@ -135,8 +135,8 @@ class Int8Rank(OneRank):
 @pytest.fixture(autouse=True)
 def _shapes_only():
     select.open_device(select.resolve("ascend", "npu")[1])
-    from ascend_llm.backends.ascend.attention import causal_pattern
-    from ascend_llm.backends.reference.attention import _single_bits
+    from ascend_llm.backends.ascend.ops.attention import causal_pattern
+    from ascend_llm.backends.torch_ops.attention import _single_bits
 
     with npu_sim.shapes_only():
         yield

@@ -6,8 +6,8 @@ Properties in the JUnit file hold the answers to questions that the backend does
 import pytest
 import torch
 
-from ascend_llm.backends.ascend import forms
-from ascend_llm.backends.ascend.probes import disagreement
+from ascend_llm.backends.ascend import kernels as forms
+from ascend_llm.backends.ascend.check.probes import disagreement
 from ascend_llm.backends.shapes import OperatorShapes
 from tests.backends.ascend.checks import problem_of
 from tests.npu_sim import is_active

@@ -6,9 +6,9 @@ import pytest
 import torch
 
 from ascend_llm import LLM, LookaheadConfig, ops
-from ascend_llm.backends.ascend import forms
-from ascend_llm.backends.ascend.diagnosis import QWEN3_30B
-from ascend_llm.backends.ascend.int8_probes import Int8Probes
+from ascend_llm.backends.ascend import kernels as forms
+from ascend_llm.backends.ascend.check.int8_probes import Int8Probes
+from ascend_llm.backends.ascend.doctor.diagnosis import QWEN3_30B
 from tests.backends.ascend.checks import assert_right_output, one_decode_step, warnings
 from tests.npu_sim import oldest_schema_problems, planted, record
 from tests.tiny import write_tiny

@@ -9,7 +9,8 @@ import pytest
 import torch
 
 from ascend_llm import LLM, DeviceError
-from ascend_llm.backends.ascend import diagnosis, environment
+from ascend_llm.backends.ascend import environment
+from ascend_llm.backends.ascend.doctor import diagnosis
 from tests.backends.ascend.checks import run_cli
 from tests.engine.checks import greedy
 

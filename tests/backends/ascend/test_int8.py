@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from ascend_llm import LLM, LookaheadConfig
-from ascend_llm.backends.ascend import forms
+from ascend_llm.backends.ascend import kernels as forms
 from ascend_llm.backends.group import ALONE
 from ascend_llm.backends.quantized import Int8Part, StaticInput
 from ascend_llm.backends.shapes import OperatorShapes
@@ -183,7 +183,7 @@ def test_doctor_tries_a_quantised_models_operators(int8_moe, cli, tmp_path, monk
         )
         return {}
 
-    monkeypatch.setattr("ascend_llm.backends.ascend.diagnosis._survey_devices", survey)
+    monkeypatch.setattr("ascend_llm.backends.ascend.doctor.diagnosis._survey_devices", survey)
     with planted("unsorted_scales"):
         code, out, _ = cli("doctor", "--model", int8_moe[0], "--json", tmp_path / "report.json")
     report = json.loads((tmp_path / "report.json").read_text())

@@ -6,8 +6,9 @@ import os
 import psutil
 import pytest
 
-from ascend_llm.backends.ascend import environment, links
-from ascend_llm.backends.ascend.links import Link
+from ascend_llm.backends.ascend import environment
+from ascend_llm.backends.ascend.doctor import links
+from ascend_llm.backends.ascend.doctor.links import Link
 from tests.cli.conftest import cli  # noqa: F401
 
 TOOL = """#!/bin/sh

@@ -1,7 +1,8 @@
 import pytest
 
 from ascend_llm import LLM, DeviceError, LookaheadConfig, SamplingParams
-from ascend_llm.backends.ascend import forms, self_check
+from ascend_llm.backends.ascend import kernels as forms
+from ascend_llm.backends.ascend.check import self_check
 from tests.backends.ascend.checks import assert_right_output, run_cli, warnings
 from tests.npu_sim import planted
 

@@ -8,8 +8,8 @@ import torch
 import torch_npu
 from torch import Tensor
 
-from ascend_llm.backends.ascend import forms
-from ascend_llm.backends.reference.attention import Group, PagedCache, StepViews
+from ascend_llm.backends.ascend import kernels as forms
+from ascend_llm.backends.torch_ops.attention import PagedCache, SequenceBatch, StepViews
 
 BLOCKED_SCORE = -30000.0  # finite in float16, so that a fully blocked tile gives no NaN
 
@@ -30,7 +30,7 @@ def attend_packed(query: Tensor, cache: PagedCache, views: StepViews, scale: flo
 
 
 def attend_batched(
-    query: Tensor, cache: PagedCache, views: StepViews, group: Group, scale: float, form: str
+    query: Tensor, cache: PagedCache, views: StepViews, group: SequenceBatch, scale: float, form: str
 ) -> Tensor:
     batch = query[group.tokens].unflatten(0, (-1, group.queries))  # [sequences, queries, heads, head_size]
     options: dict[str, Any] = {}

@@ -6,7 +6,7 @@ No input lies near a tie between two int8 values, so a right device quantises ex
 import torch
 from torch import Tensor
 
-from ascend_llm.backends.ascend.probes import TOKEN_COUNTS, Probes
+from ascend_llm.backends.ascend.check.probes import TOKEN_COUNTS, Probes
 from ascend_llm.backends.interface import Experts
 from ascend_llm.backends.quantized import Int8Part, StaticInput
 

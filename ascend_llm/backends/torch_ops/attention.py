@@ -23,7 +23,7 @@ class PagedCache:
     values: Tensor
 
 
-class Group(NamedTuple):
+class SequenceBatch(NamedTuple):
     """Adjacent sequences with equally many queries, all causal or all with a tree."""
 
     first_sequence: int
@@ -40,9 +40,9 @@ class Group(NamedTuple):
     def tokens(self) -> slice:
         return slice(self.first_token, self.first_token + self.size * self.queries)
 
-    def split(self, most: int) -> list["Group"]:
+    def split(self, most: int) -> list["SequenceBatch"]:
         return [
-            Group(
+            SequenceBatch(
                 self.first_sequence + at,
                 self.first_token + at * self.queries,
                 min(most, self.size - at),
@@ -90,20 +90,20 @@ class StepViews:
         return self.step.slots.long()
 
     @cached_property
-    def groups(self) -> list[Group]:
+    def groups(self) -> list[SequenceBatch]:
         step = self.step
         kinds = [(queries, i >= step.causal_sequences) for i, queries in enumerate(step.host_query_lengths)]
         groups, sequence, token = [], 0, 0
         for (queries, has_tree), run in itertools.groupby(kinds):
-            groups.append(group := Group(sequence, token, len(list(run)), queries, has_tree))
+            groups.append(group := SequenceBatch(sequence, token, len(list(run)), queries, has_tree))
             sequence, token = group.sequences.stop, group.tokens.stop
         return groups
 
-    def visible(self, group: Group) -> Tensor:
+    def visible(self, group: SequenceBatch) -> Tensor:
         """Bool [sequences, queries, the page table's slots]. From tensors alone, so it can be replayed."""
         return self.once(("visible", group), lambda: self._find_visible(group))
 
-    def _find_visible(self, group: Group) -> Tensor:
+    def _find_visible(self, group: SequenceBatch) -> Tensor:
         step, device = self.step, self.step.slots.device
         cached = step.kv_lengths[group.sequences, None, None] - group.queries
         # Negative for cached keys, then counting the step's own tokens: [sequences, 1, slots]
@@ -120,13 +120,15 @@ class StepViews:
         return (node < 0) | ((node < group.queries) & (in_tree > 0))
 
 
-def attend(query: Tensor, cache: PagedCache, views: StepViews, group: Group, scale: float) -> Tensor:
+def attend(query: Tensor, cache: PagedCache, views: StepViews, group: SequenceBatch, scale: float) -> Tensor:
     """query: all of the step's, [tokens, heads, head_size]. Returns the group's rows."""
     most = max(1, MAX_GATHERED_SLOTS // (views.step.page_table.shape[1] * views.page_size))
     return join([_attend_at_once(query, cache, views, part, scale) for part in group.split(most)])
 
 
-def _attend_at_once(query: Tensor, cache: PagedCache, views: StepViews, group: Group, scale: float) -> Tensor:
+def _attend_at_once(
+    query: Tensor, cache: PagedCache, views: StepViews, group: SequenceBatch, scale: float
+) -> Tensor:
     step = views.step
     pages = step.page_table[group.sequences]
     if len(set(step.host_query_lengths)) > 1:  # a step that is replayed is uniform, and needs its full width

@@ -7,10 +7,13 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from ascend_llm import _C, __version__
-from ascend_llm.backends.ascend import environment, forms, links, self_check
+from ascend_llm.backends.ascend import environment
+from ascend_llm.backends.ascend import kernels as forms
+from ascend_llm.backends.ascend.check import self_check
 from ascend_llm.backends.ascend.child import Child, ChildLostError
+from ascend_llm.backends.ascend.doctor import links
+from ascend_llm.backends.ascend.doctor.links import Link
 from ascend_llm.backends.ascend.environment import likely_cause
-from ascend_llm.backends.ascend.links import Link
 from ascend_llm.backends.shapes import OperatorShapes
 from ascend_llm.errors import DeviceError
 from ascend_llm.util import host

@@ -9,11 +9,11 @@ import torch
 from torch import Tensor
 
 from ascend_llm.backends.reference import ReferenceBackend
-from ascend_llm.backends.reference.attention import PagedCache, StepViews
 from ascend_llm.backends.reference.backend import forward_permutation
 from ascend_llm.backends.sampling import Penalties, SamplingBatch
 from ascend_llm.backends.shapes import OperatorShapes
 from ascend_llm.backends.step import Step
+from ascend_llm.backends.torch_ops.attention import PagedCache, StepViews
 
 TOKEN_COUNTS = (1, 7, 70)  # with one token, token-major and slot-major indices are the same
 PAGES = 24

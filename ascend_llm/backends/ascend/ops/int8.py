@@ -8,8 +8,8 @@ import torch
 import torch_npu
 from torch import Tensor
 
-from ascend_llm.backends.ascend.experts import vendor_grouped_matmul
-from ascend_llm.backends.ascend.forms import PLAIN
+from ascend_llm.backends.ascend.kernels import PLAIN
+from ascend_llm.backends.ascend.ops.experts import vendor_grouped_matmul
 from ascend_llm.backends.quantized import Int8Part, quantize_rows, scaled_sums
 
 BLOCK_OUTPUTS = 65280  # a product may have 65535 outputs at most, which is less than a vocabulary

@@ -5,8 +5,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from ascend_llm.backends.reference.attention import join
 from ascend_llm.backends.sampling import NOT_FINITE, Penalties, Sampled, SamplingBatch, Scores
+from ascend_llm.backends.torch_ops.attention import join
 
 ROWS_AT_ONCE = 64  # sorting takes several copies of its rows
 

@@ -5,7 +5,7 @@ from typing import Any
 import torch_npu
 from torch import Tensor
 
-from ascend_llm.backends.ascend import forms
+from ascend_llm.backends.ascend import kernels as forms
 
 
 def vendor_routing(

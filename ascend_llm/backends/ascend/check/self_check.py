@@ -33,10 +33,7 @@ class Subject:
     candidates: dict[str, list[str]]
 
     def kept(self) -> KeptResult:
-        backends = Path(__file__).parents[1]
-        sources = sorted(
-            [*backends.glob("ascend/*.py"), *backends.glob("reference/*.py"), backends / "quantized.py"]
-        )
+        sources = sorted(Path(__file__).parents[2].rglob("*.py"))  # all of backends/
         code = hashlib.sha256(b"".join(source.read_bytes() for source in sources)).hexdigest()
         return KeptResult("self-check", {**dataclasses.asdict(self), "code": code})
 

@@ -6,11 +6,12 @@ from typing import Any
 import torch
 import torch_npu
 
-from ascend_llm.backends.ascend import device, forms
+from ascend_llm.backends.ascend import device
+from ascend_llm.backends.ascend import kernels as forms
 from ascend_llm.backends.ascend.backend import AscendBackend
+from ascend_llm.backends.ascend.check.int8_probes import Int8Probes
+from ascend_llm.backends.ascend.check.probes import disagreement
 from ascend_llm.backends.ascend.environment import describe_error
-from ascend_llm.backends.ascend.int8_probes import Int8Probes
-from ascend_llm.backends.ascend.probes import disagreement
 from ascend_llm.backends.reference import ReferenceBackend
 from ascend_llm.backends.shapes import OperatorShapes
 

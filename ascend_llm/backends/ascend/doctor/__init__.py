@@ -1,0 +1,1 @@
+"""What `ascend-llm doctor` looks at."""

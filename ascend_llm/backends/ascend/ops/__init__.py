@@ -1,0 +1,1 @@
+"""Calls of the vendor's operators. Each function is told which kernel to use."""
