@@ -1,6 +1,6 @@
 """Finds the first operator whose numbers are wrong, and tells faults from rounding. See docs/compare.md."""
 
 from ascend_llm.compare.api import compare, trace
-from ascend_llm.compare.report import Report
+from ascend_llm.compare.report.report import Report
 
 __all__ = ["Report", "compare", "trace"]

@@ -1,17 +1,17 @@
 """Runs a backend against a reference, a part at a time."""
 
-from ascend_llm.compare.blame import Suspects
-from ascend_llm.compare.judge import Judge, Observed, Run
-from ascend_llm.compare.moe import diagnose
-from ascend_llm.compare.parallel import TeamRunner, open_runner
+from ascend_llm.compare.explain.moe import diagnose
+from ascend_llm.compare.explain.ranks import Suspects
+from ascend_llm.compare.judge.rounding import Yardstick
+from ascend_llm.compare.judge.tolerance import Precision, coarsest, in_order_of
+from ascend_llm.compare.judge.verdicts import Judge, Observed, Run
 from ascend_llm.compare.progress import with_progress
-from ascend_llm.compare.references import Reference
-from ascend_llm.compare.results import Findings
-from ascend_llm.compare.rounding import Precision, coarsest, in_order_of
-from ascend_llm.compare.runner import Runner, StageError, Stream, stream_after
+from ascend_llm.compare.report.results import Findings
+from ascend_llm.compare.run.parallel import TeamRunner, open_runner
+from ascend_llm.compare.run.references import Reference
+from ascend_llm.compare.run.runner import Runner, StageError, Stream, stream_after
+from ascend_llm.compare.run.tested import Subject, describe_split
 from ascend_llm.compare.stages import EXPERT_IDS, EXPERT_ROWS, Part
-from ascend_llm.compare.subject import Subject, describe_split
-from ascend_llm.compare.yardstick import Yardstick
 from ascend_llm.models.decoder import Hidden
 
 FLIPS = (

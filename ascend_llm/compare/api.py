@@ -8,14 +8,16 @@ from pathlib import Path
 import torch
 
 from ascend_llm.backends.interface import SelfCheck
-from ascend_llm.compare import hugging_face, loss, raw_folder, recording, references
+from ascend_llm.compare import loss, recording
 from ascend_llm.compare.against_model import compare_with_reference
 from ascend_llm.compare.between_traces import compare_traces
-from ascend_llm.compare.prompts import Prompt
-from ascend_llm.compare.references import Reference
-from ascend_llm.compare.report import Report
-from ascend_llm.compare.subject import BackendChoice, Subject
-from ascend_llm.compare.trace_folder import MANIFEST, Trace, is_trace
+from ascend_llm.compare.formats import raw_folder
+from ascend_llm.compare.formats.trace_folder import MANIFEST, Trace, is_trace
+from ascend_llm.compare.report.report import Report
+from ascend_llm.compare.run import hugging_face, references
+from ascend_llm.compare.run.prompts import Prompt
+from ascend_llm.compare.run.references import Reference
+from ascend_llm.compare.run.tested import BackendChoice, Subject
 from ascend_llm.errors import InvalidInputError, check_choice, check_number
 from ascend_llm.runtime.parallel import torchrun
 from ascend_llm.util.files import check_new_folder, whole_folder

@@ -5,15 +5,15 @@ import functools
 import torch
 from torch import Tensor
 
-from ascend_llm.compare import routing
-from ascend_llm.compare.blame import ranks_in_trace
-from ascend_llm.compare.judge import Judge, Observed, Run
-from ascend_llm.compare.metrics import row_errors
-from ascend_llm.compare.report import Report
-from ascend_llm.compare.rounding import Precision, coarsest, in_order_of
-from ascend_llm.compare.shares import Split
+from ascend_llm.compare.explain.ranks import ranks_in_trace
+from ascend_llm.compare.formats.trace_folder import Trace
+from ascend_llm.compare.judge import routing
+from ascend_llm.compare.judge.metrics import row_errors
+from ascend_llm.compare.judge.tolerance import Precision, coarsest, in_order_of
+from ascend_llm.compare.judge.verdicts import Judge, Observed, Run
+from ascend_llm.compare.report.report import Report
+from ascend_llm.compare.run.split import Split
 from ascend_llm.compare.stages import EMBED, EXPERT_IDS, EXPERT_ROWS, EXPERT_WEIGHTS, Taps
-from ascend_llm.compare.trace_folder import Trace
 from ascend_llm.errors import InvalidInputError
 
 

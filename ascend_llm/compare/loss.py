@@ -13,15 +13,15 @@ import torch
 from ascend_llm.checkpoint.formats.modelslim import Int8Piece
 from ascend_llm.checkpoint.shards import Piece
 from ascend_llm.checkpoint.source import ModelSource
-from ascend_llm.compare import routing
-from ascend_llm.compare.metrics import TINY, logit_agreement, norm, relative_l2, row_errors, typical
+from ascend_llm.compare.judge import routing
+from ascend_llm.compare.judge.metrics import TINY, logit_agreement, norm, relative_l2, row_errors, typical
 from ascend_llm.compare.progress import with_progress
-from ascend_llm.compare.references import at_hand, embedding_of, input_of
-from ascend_llm.compare.results import BlockLoss, HeadLoss, LayerLoss, Loss, Relation
-from ascend_llm.compare.runner import Runner, Stream
+from ascend_llm.compare.report.results import BlockLoss, HeadLoss, LayerLoss, Loss, Relation
+from ascend_llm.compare.run.references import at_hand, embedding_of, input_of
+from ascend_llm.compare.run.runner import Runner, Stream
+from ascend_llm.compare.run.tested import Subject
+from ascend_llm.compare.run.workload import Workload
 from ascend_llm.compare.stages import EXPERT_IDS, HEAD, Sizes, Taps
-from ascend_llm.compare.subject import Subject
-from ascend_llm.compare.workload import Workload
 from ascend_llm.errors import InvalidInputError
 from ascend_llm.models.decoder import Hidden
 from ascend_llm.models.layout import Pieces

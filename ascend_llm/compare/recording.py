@@ -5,18 +5,18 @@ from pathlib import Path
 
 import torch
 
-from ascend_llm.compare import raw_folder, trace_folder
-from ascend_llm.compare.columns import checksums
-from ascend_llm.compare.parallel import open_runner
+from ascend_llm.compare.explain.checksums import checksums
+from ascend_llm.compare.formats import raw_folder, trace_folder
+from ascend_llm.compare.judge.rounding import Yardstick
+from ascend_llm.compare.judge.tolerance import Precision
 from ascend_llm.compare.progress import with_progress
-from ascend_llm.compare.quantizer import Quantizer
-from ascend_llm.compare.references import input_of
-from ascend_llm.compare.rounding import Precision
-from ascend_llm.compare.runner import Stream
+from ascend_llm.compare.run.parallel import open_runner
+from ascend_llm.compare.run.references import input_of
+from ascend_llm.compare.run.runner import Stream
+from ascend_llm.compare.run.tested import Subject
+from ascend_llm.compare.run.w8a8 import Quantizer
+from ascend_llm.compare.run.workload import Workload
 from ascend_llm.compare.stages import Part
-from ascend_llm.compare.subject import Subject
-from ascend_llm.compare.workload import Workload
-from ascend_llm.compare.yardstick import Yardstick
 from ascend_llm.models.decoder import Hidden
 
 logger = logging.getLogger(__name__)

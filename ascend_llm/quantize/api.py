@@ -27,8 +27,8 @@ from ascend_llm.quantize.projections import ROLES
 from ascend_llm.quantize.quality import Quality, Tally
 from ascend_llm.quantize.report import REPORT_FILE, VERSION, GroupReport, Report
 from ascend_llm.quantize.selection import choose_float
+from ascend_llm.quantize.sensitivity import Finding, smooth_head, survey_layer
 from ascend_llm.quantize.smoothing import Smoothing
-from ascend_llm.quantize.survey import Finding, smooth_head, survey_layer
 from ascend_llm.quantize.writer import Writer
 from ascend_llm.util.files import check_new_folder, whole_folder
 

@@ -3,7 +3,7 @@
 import statistics
 from collections.abc import Collection
 
-from ascend_llm.quantize.survey import Finding
+from ascend_llm.quantize.sensitivity import Finding
 
 # A float group doubles the bytes that each token reads of it. That pays only if it removes this many times
 # the error that as many bytes would remove in the median group.

@@ -7,8 +7,9 @@ import torch
 
 from ascend_llm import cli
 from ascend_llm.backends import select
-from ascend_llm.compare import parallel, trace
-from ascend_llm.compare.subject import Subject
+from ascend_llm.compare import trace
+from ascend_llm.compare.run import parallel
+from ascend_llm.compare.run.tested import Subject
 from tests.compare.models import TOKENS
 from tests.compare.threads import ThreadTeam
 from tests.tiny import write_tiny

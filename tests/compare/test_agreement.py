@@ -6,7 +6,8 @@ import pytest
 import torch
 
 from ascend_llm import InvalidInputError
-from ascend_llm.compare import compare, hugging_face, trace
+from ascend_llm.compare import compare, trace
+from ascend_llm.compare.run import hugging_face
 from ascend_llm.models.rope import Rope
 from tests.compare.models import (
     CPU,

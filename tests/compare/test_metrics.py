@@ -5,10 +5,10 @@ import math
 import pytest
 import torch
 
-from ascend_llm.compare import dispatch, routing
-from ascend_llm.compare.metrics import difference, logit_agreement
-from ascend_llm.compare.rounding import Gauge, Precision
-from ascend_llm.compare.workload import Workload
+from ascend_llm.compare.judge import dispatch, routing
+from ascend_llm.compare.judge.metrics import difference, logit_agreement
+from ascend_llm.compare.judge.tolerance import Gauge, Precision
+from ascend_llm.compare.run.workload import Workload
 
 IDS = torch.tensor([[2, 0], [1, 2], [0, 2]])
 

@@ -6,7 +6,8 @@ import pytest
 
 from ascend_llm import InvalidInputError
 from ascend_llm.backends.cpu import CpuBackend
-from ascend_llm.compare import Report, compare, prompts
+from ascend_llm.compare import Report, compare
+from ascend_llm.compare.run import prompts
 from tests.compare.models import TOKENS, Page, copy, edit_tensor
 from tests.compare.test_faults import plant_named
 from tests.tiny import edit_json

@@ -9,7 +9,7 @@ from ascend_llm import InvalidInputError
 from ascend_llm.backends import quantized
 from ascend_llm.backends.quantized import Int8Part, StaticInput
 from ascend_llm.compare import compare, trace
-from ascend_llm.compare import quantizer as of_the_reference
+from ascend_llm.compare.run import w8a8 as of_the_reference
 from tests.compare.models import CPU, REFERENCE, TOKENS, blamed, compare_on, faults_of, taps_of
 from tests.compare.test_faults import swap_experts
 from tests.quantized import DYNAMIC, FLOAT, STATIC, everywhere, usual, write_quantized

@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import torch
 
 from ascend_llm.backends.group import ProcessGroup
-from ascend_llm.compare.parallel import Service
+from ascend_llm.compare.run.parallel import Service
 from ascend_llm.runtime.parallel.service import Place
 
 

@@ -12,8 +12,8 @@ from ascend_llm.checkpoint.source import ModelSource
 from ascend_llm.models.stored import StoredModel
 from ascend_llm.quantize import quantize, smoothing
 from ascend_llm.quantize.selection import choose_float
+from ascend_llm.quantize.sensitivity import Finding
 from ascend_llm.quantize.smoothing import Smoothing, Source
-from ascend_llm.quantize.survey import Finding
 from tests.models.alibaba import write_qwen1
 from tests.quantize.models import (
     description_of,

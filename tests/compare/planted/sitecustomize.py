@@ -17,7 +17,7 @@ def plant(backend):
 
 
 if "ascend_llm.runtime.parallel.worker" in sys.orig_argv:
-    from ascend_llm.compare.subject import Subject
+    from ascend_llm.compare.run.tested import Subject
 
     open_backend = Subject.open_backend
 

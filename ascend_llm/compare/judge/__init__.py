@@ -1,0 +1,1 @@
+"""Measures errors, and tells faults from rounding."""

@@ -1,0 +1,1 @@
+"""What a comparison finds, and its forms as text, JSON and HTML."""

@@ -1,0 +1,220 @@
+"""transformers as the reference: its own config reader, loader and forward pass, watched through hooks."""
+
+import contextlib
+import functools
+import importlib.metadata
+import re
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import Module
+
+from ascend_llm.compare.run.prompts import tap_bytes
+from ascend_llm.compare.run.references import Reference
+from ascend_llm.compare.run.tested import Subject
+from ascend_llm.compare.run.workload import Workload
+from ascend_llm.compare.stages import (
+    EMBED,
+    EXPERT_IDS,
+    EXPERT_WEIGHTS,
+    HEAD,
+    ROUTER_LOGITS,
+    Part,
+    Sizes,
+    Taps,
+)
+from ascend_llm.errors import InvalidInputError
+from ascend_llm.models.stored import StoredModel
+from ascend_llm.util.host import host_memory
+
+# In older releases Qwen's router gives probabilities as its logits, and Granite's gives no expert ids.
+OLDEST_RELEASES = {
+    "granitemoe": (5, 13),
+    "llama": (5, 0),
+    "qwen2": (5, 0),
+    "qwen3": (5, 0),
+    "qwen3_moe": (5, 6),
+}
+WATCHED_ATTENTION = "ascend_llm_watched"
+# For each module of a layer that may exist, the stages that its input and its output are.
+LAYER_MODULES = {
+    "input_layernorm": ("input", "attn_norm"),
+    "self_attn.q_proj": (None, "attn.q"),
+    "self_attn.k_proj": (None, "attn.k"),
+    "self_attn.v_proj": (None, "attn.v"),
+    "self_attn.q_norm": (None, "attn.q_norm"),
+    "self_attn.k_norm": (None, "attn.k_norm"),
+    "self_attn.o_proj": ("attn.context", "attn.out"),
+    "post_attention_layernorm": ("ffn_input", "ffn_norm"),
+    "mlp.gate_proj": (None, "gate"),
+    "mlp.up_proj": (None, "up"),
+    "mlp.down_proj": ("mlp.act", "mlp.out"),
+    "mlp.experts": (None, "moe.out"),
+    "block_sparse_moe.experts": (None, "moe.out"),
+    "": (None, "output"),
+}
+ROUTERS = ("mlp.gate", "block_sparse_moe.router")
+
+
+class _ReachedLayer(Exception):
+    """Ends the forward pass early."""
+
+
+def _version() -> str | None:
+    with contextlib.suppress(importlib.metadata.PackageNotFoundError):
+        return importlib.metadata.version("transformers")
+    return None
+
+
+def obstacle(stored: StoredModel, workload: Workload) -> str | None:
+    """Why transformers cannot be the reference."""
+    version, config = _version(), stored.config
+    if stored.description:
+        return "transformers cannot read ModelSlim's W8A8 checkpoints."
+    if config.model_type not in OLDEST_RELEASES:
+        return f"transformers has no code of its own for {config.model_type} models."
+    major, minor = OLDEST_RELEASES[config.model_type]
+    if version is None or tuple(map(int, re.findall(r"\d+", version))) < (major, minor):
+        return (
+            f"transformers {major}.{minor} or later is not installed (`pip install 'ascend-llm[compare]'`)."
+        )
+    width = 4 if stored.fields.text("dtype", "torch_dtype", default="float32") == "float32" else 2
+    # The weights as stored, and one layer twice more: widened by transformers, and loaded by the backend.
+    needed = stored.parameter_count() * (width + 8 / config.num_layers)
+    needed += sum(tap_bytes(Sizes.of(config), len(workload)))
+    if needed > (free := host_memory()[0]):
+        return f"transformers would need about {needed / 2**30:.1f} GiB, and {free / 2**30:.1f} GiB is free."
+    return None
+
+
+def reference(subject: Subject, workload: Workload) -> Reference:
+    taps = functools.cache(lambda: _run(subject, workload))
+    description = f"transformers {_version()}, float32"
+    return Reference(
+        "transformers", description, torch.float32, workload, subject.parts, lambda part: taps().pop(part)
+    )
+
+
+def _run(subject: Subject, workload: Workload) -> dict[Part, Taps]:
+    model = _load(subject.stored)
+    seen: dict[Part, Taps] = {part: {} for part in (EMBED, HEAD)}
+    for index, layer in enumerate(model.model.layers):
+        _watch_layer(layer, seen.setdefault(Part.of_layer(index), {}))
+    _watch(model.model.norm, seen[HEAD], "final_input", "final_norm")
+    _widen_while_running([model.model.embed_tokens, *model.model.layers, model.model.norm, model.lm_head])
+    if subject.layer is not None:
+        model.model.layers[subject.layer].register_forward_hook(_stop)
+
+    # All phases in one pass: the mask and the positions say what each token follows.
+    mask = torch.zeros(workload.visible.shape).masked_fill(~workload.visible, -torch.inf)
+    with torch.no_grad(), contextlib.suppress(_ReachedLayer):
+        seen[HEAD]["logits"] = model(
+            torch.tensor([workload.tokens]),
+            attention_mask=mask[None, None],
+            position_ids=torch.tensor([workload.positions]),
+            use_cache=False,
+        ).logits
+    seen[EMBED]["embed"] = seen[Part.of_layer(0)]["input"]
+    return {
+        part: _in_our_shapes(seen[part], subject.sizes.shapes(part, len(workload))) for part in subject.parts
+    }
+
+
+def _load(stored: StoredModel) -> Any:
+    import transformers
+    from transformers.integrations.sdpa_attention import sdpa_attention_forward
+
+    def attend(module: Any, query: Tensor, key: Tensor, *others: Any, **options: Any) -> Any:
+        module.taps.update({"attn.q_rope": query.transpose(1, 2), "attn.k_rope": key.transpose(1, 2)})
+        return sdpa_attention_forward(module, query, key, *others, **options)
+
+    transformers.AttentionInterface.register(WATCHED_ATTENTION, attend)
+    stored.check()
+    layers = (stored.layout.layer(index) for index in range(stored.config.num_layers))
+    dtypes = {
+        stored.shards.dtype(piece.name) for pieces in (stored.layout.ends(), *layers) for piece in pieces
+    }
+    try:
+        with _no_progress_bar(transformers.utils.logging):
+            return transformers.AutoModelForCausalLM.from_pretrained(
+                stored.source.folder,
+                dtype=dtypes.pop() if len(dtypes) == 1 else torch.float32,  # so that loading rounds nothing
+                attn_implementation=WATCHED_ATTENTION,
+                experts_implementation="eager",
+                use_safetensors=True,
+                trust_remote_code=False,
+                local_files_only=True,
+            ).eval()
+    except Exception as error:  # its config validators have a base class of their own
+        reason = " ".join(str(error).split())
+        raise InvalidInputError(
+            f"transformers cannot load {stored.source.folder}: {reason:.300} Use `--reference reference`."
+        ) from error
+
+
+@contextlib.contextmanager
+def _no_progress_bar(logging: Any) -> Iterator[None]:
+    was_on = logging.is_progress_bar_enabled()
+    logging.disable_progress_bar()
+    try:
+        yield
+    finally:
+        if was_on:
+            logging.enable_progress_bar()
+
+
+def _watch_layer(layer: Any, taps: Taps) -> None:
+    def keep_routing(module: Module, inputs: Any, output: tuple[Tensor, ...]) -> None:
+        if len(output) == 3 and not output[0].is_floating_point():  # Granite's order before 5.21
+            output = output[::-1]
+        taps.update(zip((ROUTER_LOGITS, EXPERT_WEIGHTS, EXPERT_IDS), output, strict=False))
+
+    layer.self_attn.taps = taps
+    for name, module in layer.named_modules():
+        if name in LAYER_MODULES:
+            _watch(module, taps, *LAYER_MODULES[name])
+        elif name in ROUTERS:
+            module.register_forward_hook(keep_routing)
+
+
+def _watch(module: Module, taps: Taps, input_stage: str | None, output_stage: str) -> None:
+    def keep(module: Module, inputs: tuple[Tensor, ...], output: Tensor) -> None:
+        taps[output_stage] = output
+        if input_stage:
+            taps[input_stage] = inputs[0]
+
+    module.register_forward_hook(keep)
+
+
+def _widen_while_running(modules: list[Module]) -> None:
+    """The arithmetic is all float32, at little more than the memory of the stored weights."""
+    stored = {parameter: parameter.data for module in modules for parameter in module.parameters()}
+    # One buffer for all: fresh memory costs more in page faults than the forward pass does.
+    buffer = torch.empty(max(sum(map(Tensor.numel, module.parameters())) for module in modules))
+
+    def widen(module: Module, _: object) -> None:
+        free = buffer
+        for parameter in module.parameters():
+            own, free = free[: parameter.numel()], free[parameter.numel() :]
+            parameter.data = own.view(parameter.shape).copy_(stored[parameter])
+
+    for module in modules:
+        module.register_forward_pre_hook(widen)
+
+
+def _stop(*_: object) -> None:
+    raise _ReachedLayer
+
+
+def _in_our_shapes(taps: Taps, shapes: dict[str, tuple[int, ...]]) -> Taps:
+    if "gate" in taps:
+        taps["mlp.gate_up"] = torch.cat([taps["gate"], taps["up"]], -1)
+    # Routers have changed what they return, and in which order, between releases.
+    understood = EXPERT_IDS not in shapes or (EXPERT_IDS in taps and not taps[EXPERT_IDS].is_floating_point())
+    if not understood:
+        raise InvalidInputError(
+            f"The router of transformers {_version()} has no known form. Use `--reference reference`."
+        )
+    return {stage: taps[stage].reshape(shape) for stage, shape in shapes.items() if stage in taps}
