@@ -6,8 +6,7 @@ import functools
 import os
 from collections import deque
 from collections.abc import Callable, Generator, Mapping, Sequence
-from numbers import Integral
-from typing import Any, TypeGuard, cast
+from typing import Any, cast
 
 import torch
 from rich.progress import MofNCompleteColumn, Progress, TaskID
@@ -22,6 +21,7 @@ from ascend_llm.checkpoint.text.prompts import Prompter
 from ascend_llm.checkpoint.text.tokenizer import Tokenizer
 from ascend_llm.engine.config import EngineConfig
 from ascend_llm.engine.engine import Engine
+from ascend_llm.engine.inputs import is_list
 from ascend_llm.engine.outputs import RequestOutput, StreamDelta
 from ascend_llm.engine.params import SamplingParams
 from ascend_llm.engine.request import Completion, request_output
@@ -147,9 +147,7 @@ class LLM:
             else:
                 executor = ParallelExecutor(stored, (os.fspath(model), revision), settings, advance)
         try:
-            self._engine: Engine | None = Engine(
-                executor, config, self._prompter.tokenizer, self._prompter.end_tokens
-            )
+            self._engine: Engine | None = Engine(executor, config, self._prompter)
         except BaseException:
             executor.close()
             raise
@@ -160,11 +158,11 @@ class LLM:
     @property
     def backend(self) -> str:
         """The backend in use."""
-        return self._open_engine().executor.traits.backend
+        return engine_of(self).executor.traits.backend
 
     @property
     def max_model_len(self) -> int:
-        return self._open_engine().max_model_len
+        return engine_of(self).max_model_len
 
     @property
     def has_chat_template(self) -> bool:
@@ -187,9 +185,9 @@ class LLM:
         `sampling_params` is one for all or one for each. A bad prompt raises before any work starts. A
         completion that fails later has the finish reason "error", and the others go on.
         """
-        engine = self._open_engine()
-        prompt_list = list(prompts) if _is_list(prompts) else [prompts]
-        params_list = sampling_params if _is_list(sampling_params) else [sampling_params] * len(prompt_list)
+        engine = engine_of(self)
+        prompt_list = list(prompts) if is_list(prompts) else [prompts]
+        params_list = sampling_params if is_list(sampling_params) else [sampling_params] * len(prompt_list)
         if len(params_list) != len(prompt_list):
             raise InvalidInputError(
                 f"There are {len(prompt_list)} prompts and {len(params_list)} SamplingParams. "
@@ -211,7 +209,7 @@ class LLM:
                 task = progress.add_task("Generating", total=len(completions))
                 for completion in completions:
                     while not completion.finish_reason:
-                        self._open_engine().advance()
+                        engine_of(self).advance()
                     progress.advance(task)
         finally:
             engine.abort(completions)
@@ -226,7 +224,7 @@ class LLM:
         **template_options: Any,
     ) -> list[RequestOutput]:
         """Answers one conversation or a list of them. `template_options` are those of `chat_prompt`."""
-        several = _is_list(messages) and bool(messages) and _is_list(messages[0])
+        several = is_list(messages) and bool(messages) and is_list(messages[0])
         conversations: Sequence[Any] = messages if several else [messages]
         prompts = [self.chat_prompt(conversation, **template_options) for conversation in conversations]
         return self.generate(prompts, sampling_params, use_tqdm=use_tqdm)
@@ -254,7 +252,7 @@ class LLM:
         here, and a failure later raises GenerationError. Closing or dropping the stream ends its request.
         """
         stream = self._stream(
-            self._prepare(self.chat_prompt(prompt) if _is_list(prompt) else prompt, sampling_params)
+            self._prepare(self.chat_prompt(prompt) if is_list(prompt) else prompt, sampling_params)
         )
         next(stream)  # only a generator that has started cleans up when it is dropped
         return cast(Generator[StreamDelta, None, None], stream)
@@ -282,13 +280,13 @@ class LLM:
             float32 logits on the model's device, with zeros for padding: [batch, tokens, vocab_size] for a
             tensor, a list of [tokens, vocab_size] for a list, and [batch, vocab_size] with `last_only`.
         """
-        engine, runner = self._open_engine(), self._forward
+        engine, runner = engine_of(self), self._forward
         assert runner is not None
         rows = read_rows(input_ids, attention_mask, position_ids)
         with engine.exclusive():
             logits = runner.run(rows, caches, last_only)
             logits = [with_padding(part, row, last_only) for part, row in zip(logits, rows, strict=True)]
-            return logits if _is_list(input_ids) and not last_only else torch.stack(logits)
+            return logits if is_list(input_ids) and not last_only else torch.stack(logits)
 
     def close(self) -> None:
         """Gives back the weights, the cache, the threads and the workers."""
@@ -304,14 +302,14 @@ class LLM:
 
     def _stream(self, completions: list[Completion]) -> Generator[StreamDelta | None, None, None]:
         deltas: deque[StreamDelta] = deque()
-        completions[0].request.on_delta = deltas.append
+        engine_of(self).subscribe(completions, deltas.append)
         unfinished = len(completions)
         try:
-            self._open_engine().submit(completions)
+            engine_of(self).submit(completions)
             yield None
             while unfinished:
                 while not deltas:
-                    self._open_engine().advance()
+                    engine_of(self).advance()
                 delta = deltas.popleft()
                 if delta.finish_reason == "error":
                     raise GenerationError(completions[delta.index].error)
@@ -326,42 +324,15 @@ class LLM:
                 self._engine.abort(completions)
 
     def _prepare(self, prompt: object, params: object) -> list[Completion]:
-        engine = self._open_engine()
         params = self.get_default_sampling_params() if params is None else params
-        if not isinstance(params, SamplingParams):
-            raise InvalidInputError(f"sampling_params must be a SamplingParams, got {type(params).__name__}.")
-        fields: Mapping[str, Any] = prompt if isinstance(prompt, Mapping) else {"prompt": prompt}
-        text, token_ids = fields.get("prompt"), fields.get("prompt_token_ids")
-        if token_ids is None and isinstance(text, str):
-            token_ids = self.get_tokenizer().encode(text) if text else []
-        elif token_ids is None:
-            raise InvalidInputError(
-                f'A prompt must be a string or {{"prompt_token_ids": [...]}}, got {prompt!r:.60}. '
-                "For messages, use chat()."
-            )
-        token_ids = token_ids.tolist() if hasattr(token_ids, "tolist") else token_ids
-        kinds: set[type] = set(map(type, token_ids)) if _is_list(token_ids) else {object}
-        if bool in kinds or not all(issubclass(kind, Integral) for kind in kinds):
-            raise InvalidInputError(
-                f"prompt_token_ids must be a flat list of integers, got {token_ids!r:.60}."
-            )
-        if fields.get("stop") and not params.ignore_eos:  # a chat format's own way to end an answer
-            stops = [
-                text
-                for stop in (params.stop, fields["stop"])
-                for text in SamplingParams(stop=stop).stop or ()
-            ]
-            params = dataclasses.replace(params, stop=stops)
-        return engine.prepare(text, list(map(int, token_ids)), params)
-
-    def _open_engine(self) -> Engine:
-        if self._engine is None:
-            raise InvalidInputError(CLOSED)
-        return self._engine
+        return engine_of(self).inputs.prepare(prompt, params)
 
 
-def _is_list(value: object) -> TypeGuard[Sequence[Any]]:
-    return isinstance(value, Sequence) and not isinstance(value, str | bytes)
+def engine_of(llm: LLM) -> Engine:
+    """For the server and the benchmarks. The engine is not part of the public interface."""
+    if llm._engine is None:
+        raise InvalidInputError(CLOSED)
+    return llm._engine
 
 
 def _progress_on_first_use(stack: contextlib.ExitStack, layers: int) -> Callable[[], None]:

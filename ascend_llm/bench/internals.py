@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 import torch
 
-from ascend_llm.api.llm import LLM
+from ascend_llm.api.llm import LLM, engine_of
 from ascend_llm.backends.interface import Backend
 from ascend_llm.models.config import ModelConfig
 from ascend_llm.models.decoder import Decoder
@@ -13,12 +13,12 @@ from ascend_llm.runtime.executor import LocalExecutor, Traits
 
 
 def traits_of(llm: LLM) -> Traits:
-    return llm._open_engine().executor.traits
+    return engine_of(llm).executor.traits
 
 
 def backend_of(llm: LLM) -> Backend | None:
     """None for a model that is spread over several ranks or devices."""
-    executor = llm._open_engine().executor
+    executor = engine_of(llm).executor
     if isinstance(executor, LocalExecutor) and len(executor.decoder.backends) == 1:
         return executor.backend
     return None
@@ -26,17 +26,17 @@ def backend_of(llm: LLM) -> Backend | None:
 
 def decoder_of(llm: LLM) -> Decoder:
     """For a model on one device."""
-    executor = llm._open_engine().executor
+    executor = engine_of(llm).executor
     assert isinstance(executor, LocalExecutor)
     return executor.decoder
 
 
 def config_of(llm: LLM) -> ModelConfig:
-    return llm._open_engine().executor.model
+    return engine_of(llm).executor.model
 
 
 def step_tokens(llm: LLM) -> int:
-    return llm._open_engine().config.max_num_batched_tokens
+    return engine_of(llm).config.max_num_batched_tokens
 
 
 def synchronize(device: torch.device) -> None:

@@ -1,130 +1,149 @@
-"""The loop: schedule, draft, run one step, sample, accept."""
+"""The engine's front door, which `LLM` and the server share: submit, subscribe, abort, advance, recover."""
 
 import contextlib
-import dataclasses
+import functools
+import itertools
 import logging
-import random
 import threading
-from collections.abc import Iterable, Iterator
-from operator import attrgetter
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
-from ascend_llm.backends.sampling import NOT_FINITE, Sampled
-from ascend_llm.checkpoint.text.tokenizer import Tokenizer
-from ascend_llm.engine.cache.pages import PagePool
+from ascend_llm.checkpoint.text.prompts import Prompter
 from ascend_llm.engine.config import EngineConfig
-from ascend_llm.engine.detokenizer import OutputText
-from ascend_llm.engine.drafting import plan_drafts
-from ascend_llm.engine.outputs import FinishReason, Logprob, TokenLogprobs
-from ascend_llm.engine.params import SamplingParams
-from ascend_llm.engine.request import Completion, Request
-from ascend_llm.engine.sampling import SamplingRows, greedy_batch
-from ascend_llm.engine.scheduler import Scheduler
-from ascend_llm.engine.step_costs import step_costs
-from ascend_llm.errors import InvalidInputError
-from ascend_llm.lookahead.budget import Budget
-from ascend_llm.lookahead.tree import ROOT, DraftTree
-from ascend_llm.runtime.executor import ENGINE, Executor
-from ascend_llm.runtime.graphs import padded_size
-from ascend_llm.runtime.steps import Segment, slots_of
+from ascend_llm.engine.inputs import InputProcessor
+from ascend_llm.engine.loop import StepLoop
+from ascend_llm.engine.outputs import StreamDelta
+from ascend_llm.engine.request import Completion
+from ascend_llm.errors import DeviceError
+from ascend_llm.runtime.executor import Executor
 from ascend_llm.util.interrupts import DeferredInterrupts
 
 logger = logging.getLogger(__name__)
 
-IDLE_HOST_CACHE_BYTES = 256 << 20  # on the CPU, cached prefixes may make the process grow by this much
+Listener = Callable[[StreamDelta], None]
 
 
-class Work(NamedTuple):
-    """A completion's part in a step."""
-
-    completion: Completion
-    computed: int  # of its uncached tokens
-    tree: DraftTree | None
-
-    @property
-    def branches(self) -> bool:
-        return self.tree is not None and not self.tree.is_chain
+class EngineStats(NamedTuple):
+    running: int  # completions in the batch
+    waiting: int
+    cache_usage: float  # the share of the KV pages that they hold, from 0 to 1
 
 
 class Engine:
-    """Any thread may submit, abort and advance. Whoever advances runs everyone's requests."""
+    """Any thread may call any method. The engine has no thread: whoever advances runs everyone's requests.
 
-    def __init__(
-        self,
-        executor: Executor,
-        config: EngineConfig,
-        tokenizer: Tokenizer | None,
-        end_tokens: frozenset[int],
-    ) -> None:
-        self.executor, self.model, traits = executor, executor.model, executor.traits
-        self.config, self.tokenizer, self.end_tokens = config, tokenizer, end_tokens
-        pages, self.max_model_len = config.size_cache(executor)
-        most_idle = IDLE_HOST_CACHE_BYTES // (traits.kv_bytes_per_token * traits.page_size)
-        self.pages = PagePool(pages, traits.page_size, most_idle if traits.on_host else None)
-        self.scheduler = Scheduler(self.pages, config)
-        executor.open_cache(ENGINE, pages, traits.replays)
-        self._seeds = random.Random(config.seed)
+    `inputs` makes the completions to submit. Only the thread that has the turn touches the step loop.
+    """
+
+    def __init__(self, executor: Executor, config: EngineConfig, prompter: Prompter) -> None:
+        self.executor, self.config = executor, config
+        self._loop = StepLoop(executor, config, prompter.tokenizer)
+        self._scheduler = self._loop.scheduler
+        self.max_model_len = self._loop.max_model_len
+        self.inputs = InputProcessor(executor.model, config, prompter, self.max_model_len)
+        self._arrivals: deque[Completion] = deque()  # submitted, and not yet with the scheduler
+        self._has_aborted = False  # whether the queue may hold completions that nobody waits for
+        self._suspects: list[Completion] = []  # those that the last failed step may have held
         self._lock = threading.RLock()  # only its owner can release it
         self._owner: int | None = None
-        self._half_updated: Completion | None = None
-        self._warm_up()
-        self.budget: Budget | None = None
-        max_tokens = config.max_num_batched_tokens
-        if config.lookahead == "auto" and (costs := step_costs(executor, self.max_model_len, max_tokens)):
-            self.budget = Budget(costs, padded_size if traits.pads else None, max_tokens)
 
-    def prepare(self, prompt: str | None, token_ids: list[int], params: SamplingParams) -> list[Completion]:
-        """Checks a request and returns its completions, not yet submitted."""
-        params = dataclasses.replace(params)  # checks fields that were set after construction, too
-        self._check(token_ids, params)
-        request = Request(
-            prompt,
-            token_ids,
-            params,
-            seed=self._seeds.getrandbits(64) if params.seed is None else params.seed,
-            rope=self.model.rope_for(len(token_ids)),
-            end_tokens=frozenset(params.stop_token_ids or ()).union(
-                () if params.ignore_eos else self.end_tokens
-            ),
-            max_length=min(self.max_model_len, len(token_ids) + (params.max_tokens or self.max_model_len)),
-            lookahead=self.config.request_lookahead(params.lookahead),
-        )
-        return [Completion(request, index, self._new_text(request)) for index in range(params.n)]
+    @property
+    def has_work(self) -> bool:
+        return bool(self._arrivals or self._scheduler.running or self._scheduler.waiting)
 
-    def submit(self, completions: list[Completion]) -> None:
-        self.scheduler.waiting.extend(completions)
+    def stats(self) -> EngineStats:
+        waiting, pages = len(self._arrivals) + len(self._scheduler.waiting), self._loop.pages
+        return EngineStats(len(self._scheduler.running), waiting, 1 - pages.free / pages.count)
+
+    def subscribe(self, completions: Sequence[Completion], listener: Listener) -> None:
+        """Call it before `submit`. The thread that runs a step gives `listener` what the step added.
+
+        A delta's index is a place in `completions`, where each request's completions must lie together.
+        """
+
+        def tell(first_place: int, delta: StreamDelta) -> None:
+            delta.index += first_place
+            listener(delta)
+
+        for place, completion in enumerate(completions):
+            if completion.index == 0:
+                completion.request.on_delta = functools.partial(tell, place)
+
+    def submit(self, completions: Iterable[Completion]) -> None:
+        self._arrivals.extend(completions)
 
     def abort(self, completions: Iterable[Completion]) -> None:
         """Never blocks: the garbage collector may call it for an abandoned stream, even during a step."""
         for completion in completions:
-            completion.finish_reason = completion.finish_reason or "abort"
+            if not completion.finish_reason:
+                completion.finish_reason = "abort"
+                self._has_aborted = True
         with self._turn(seconds=0) as granted:
             if granted:
-                self.scheduler.drop_finished()
+                self._update_queue()
+
+    def advance(self) -> None:
+        """Runs one step, or waits a moment for the thread that is running one.
+
+        If the step raises, so does this. The open completions then stay queued, to be computed again.
+        """
+        with self._turn(seconds=0.005) as granted:
+            if not granted:
+                return
+            try:
+                self._update_queue()
+                if self._suspects and all(completion.finish_reason for completion in self._suspects):
+                    self._restore_batch_size()
+                self._loop.step()
+            except BaseException:
+                with DeferredInterrupts():
+                    oldest_first = itertools.chain(self._scheduler.running, self._scheduler.waiting)
+                    self._suspects = list(itertools.islice(oldest_first, self._scheduler.max_running))
+                    self._loop.restart()
+                raise
+
+    def recover(self, error: Exception) -> None:
+        """For a caller that has to go on after `advance` raised `error`. Raises if the engine is past saving.
+
+        Each call halves the batch, until a completion fails alone. Those that merely shared its step go on.
+        """
+        if isinstance(error, DeviceError):
+            raise error
+        logger.error("A step failed.", exc_info=error)
+        with self.exclusive():
+            self._loop.restart()
+            self._loop.warm_up()  # raises if even the smallest step fails
+            if self._scheduler.max_running > 1 and self._suspects:
+                self._scheduler.max_running = max(1, len(self._suspects) // 2)
+                return
+            for completion in self._suspects:
+                if not completion.finish_reason:
+                    completion.fail(f"This request made its step fail: {error!r}")
+            self._restore_batch_size()
+
+    def ping(self) -> None:
+        """Raises if a worker is lost."""
+        with self.exclusive():
+            self.executor.ping()
 
     def exclusive(self) -> contextlib.AbstractContextManager[bool]:
         """For other users of the executor: no step runs meanwhile."""
         return self._turn(seconds=-1)
 
-    def advance(self) -> None:
-        """Runs one step, or waits a moment for the thread that is running one."""
-        with self._turn(seconds=0.005) as granted:
-            try:
-                if granted:
-                    self._step()
-            except BaseException:
-                with DeferredInterrupts():
-                    if self._half_updated:
-                        self._half_updated.fail("The step failed while it added this request's tokens.")
-                        self._half_updated = None
-                    self.scheduler.restart()
-                raise
+    def _update_queue(self) -> None:
+        if self._arrivals:
+            with DeferredInterrupts():  # or Ctrl-C could lose another caller's completion
+                while self._arrivals:
+                    self._scheduler.waiting.append(self._arrivals.popleft())
+        if self._has_aborted:
+            self._has_aborted = False
+            self._scheduler.drop_cancelled()
+        self._scheduler.drop_finished()
 
-    def check_alive(self) -> None:
-        """Raises if even the smallest step fails. Open requests are computed again afterwards."""
-        with self.exclusive():
-            self.scheduler.restart()
-            self._warm_up()
+    def _restore_batch_size(self) -> None:
+        self._suspects = []
+        self._scheduler.max_running = self.config.max_num_seqs
 
     @contextlib.contextmanager
     def _turn(self, seconds: float) -> Iterator[bool]:
@@ -144,174 +163,3 @@ class Engine:
                 self._lock.release()
             except RuntimeError:
                 pass
-
-    def _step(self) -> None:
-        self.scheduler.drop_finished()
-        chosen = self.scheduler.schedule()
-        if not chosen:
-            return
-        if self.pages.suspect:  # some attention multiplies what it must not see by zero, which NaN survives
-            self.executor.clear_pages(ENGINE, sorted(self.pages.suspect))
-            self.pages.suspect.clear()
-        trees = plan_drafts(chosen, self.pages, self.budget)
-        works = sorted((Work(c, count, trees.get(c)) for c, count in chosen), key=attrgetter("branches"))
-        rows = SamplingRows(self.model.vocab_size)
-        segments = [self._segment(work, rows) for work in works]
-        sampled = self.executor.sample(ENGINE, segments, rows.batch())
-        with DeferredInterrupts():  # these requests may be other callers'
-            self._accept_all(works, segments, sampled)
-
-    def _accept_all(self, works: list[Work], segments: list[Segment], sampled: Sampled) -> None:
-        first_row, moves = 0, list[tuple[int, int]]()
-        for (completion, count, tree), segment in zip(works, segments, strict=True):
-            own_rows = range(first_row, first_row + segment.logit_count)
-            self._half_updated = completion
-            if tree is None:
-                self._accept(completion, count, sampled, own_rows)
-            else:
-                moves += self._accept_draft(completion, tree, sampled, own_rows)
-            self._half_updated = None
-            first_row = own_rows.stop
-        if moves:
-            sources, targets = zip(*moves, strict=True)
-            self.executor.move_kv(ENGINE, sources, targets)
-        self.scheduler.drop_finished()
-
-    def _segment(self, work: Work, rows: SamplingRows) -> Segment:
-        completion, count, tree = work
-        start, pages, rope = completion.cached, completion.pages, completion.request.rope
-        if tree is not None:
-            for path in tree.paths():
-                rows.add_draw(completion, path)
-            offsets, mask = (tree.offsets, tree.mask()) if work.branches else (None, None)
-            return Segment(tree.tokens, start, pages, rope, len(tree), offsets, mask)
-        wanted = range(max(start, completion.first_logits_position), start + count)
-        for position in wanted:
-            if position + 1 < len(completion.tokens):
-                rows.add_prompt_token(completion, completion.tokens[position + 1])
-            else:
-                rows.add_draw(completion)
-        return Segment(completion.tokens[start : start + count], start, pages, rope, len(wanted))
-
-    def _accept(self, completion: Completion, count: int, sampled: Sampled, rows: range) -> None:
-        completion.cached += count
-        for position, row in enumerate(rows, completion.cached - len(rows)):
-            if sampled.tokens[row] == NOT_FINITE:
-                self._fail_not_finite(completion, position)
-            if completion.finish_reason:
-                return
-            if position + 1 < len(completion.tokens):
-                assert completion.prompt_logprobs is not None
-                given, top = completion.tokens[position + 1], completion.params.prompt_logprobs or 0
-                completion.prompt_logprobs.append(self._logprobs(sampled, row, given, top))
-            else:
-                completion.report(self._emit(completion, sampled, row))
-
-    def _accept_draft(
-        self, completion: Completion, tree: DraftTree, sampled: Sampled, rows: range
-    ) -> list[tuple[int, int]]:
-        """Returns the slots to copy, from and to, so that the accepted nodes follow the root."""
-        drafter, predicted = completion.drafter, sampled.tokens[rows.start : rows.stop]
-        if NOT_FINITE in predicted:
-            # A wrong guess may be the cause, and must not end the request: it starts over without drafts.
-            completion.drafter = None
-            self._discard_cache(completion)
-            return []
-        if completion.finish_reason or drafter is None:
-            return []
-        accepted = tree.verify(predicted, completion.request.end_tokens, drafter.max_moves)
-        drafter.learn(tree, accepted, sampled.argmax[rows.start : rows.stop])
-        root_place, finish_reason = completion.cached, None
-        for node in (ROOT, *accepted):
-            completion.cached += 1
-            if finish_reason := self._emit(completion, sampled, rows[node]):
-                break
-        completion.metrics.draft_tokens += len(tree) - 1
-        completion.report(finish_reason)
-        sources = slots_of(completion.pages, [root_place + node for node in accepted], self.pages.page_size)
-        targets = slots_of(completion.pages, range(root_place + 1, completion.cached), self.pages.page_size)
-        return [
-            (source, target) for source, target in zip(sources, targets, strict=False) if source != target
-        ]
-
-    def _emit(self, completion: Completion, sampled: Sampled, row: int) -> FinishReason | None:
-        params, token = completion.params, sampled.tokens[row]
-        if params.logprobs is not None:
-            completion.logprobs.append(self._logprobs(sampled, row, token, params.logprobs))
-        if params.output_logits:
-            assert sampled.logits is not None
-            completion.logits.append(sampled.logits[row].copy())
-        return completion.append(token)
-
-    def _logprobs(self, sampled: Sampled, row: int, token: int, top: int) -> TokenLogprobs:
-        assert sampled.scores is not None
-        logprobs = sampled.scores.logprobs[row, : top + 1].tolist()
-        own_rank, *likeliest = sampled.scores.ids[row, : top + 1].tolist()
-        ranks = [own_rank, *range(1, len(likeliest) + 1)]
-        return {
-            entry: Logprob(
-                logprob,
-                rank,
-                self.tokenizer.decode([entry], skip_special_tokens=False) if self.tokenizer else None,
-            )
-            for entry, logprob, rank in zip([token, *likeliest], logprobs, ranks, strict=True)
-        }
-
-    def _fail_not_finite(self, completion: Completion, position: int) -> None:
-        overflow = (
-            'float16 overflows easily: try dtype="bfloat16". '
-            if self.executor.traits.dtype == "float16"
-            else ""
-        )
-        message = (
-            f"The logits at position {position} are not finite. {overflow}"
-            "`ascend-llm compare` finds the layer where that starts."
-        )
-        logger.error("A request ended early. %s", message)
-        self._discard_cache(completion)
-        if not completion.finish_reason:
-            completion.fail(message)
-
-    def _discard_cache(self, completion: Completion) -> None:
-        completion.cached = 0
-        self.pages.discard(completion.pages)
-
-    def _check(self, token_ids: list[int], params: SamplingParams) -> None:
-        if not token_ids:
-            raise InvalidInputError("The prompt is empty. Give it at least one token.")
-        if len(token_ids) >= self.max_model_len:
-            limit = self.model.max_positions
-            advice = f", or raise max_model_len (up to {limit})" if limit > self.max_model_len else ""
-            raise InvalidInputError(
-                f"The prompt has {len(token_ids)} tokens, which leaves no room for output in a context of "
-                f"{self.max_model_len}. Shorten it{advice}."
-            )
-        for name, tokens in ((None, token_ids), ("stop_token_ids", params.stop_token_ids or [0])):
-            for token in (min(tokens), max(tokens)):
-                if not 0 <= token < self.model.vocab_size:
-                    raise InvalidInputError(
-                        f"{name or 'The prompt'} holds the token id {token}, outside this model's vocabulary "
-                        f"(0 to {self.model.vocab_size - 1}). Use ids from its own tokenizer.",
-                        argument=name,
-                    )
-        if params.stop and not self.tokenizer:
-            raise InvalidInputError(
-                "Stop strings need the tokenizer. Use stop_token_ids, or drop skip_tokenizer_init."
-            )
-
-    def _new_text(self, request: Request) -> OutputText | None:
-        if self.tokenizer is None:
-            return None
-        params = request.params
-        return OutputText(
-            self.tokenizer, request.prompt_token_ids, params.stop or (), params.skip_special_tokens
-        )
-
-    def _warm_up(self) -> None:
-        """A short prefill and a decode step, so that the first request does not pay for first calls."""
-        tokens = [token % self.model.vocab_size for token in range(3)]
-        for cached, new in ((0, tokens[:2]), (2, tokens[2:])):
-            self.executor.sample(
-                ENGINE, [Segment(new, cached, [0], self.model.rope_for(2), 1)], greedy_batch(1)
-            )
-        self.executor.clear_pages(ENGINE, [0])

@@ -4,16 +4,14 @@ import asyncio
 import contextlib
 import functools
 import logging
-import queue
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
-from ascend_llm.api.llm import LLM, Prompt
+from ascend_llm.api.llm import LLM, Prompt, engine_of
 from ascend_llm.engine.outputs import StreamDelta
 from ascend_llm.engine.params import SamplingParams
 from ascend_llm.engine.request import Completion
 from ascend_llm.errors import DeviceError
-from ascend_llm.server.recovery import Recovery
 
 logger = logging.getLogger(__name__)
 
@@ -26,11 +24,10 @@ class EngineStoppedError(Exception):
 
 
 class Job:
-    """Completions that begin and are cancelled together. A delta's index is a place in `completions`."""
+    """The output of completions that begin and are cancelled together."""
 
-    def __init__(self, completions: Sequence[Completion], *, streams: bool) -> None:
-        self.completions, self.streams = completions, streams
-        self.unfinished = len(completions)
+    def __init__(self, count: int, *, streams: bool) -> None:
+        self.unfinished, self.streams = count, streams
         self.held: list[StreamDelta] = []  # the engine thread's, until the caller has a reason to wake
         self._deltas: list[StreamDelta] = []
         self._failure: str | None = None
@@ -57,15 +54,16 @@ class Job:
 
 
 class AsyncEngine:
-    """Only its thread changes the engine. The loop sends it commands, and hears back at most once a step."""
+    """Its thread advances the engine, and hands the event loop the results at most once a step."""
 
     def __init__(self, llm: LLM) -> None:
-        self.llm, self.engine = llm, llm._open_engine()
+        self.llm, self.engine = llm, engine_of(llm)
         self.failure: str | None = None  # why it takes no more jobs
         self.is_dead = False
         self.generated_tokens = 0
         self._jobs: set[Job] = set()
-        self._commands: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
+        self._wake = threading.Event()
+        self._is_closing = False
         self._due: set[Job] = set()  # the engine thread's
         self._probed: asyncio.Event | None = None
         self._thread = threading.Thread(target=self._run, name="engine", daemon=True)
@@ -76,7 +74,7 @@ class AsyncEngine:
 
     def prepare(self, prompt: Prompt, params: SamplingParams, tags: Mapping[int, str]) -> list[Completion]:
         """May tokenise, so it is not for the loop's thread. `tags` are special tokens to keep in the text."""
-        completions = self.llm._prepare(prompt, params)
+        completions = self.engine.inputs.prepare(prompt, params)
         for completion in completions:
             assert completion.text is not None
             completion.text.tags = tags
@@ -86,14 +84,16 @@ class AsyncEngine:
     def submit(self, completions: Sequence[Completion], *, streams: bool) -> Iterator[Job]:
         """They join the running batch. Leaving the block cancels those that have not finished."""
         self.check()
-        job = Job(completions, streams=streams)
+        job = Job(len(completions), streams=streams)
         self._jobs.add(job)
-        self._commands.put(functools.partial(self._add, job))
         try:
+            self.engine.subscribe(completions, functools.partial(self._note, job))
+            self.engine.submit(completions)
+            self._wake.set()
             yield job
         finally:
             self._jobs.remove(job)
-            self._commands.put(functools.partial(self._remove, job))
+            self.engine.abort(completions)
 
     def check(self) -> None:
         if self.failure is not None:
@@ -104,7 +104,7 @@ class AsyncEngine:
         if not self._jobs and self.failure is None:
             if self._probed is None or self._probed.is_set():
                 self._probed = asyncio.Event()
-                self._commands.put(functools.partial(self._probe, self._probed))
+                self._wake.set()
             with contextlib.suppress(asyncio.TimeoutError):
                 await asyncio.wait_for(self._probed.wait(), PROBE_SECONDS)
         self.check()
@@ -118,48 +118,42 @@ class AsyncEngine:
             self._probed.set()
 
     async def close(self) -> None:
-        self._commands.put(None)
+        self._is_closing = True
+        self._wake.set()
         await asyncio.to_thread(self._thread.join, CLOSE_SECONDS)
 
     # The rest runs on the engine's thread.
 
     def _run(self) -> None:
-        scheduler, recovery = self.engine.scheduler, Recovery(self.engine)
         try:
-            while True:
-                if self._commands.empty() and (scheduler.running or scheduler.waiting):
-                    recovery.advance()
-                    self._hand_over()
-                elif command := self._commands.get():
-                    command()
-                    del command  # or an idle engine would keep the last job
+            while not self._is_closing:
+                if self.engine.has_work:
+                    self._step()
                 else:
-                    return
+                    self._idle()
+            self.engine.abort([])  # frees what was cancelled during the last step
         except BaseException as error:
             self.is_dead = True
             reason = f"The engine has stopped, and the server needs a restart. {str(error) or repr(error)}"
             logger.error("%s", reason, exc_info=not isinstance(error, DeviceError))
             self._on_loop(functools.partial(self.stop, reason))
 
-    def _add(self, job: Job) -> None:
-        for place, completion in enumerate(job.completions):
-            if completion.index == 0:
-                completion.request.on_delta = functools.partial(self._note, job, place)
-        self.engine.submit(list(job.completions))
+    def _step(self) -> None:
+        try:
+            self.engine.advance()
+        except Exception as error:
+            self.engine.recover(error)
+        self._hand_over()
 
-    def _remove(self, job: Job) -> None:
-        for completion in job.completions:
-            completion.request.on_delta = None  # it closes a cycle, which would keep the job's memory
-        if not all(completion.finish_reason for completion in job.completions):
-            self.engine.abort(job.completions)
-            self.engine.scheduler.drop_cancelled()
+    def _idle(self) -> None:
+        self._wake.wait()
+        self._wake.clear()
+        probed = self._probed
+        if probed and not probed.is_set():
+            self.engine.ping()
+            self._on_loop(probed.set)
 
-    def _probe(self, probed: asyncio.Event) -> None:
-        self.engine.executor.ping()
-        self._on_loop(probed.set)
-
-    def _note(self, job: Job, first_place: int, delta: StreamDelta) -> None:
-        delta.index += first_place
+    def _note(self, job: Job, delta: StreamDelta) -> None:
         job.held.append(delta)
         self.generated_tokens += len(delta.token_ids)
         if job.streams or delta.finish_reason:

@@ -87,7 +87,7 @@ class GenerationRoute:
 async def _send_whole(client: Client, reply: Reply, job: Job) -> None:
     deltas = []
     while job.unfinished:
-        deltas += await _take(job)
+        deltas += await _take(reply, job)
     if reply.has_logprobs:
         await client.respond(await asyncio.to_thread(lambda: json_response(reply.whole(deltas))))
     else:
@@ -97,7 +97,7 @@ async def _send_whole(client: Client, reply: Reply, job: Job) -> None:
 async def _stream(client: Client, reply: Reply, job: Job) -> None:
     await client.start_stream()
     while True:
-        deltas = await _take(job)
+        deltas = await _take(reply, job)
         events = await asyncio.to_thread(reply.events, deltas) if reply.has_logprobs else reply.events(deltas)
         if not job.unfinished:
             return await client.end_stream(events + reply.usage_event())
@@ -105,11 +105,11 @@ async def _stream(client: Client, reply: Reply, job: Job) -> None:
             await client.write(events)
 
 
-async def _take(job: Job) -> list[StreamDelta]:
+async def _take(reply: Reply, job: Job) -> list[StreamDelta]:
     deltas = await job.take()
     for delta in deltas:
         if delta.finish_reason == "error":
-            raise ApiError(500, str(job.completions[delta.index].error), code="generation_failed")
+            raise ApiError(500, str(reply.completions[delta.index].error), code="generation_failed")
     return deltas
 
 

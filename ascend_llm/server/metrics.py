@@ -52,13 +52,13 @@ class Metrics(Collector):
 
     def collect(self) -> Iterator[Metric]:
         """These are read when asked for, so that a step pays nothing for them."""
-        scheduler, pages = self._engine.engine.scheduler, self._engine.engine.pages
+        stats = self._engine.engine.stats()
         for name, text, value in (
-            ("num_requests_running", "Choices in the batch.", len(scheduler.running)),
-            ("num_requests_waiting", "Choices that wait for room in it.", len(scheduler.waiting)),
+            ("num_requests_running", "Choices in the batch.", stats.running),
+            ("num_requests_waiting", "Choices that wait for room in it.", stats.waiting),
             ("queue_places_taken", "By open requests.", self._admission.taken),
             ("queue_places", "Past these, a request gets 429.", self._admission.capacity),
-            ("kv_cache_usage_perc", "The share of pages held, from 0 to 1.", 1 - pages.free / pages.count),
+            ("kv_cache_usage_perc", "The share of pages held, from 0 to 1.", stats.cache_usage),
             ("engine_up", "0 once the engine is dead.", not self._engine.is_dead),
         ):
             yield GaugeMetricFamily(PREFIX + name, text, value)

@@ -9,6 +9,7 @@ from ascend_llm import LLM, CheckpointError
 from ascend_llm.backends import early_memory
 from ascend_llm.cli import opening
 from tests.engine.checks import assert_same_bits, greedy
+from tests.insides import executor_of
 from tests.tiny import write_tiny
 
 
@@ -34,7 +35,7 @@ def test_weights_lie_in_the_early_memory_and_give_the_same_bits(tmp_path, prepar
     llm = opening.open_llm(str(tmp_path), {"backend": "cpu", "lookahead": None})
     (memory,) = prepared
     assert len(memory.region) == (tmp_path / "model.safetensors").stat().st_size
-    embedding = llm._engine.executor.decoder.ends.weights["embedding"].panels
+    embedding = executor_of(llm).decoder.ends.weights["embedding"].panels
     assert np.shares_memory(embedding, np.frombuffer(memory.region, np.uint8))
     assert_same_bits(llm.generate("Hi", greedy()), LLM(tmp_path, lookahead=None).generate("Hi", greedy()))
 

@@ -3,6 +3,7 @@ import dataclasses
 import torch
 
 from ascend_llm import SamplingParams
+from ascend_llm.api.llm import engine_of
 
 
 def greedy(max_tokens=12, **options):
@@ -25,6 +26,4 @@ def one_by_one(llm, prompts, params):
 
 
 def assert_idle(llm):
-    engine = llm._engine
-    assert engine.pages.free == engine.pages.count
-    assert not engine.scheduler.running and not engine.scheduler.waiting
+    assert engine_of(llm).stats() == (0, 0, 0)

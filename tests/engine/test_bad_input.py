@@ -5,6 +5,7 @@ import pytest
 from safetensors.torch import load_file, save_file
 
 from ascend_llm import LLM, GenerationError, InvalidInputError, LookaheadConfig, SamplingParams
+from ascend_llm.api.llm import engine_of
 from tests.engine.checks import assert_idle, greedy
 from tests.steady import write_steady
 from tests.tiny import VOCAB_SIZE, random_prompt, reference_logits
@@ -28,7 +29,7 @@ POISON = 200
     ],
 )
 def test_a_bad_prompt_is_refused_before_any_work(plain, monkeypatch, prompt, message):
-    monkeypatch.setattr(plain._engine, "advance", lambda: pytest.fail("a step ran"))
+    monkeypatch.setattr(engine_of(plain), "advance", lambda: pytest.fail("a step ran"))
     with pytest.raises(InvalidInputError, match=f"Prompt 1: .*{message}"):
         plain.generate(["fine", prompt])
     assert_idle(plain)
@@ -119,7 +120,7 @@ def test_an_abandoned_prompt_leaves_no_nan_for_the_next_request(target, poisoned
     folder, model = poisoned
     llm = target.llm(folder, max_num_batched_tokens=32, lookahead=LookaheadConfig(1, 3, 1), self_check="off")
     stream = llm.stream({"prompt_token_ids": [POISON] * 100}, greedy(4))
-    llm._engine.advance()
+    engine_of(llm).advance()
     stream.close()
     (result,) = llm.generate({"prompt_token_ids": [4]}, greedy(4))
     target.assert_logits_close(result.outputs[0].logits, reference_logits(model, result))

@@ -6,6 +6,7 @@ from ascend_llm.backends.cpu import CpuBackend
 from ascend_llm.runtime.device_map import assign_layers
 from tests.engine.checks import greedy
 from tests.engine.test_lookahead import LOOPING, accepted
+from tests.insides import executor_of
 from tests.steady import write_steady
 from tests.tiny import random_prompt, reference_logits
 
@@ -22,7 +23,7 @@ def test_layers_on_the_npu_and_the_cpu_agree_with_transformers(tmp_path):
     llm = LLM(
         tmp_path, device_map={"npu:0": 2, "cpu": 1}, dtype="float16", lookahead=LookaheadConfig(3, 4, 3)
     )
-    assert [layer.backend.name for layer in llm._engine.executor.decoder.layers] == [
+    assert [layer.backend.name for layer in executor_of(llm).decoder.layers] == [
         "cpu",
         "ascend",
         "ascend",

@@ -8,6 +8,7 @@ from ascend_llm.backends.reference import ReferenceBackend
 from ascend_llm.runtime.graphs import GraphRunner
 from tests.engine.checks import assert_same_bits, greedy
 from tests.engine.test_lookahead import LOOPING, accepted
+from tests.insides import executor_of
 from tests.tiny import random_prompt, reference_logits
 
 PROMPTS = [random_prompt(length, seed=length) for length in (3, 14, 30, 61, 125)]
@@ -47,7 +48,7 @@ def test_padded_replays_agree_with_transformers(graphed, tiny_moe, lookahead):
     llm = graphed(lookahead=lookahead)
     results = llm.generate(PROMPTS, [greedy(10 + 6 * i, **LOOPING) for i in range(5)])
     assert_right(results, tiny_moe[1])
-    buckets = llm._engine.executor.runners["engine"]._graphs
+    buckets = executor_of(llm).runners["engine"]._graphs
     assert {bucket.sequences for bucket in buckets} == {1, 2, 4, 8}
     assert Rerun.replays > max(result.metrics.steps for result in results)  # every decode step, and warm-up
     assert bool(accepted(results)) == bool(lookahead) == any(bucket.queries > 1 for bucket in buckets)
@@ -72,7 +73,7 @@ def test_past_the_limit_on_graphs_the_oldest_makes_room(graphed, tiny_moe, monke
     monkeypatch.setattr("ascend_llm.runtime.graphs.MAX_GRAPHS", 2)
     llm = graphed()
     assert_right(llm.generate(PROMPTS, [greedy(2 + i) for i in range(5)]), tiny_moe[1])
-    assert [bucket.sequences for bucket in llm._engine.executor.runners["engine"]._graphs] == [2, 1]
+    assert [bucket.sequences for bucket in executor_of(llm).runners["engine"]._graphs] == [2, 1]
 
 
 class Wrong(Rerun):
@@ -110,4 +111,4 @@ def test_a_stuck_device_is_not_called_again(graphed, monkeypatch):
 def test_enforce_eager_captures_nothing(graphed):
     llm = graphed(enforce_eager=True)
     llm.generate(PROMPTS[0], greedy())
-    assert not isinstance(llm._engine.executor.runners["engine"], GraphRunner) and not Rerun.replays
+    assert not isinstance(executor_of(llm).runners["engine"], GraphRunner) and not Rerun.replays

@@ -6,10 +6,12 @@ import pytest
 import torch
 
 from ascend_llm import LLM, InvalidInputError, LookaheadConfig
+from ascend_llm.api.llm import engine_of
 from ascend_llm.engine import step_costs as calibration
 from ascend_llm.lookahead.costs import StepCosts
 from tests.engine.checks import assert_idle, assert_same_bits, greedy, one_by_one
 from tests.engine.test_batching import KV_BYTES
+from tests.insides import executor_of, loop_of
 from tests.quantized import write_quantized
 from tests.tiny import random_prompt, reference_logits, write_tiny
 
@@ -33,7 +35,7 @@ def accepted(results):
 
 @pytest.fixture
 def free_drafts(monkeypatch):
-    monkeypatch.setattr("ascend_llm.engine.engine.step_costs", lambda *_: FLAT_COSTS)
+    monkeypatch.setattr("ascend_llm.engine.loop.step_costs", lambda *_: FLAT_COSTS)
 
 
 @pytest.mark.parametrize("engine_setting", [MAXIMUM, "auto"])
@@ -55,7 +57,7 @@ def test_mixed_settings_give_the_bits_of_plain_decoding(
 def test_verified_trees_agree_with_transformers(target, steady_moe, monkeypatch):
     folder, model = steady_moe
     llm = target.llm(folder, lookahead=LookaheadConfig(3, 4, 3))
-    backend, moves = llm._engine.executor.backend, []
+    backend, moves = executor_of(llm).backend, []
     move_kv = backend.move_kv
     monkeypatch.setattr(
         backend, "move_kv", lambda *given: moves.extend(zip(*given[1:], strict=True)) or move_kv(*given)
@@ -146,7 +148,7 @@ def test_a_request_may_not_exceed_the_engine(cpu_llm):
 
 
 def test_auto_drafts_nothing_where_a_token_costs_a_step(cpu_llm, monkeypatch):
-    monkeypatch.setattr("ascend_llm.engine.engine.step_costs", lambda *_: StepCosts([1, 2], [1.0, 2.0]))
+    monkeypatch.setattr("ascend_llm.engine.loop.step_costs", lambda *_: StepCosts([1, 2], [1.0, 2.0]))
     (result,) = cpu_llm(lookahead="auto").generate(random_prompt(5), greedy(50, **LOOPING))
     assert (result.metrics.draft_tokens, result.metrics.steps) == (0, 49)
 
@@ -154,7 +156,7 @@ def test_auto_drafts_nothing_where_a_token_costs_a_step(cpu_llm, monkeypatch):
 def test_off_the_cpu_backend_costs_are_measured_once_and_kept(tiny_moe, tmp_path, monkeypatch):
     def run():
         llm = LLM(tiny_moe[0], backend="reference", dtype="bfloat16")
-        return llm._engine.budget._costs, llm.generate(random_prompt(5), greedy(40, **LOOPING))
+        return loop_of(llm).budget._costs, llm.generate(random_prompt(5), greedy(40, **LOOPING))
 
     monkeypatch.setenv("ASCEND_LLM_CACHE", str(tmp_path))
     costs, first = run()
@@ -171,13 +173,13 @@ def test_kept_step_costs_serve_the_same_model_but_not_its_quantised_twin(tmp_pat
     write_quantized(tmp_path / "int8", family="llama")
     for folder, seconds, expected in (("float", 0.5, 0.5), ("float", 0.25, 0.5), ("int8", 0.25, 0.25)):
         monkeypatch.setattr(calibration._Stopwatch, "_time", lambda *_, seconds=seconds: seconds)
-        engine = LLM(tmp_path / folder)._engine
+        engine = engine_of(LLM(tmp_path / folder))
         assert calibration.step_costs(engine.executor, engine.max_model_len, 512).seconds[0] == expected
 
 
 def test_step_costs_from_a_busy_host_serve_for_an_hour(tiny_moe, tmp_path, monkeypatch):
     monkeypatch.setenv("ASCEND_LLM_CACHE", str(tmp_path))
-    engine, start = LLM(tiny_moe[0], lookahead=None)._engine, time.time()
+    engine, start = engine_of(LLM(tiny_moe[0], lookahead=None)), time.time()
     for minutes, best, expected in ((0, 0.02, 0.02), (59, 0.01, 0.02), (61, 0.01, 0.01)):
         times = {(size, 1): [best, 2 * best] for size in (1, 2)}
         monkeypatch.setattr(calibration._Stopwatch, "measure", lambda *_, times=times: times)

@@ -10,6 +10,7 @@ from ascend_llm import LLM, SamplingParams
 from ascend_llm.checkpoint.text.tokenizer import Tokenizer
 from ascend_llm.engine.detokenizer import OutputText
 from tests.engine.checks import assert_idle, assert_same_bits, greedy
+from tests.insides import executor_of, loop_of
 from tests.tiny import END, edit_json, random_prompt, write_tiny
 
 letters = st.text("ab 天🙂é", max_size=30)
@@ -70,7 +71,7 @@ def test_an_abandoned_stream_frees_its_pages(cpu_llm):
     llm = cpu_llm()
     stream = llm.stream(random_prompt(40), greedy(500))
     next(stream)
-    assert llm._engine.pages.free == llm._engine.pages.count - 3
+    assert loop_of(llm).pages.free == loop_of(llm).pages.count - 3
     del stream
     gc.collect()
     assert_idle(llm)
@@ -82,7 +83,7 @@ def test_ctrl_c_ends_its_own_call_and_no_other(cpu_llm, plain, monkeypatch, oper
     llm = cpu_llm()
     other = llm.stream(random_prompt(35, seed=1), greedy(20))
     next(other)
-    backend, calls = llm._engine.executor.backend, []
+    backend, calls = executor_of(llm).backend, []
     original = getattr(backend, operation)
 
     def interrupt(*arguments):

@@ -10,6 +10,7 @@ from safetensors.torch import load_file, save_file
 from ascend_llm import SamplingParams
 from ascend_llm.checkpoint.fields import Fields
 from ascend_llm.models.rope import read_rope
+from tests.insides import executor_of
 from tests.tiny import END, VOCAB_SIZE, edit_json, random_prompt, write_tiny
 
 PARAMS = SamplingParams(temperature=0, max_tokens=6, ignore_eos=True, output_logits=True)
@@ -151,7 +152,7 @@ def test_a_tensors_header_outranks_the_configs_dtype(target, tmp_path, stored):
     logits = target.llm(tmp_path, self_check="off", lookahead=None).forward([tokens])[0].cpu()
     assert (logits - expected).abs().max() < target.tolerance
     assert (
-        target.llm(tmp_path, self_check="off", lookahead=None, dtype="auto")._engine.executor.backend.dtype
+        executor_of(target.llm(tmp_path, self_check="off", lookahead=None, dtype="auto")).backend.dtype
         == stored
     )
 

@@ -9,6 +9,8 @@ import torch
 
 from ascend_llm import LLM, InvalidInputError, KVCache, SamplingParams
 from ascend_llm.api import forward
+from ascend_llm.api.llm import engine_of
+from tests.insides import executor_of
 from tests.tiny import VOCAB_SIZE, random_prompt, write_tiny
 
 ROWS = [random_prompt(length, length)["prompt_token_ids"] for length in (5, 41, 18)]
@@ -111,7 +113,7 @@ def test_a_failed_call_leaves_the_cache_as_it_was(llm, check, monkeypatch):
         raise KeyboardInterrupt
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(llm._engine.executor.decoder.ends, "logits", interrupt)  # after the keys were written
+        patch.setattr(executor_of(llm).decoder.ends, "logits", interrupt)  # after the keys were written
         llm.forward([[1, 2, 3]], caches=cache)
     check(llm.forward([[4]], caches=cache)[0], [*ROWS[0], 4])
 
@@ -134,7 +136,7 @@ def test_open_streams_run_together_from_the_call(dense):
     first, second, dropped = (llm.stream({"prompt_token_ids": row}, params) for row in ROWS)
     del dropped
     assert len(list(first)) == 5
-    llm._engine.advance = lambda: pytest.fail("the second stream did not share the first one's steps")
+    engine_of(llm).advance = lambda: pytest.fail("the second stream did not share the first one's steps")
     assert len(list(second)) == 5
 
 
@@ -180,6 +182,6 @@ def test_a_cache_serves_only_the_open_model_that_filled_it(dense):
 
 def test_rows_that_cannot_fit_in_memory_are_refused(dense, monkeypatch):
     llm = LLM(dense[0], backend="cpu")
-    monkeypatch.setattr(llm._engine.executor.backend, "memory", lambda: (100_000, 1 << 30))
+    monkeypatch.setattr(executor_of(llm).backend, "memory", lambda: (100_000, 1 << 30))
     with pytest.raises(InvalidInputError, match="Pass fewer rows"):
         llm.forward(ROWS)

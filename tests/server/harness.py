@@ -11,6 +11,7 @@ import openai
 from ascend_llm.server.lifecycle import Server
 from ascend_llm.server.listening import listen
 from ascend_llm.server.settings import Settings
+from tests.insides import executor_of
 
 CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
 HELLO = [{"role": "user", "content": "Hello"}]
@@ -93,7 +94,7 @@ def client_of(remote):
 
 def before_each_step(monkeypatch, llm, action):
     """`action` gets the step's segments."""
-    executor = llm._engine.executor
+    executor = executor_of(llm)
     sample = executor.sample
 
     def steered(cache, segments, batch):

@@ -6,9 +6,11 @@ import time
 import pytest
 
 from ascend_llm import DeviceError, SamplingParams
+from ascend_llm.api.llm import engine_of
 from ascend_llm.backends.sampling import NOT_FINITE
 from ascend_llm.engine.detokenizer import OutputText
 from tests.engine.checks import assert_idle
+from tests.insides import loop_of
 from tests.server.harness import COMPLETIONS, ENDLESS, before_each_step, finish, refusal, running, wait_for
 
 POISON = 200
@@ -28,14 +30,14 @@ def fail_the_text(monkeypatch, llm):
 
 
 def fail_the_logits(monkeypatch, llm):
-    accept = llm._engine._accept
+    accept = loop_of(llm)._accept
 
     def poisoned(completion, count, sampled, rows):
         if completion.params.stop:
             sampled.tokens[rows[0]] = NOT_FINITE
         accept(completion, count, sampled, rows)
 
-    monkeypatch.setattr(llm._engine, "_accept", poisoned)
+    monkeypatch.setattr(loop_of(llm), "_accept", poisoned)
 
 
 @pytest.mark.parametrize("plant", [fail_the_step, fail_the_text, fail_the_logits])
@@ -56,7 +58,7 @@ def test_one_requests_failure_leaves_the_others_their_answers(llm, library, gate
         assert failed_stream.data[-1]["error"]["code"] == "generation_failed"
         assert remote.call("/health").status == remote.call(COMPLETIONS, {"prompt": "a"}).status == 200
     assert_idle(llm)
-    assert llm._engine.scheduler.max_running == 4
+    assert loop_of(llm).scheduler.max_running == 4
 
 
 @pytest.mark.parametrize(
@@ -76,14 +78,14 @@ def test_a_dead_engine_fails_health_and_the_open_requests(llm, gate, monkeypatch
         assert "The card is gone." in finish(stream).data[-1]["error"]["message"]
         assert remote.call("/health").status == remote.call(COMPLETIONS, ENDLESS).status == 503
         assert remote.metric("engine_up") == 0 and remote.server.engine.is_dead
-    llm._engine.abort(list(llm._engine.scheduler.waiting))
+    assert_idle(llm)
 
 
 def test_an_idle_engine_runs_no_steps(llm, monkeypatch):
     with running(llm) as remote:
         remote.ok(COMPLETIONS, {"prompt": "a"})
         calls = []
-        monkeypatch.setattr(llm._engine, "advance", lambda: calls.append(1))
+        monkeypatch.setattr(engine_of(llm), "advance", lambda: calls.append(1))
         time.sleep(0.1)
         assert remote.call("/health").status == 200 and not calls
 

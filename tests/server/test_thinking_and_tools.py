@@ -7,6 +7,7 @@ import pytest
 from tokenizers import Tokenizer
 
 from ascend_llm import LLM
+from tests.insides import loop_of
 from tests.server.harness import CHAT, HELLO, client_of, running
 from tests.tiny import END, edit_json
 
@@ -55,7 +56,7 @@ def dictate(llm, monkeypatch):
                 prompts.append(completion.request.prompt)
             return completion.append(tokens[completion.generated])
 
-        monkeypatch.setattr(llm._engine, "_emit", emit)
+        monkeypatch.setattr(loop_of(llm), "_emit", emit)
         return prompts
 
     return start

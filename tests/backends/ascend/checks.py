@@ -4,6 +4,7 @@ import sys
 
 import torch
 
+from ascend_llm.api.llm import engine_of
 from ascend_llm.backends.ascend.check.int8_probes import Int8Probes
 from ascend_llm.backends.ascend.check.probes import disagreement
 from ascend_llm.backends.reference import ReferenceBackend
@@ -25,11 +26,8 @@ def assert_right_output(llm, model):
 
 
 def one_decode_step(llm, batch, **params):
-    engine = llm._engine
-    requests = [
-        engine.prepare(None, random_prompt(3 + i, i)["prompt_token_ids"], greedy(9, **params))
-        for i in range(batch)
-    ]
+    engine = engine_of(llm)
+    requests = [engine.inputs.prepare(random_prompt(3 + i, i), greedy(9, **params)) for i in range(batch)]
     engine.submit(completions := [request[0] for request in requests])
     for _ in range(3):
         engine.advance()

@@ -10,6 +10,7 @@ from ascend_llm.backends.ascend import kernels as forms
 from ascend_llm.backends.ascend.check.int8_probes import Int8Probes
 from ascend_llm.backends.ascend.doctor.diagnosis import QWEN3_30B
 from tests.backends.ascend.checks import assert_right_output, one_decode_step, warnings
+from tests.insides import executor_of
 from tests.npu_sim import oldest_schema_problems, planted, record
 from tests.tiny import write_tiny
 
@@ -46,7 +47,7 @@ def test_every_stage_runs_on_the_vendors_operator_with_no_fallback(npu_llm, moe_
     with record() as seen:
         assert_right_output(llm, moe_128[1])
     assert llm.backend == "ascend" and not seen.cpu_fallbacks and not warnings(caplog)
-    checked = [forms.VENDOR_FORMS[operator] for operator in llm._engine.executor.backend.forms]
+    checked = [forms.VENDOR_FORMS[operator] for operator in executor_of(llm).backend.forms]
     assert len(checked) == 13  # none for int8
     assert {call.name for call in seen.calls} == {best[0].split()[0] for best in checked if best}
     attention = [call.kwargs for call in seen.calls if call.name == forms.FUSED_ATTENTION]
@@ -60,7 +61,7 @@ def test_the_manual_finalize_needs_neither_the_combine_operator_nor_the_routing_
     npu_llm, moe_128, monkeypatch
 ):
     llm = npu_llm(self_check="off", manual_finalize=True, enforce_eager=True)
-    backend = llm._engine.executor.backend
+    backend = executor_of(llm).backend
     route = backend.init_routing
 
     def misroute(*arguments):

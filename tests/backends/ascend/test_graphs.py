@@ -7,6 +7,7 @@ import torch
 from ascend_llm import LLM, DeviceError, LookaheadConfig
 from tests.backends.ascend.checks import assert_right_output, warnings
 from tests.engine.checks import greedy
+from tests.insides import executor_of
 from tests.npu_sim import planted
 
 
@@ -19,7 +20,7 @@ def test_replays_with_padding_and_changing_lengths_are_right(
     folder, model = moe_128 if head_size == 128 else steady_moe
     llm = LLM(folder, dtype="float16", lookahead=lookahead, self_check="strict", max_num_seqs=8)
     assert_right_output(llm, model)
-    buckets = llm._engine.executor.runners["engine"]._graphs
+    buckets = executor_of(llm).runners["engine"]._graphs
     assert any(bucket.sequences == 4 for bucket in buckets) and not warnings(caplog)
     assert any(bucket.queries > 1 for bucket in buckets) == bool(lookahead)
 

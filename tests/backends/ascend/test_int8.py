@@ -20,6 +20,7 @@ from tests.backends.ascend.checks import one_decode_step, problem_of, warnings
 from tests.cli.conftest import cli  # noqa: F401
 from tests.engine.checks import greedy
 from tests.engine.test_lookahead import LOOPING
+from tests.insides import executor_of
 from tests.npu_sim import planted, record
 from tests.quantized import DYNAMIC, FLOAT, STATIC, everywhere, usual, write_quantized
 from tests.tiny import random_prompt, reference_logits
@@ -55,7 +56,7 @@ def error_of(llm, model):
 def test_checked_and_replayed_with_trees_the_logits_are_right(int8_moe, caplog, dtype):
     llm = LLM(int8_moe[0], dtype=dtype, self_check="strict", **SMALL)
     assert error_of(llm, int8_moe[1]) < TOLERANCE
-    executor = llm._engine.executor
+    executor = executor_of(llm)
     assert executor.backend.forms.keys() > INT8_OPERATORS and not warnings(caplog)
     assert any(bucket.queries > 1 for bucket in executor.runners["engine"]._graphs)
 
@@ -81,7 +82,7 @@ def test_only_what_is_faulty_is_replaced_and_the_output_stays_right(
         llm = LLM(int8_moe[0], dtype="float16", **SMALL)
         assert error_of(llm, int8_moe[1]) < TOLERANCE
     assert sorted(message.partition(":")[0] for message in warnings(caplog)) == sorted(replaced)
-    assert llm._engine.executor.traits.replays == replays and not seen.cpu_fallbacks
+    assert executor_of(llm).traits.replays == replays and not seen.cpu_fallbacks
 
 
 @pytest.mark.simulator

@@ -4,6 +4,7 @@ from ascend_llm import LLM, DeviceError, LookaheadConfig, SamplingParams
 from ascend_llm.backends.ascend import kernels as forms
 from ascend_llm.backends.ascend.check import self_check
 from tests.backends.ascend.checks import assert_right_output, run_cli, warnings
+from tests.insides import executor_of
 from tests.npu_sim import planted
 
 pytestmark = [pytest.mark.simulator, pytest.mark.usefixtures("fresh_verdicts")]
@@ -32,7 +33,7 @@ def test_each_planted_fault_is_caught_once_and_the_output_stays_right(
     messages = {message.partition(":")[0]: message for message in warnings(caplog)}
     assert len(messages) == len(warnings(caplog)) == len(FAULTS)
     for operator, replacement, cause in FAULTS.values():
-        assert llm._engine.executor.backend.forms[operator] == replacement
+        assert executor_of(llm).backend.forms[operator] == replacement
         assert cause in messages[operator] and "torch_npu 2.13.0" in messages[operator]
 
 
@@ -48,8 +49,8 @@ def test_the_verdict_is_kept_for_its_subject_and_strict_raises(npu_llm, moe_128,
             npu_llm(self_check="strict")
         monkeypatch.setattr(self_check, "run_trials", lambda subject: pytest.fail("checked again"))
         llm = npu_llm()
-        assert llm._engine.executor.backend.forms["finalize"] == "npu_moe_finalize_routing"
-        assert not llm._engine.executor.traits.replays  # the plain grouped matmul waits for the device
+        assert executor_of(llm).backend.forms["finalize"] == "npu_moe_finalize_routing"
+        assert not executor_of(llm).traits.replays  # the plain grouped matmul waits for the device
         assert_right_output(llm, moe_128[1])
     with pytest.raises(pytest.fail.Exception):
         npu_llm(dtype="bfloat16")

@@ -12,6 +12,7 @@ import psutil
 
 from tests.engine.checks import greedy
 from tests.engine.test_lookahead import LOOPING
+from tests.insides import executor_of
 from tests.tiny import random_prompt
 
 ROOT = Path(__file__).parents[3]
@@ -55,7 +56,7 @@ def next_output(process):
 
 
 def workers_of(llm):
-    return [psutil.Process(member.process.pid) for member in llm._engine.executor.team._members]
+    return [psutil.Process(member.process.pid) for member in executor_of(llm).team._members]
 
 
 def assert_gone(processes):

@@ -5,6 +5,7 @@ from ascend_llm import LLM, InvalidInputError, KVCache, LookaheadConfig
 from tests.engine.checks import assert_same_bits, greedy, one_by_one
 from tests.engine.parallel.jobs import PARAMS, PROMPTS, assert_gone, workers_of
 from tests.engine.test_lookahead import accepted
+from tests.insides import executor_of
 from tests.models.alibaba import write_qwen1
 from tests.steady import write_steady
 from tests.tiny import reference_logits, write_tiny
@@ -72,7 +73,7 @@ def test_streams_sampling_and_forward_work_in_parallel(pair, plain, tiny_moe):
 
 
 def test_a_step_has_two_collectives_a_layer_and_two_for_the_vocabulary(pair):
-    team = pair._engine.executor.team
+    team = executor_of(pair).team
     before = team.call("collectives")
     pair.generate("hi", greedy(5, lookahead=None))
     assert [new - old for old, new in zip(before, team.call("collectives"), strict=True)] == [
@@ -113,7 +114,7 @@ def test_two_npus_agree_with_transformers_with_collectives_inside_graphs(tmp_pat
         LLM(tmp_path, tensor_parallel_size=2, enable_expert_parallel=experts, **options) as llm,
     ):
         results = llm.generate(PROMPTS, PARAMS)
-        assert llm._engine.executor.traits.pads
+        assert executor_of(llm).traits.pads
     for result in results:
         assert (result.outputs[0].logits - reference_logits(model, result)).abs().max() < 3e-2
     assert "HCCL_OP_EXPANSION_MODE=AIV" in caplog.text and "Graph replay is off" not in caplog.text

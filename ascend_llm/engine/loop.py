@@ -1,0 +1,203 @@
+"""The step loop: schedule, draft, run one step, sample, accept."""
+
+import logging
+from operator import attrgetter
+from typing import NamedTuple
+
+from ascend_llm.backends.sampling import NOT_FINITE, Sampled
+from ascend_llm.checkpoint.text.tokenizer import Tokenizer
+from ascend_llm.engine.cache.pages import PagePool
+from ascend_llm.engine.config import EngineConfig
+from ascend_llm.engine.drafting import plan_drafts
+from ascend_llm.engine.outputs import FinishReason, Logprob, TokenLogprobs
+from ascend_llm.engine.request import Completion
+from ascend_llm.engine.sampling import SamplingRows, greedy_batch
+from ascend_llm.engine.scheduler import Scheduler
+from ascend_llm.engine.step_costs import step_costs
+from ascend_llm.lookahead.budget import Budget
+from ascend_llm.lookahead.tree import ROOT, DraftTree
+from ascend_llm.runtime.executor import ENGINE, Executor
+from ascend_llm.runtime.graphs import padded_size
+from ascend_llm.runtime.steps import Segment, slots_of
+from ascend_llm.util.interrupts import DeferredInterrupts
+
+logger = logging.getLogger(__name__)
+
+IDLE_HOST_CACHE_BYTES = 256 << 20  # on the CPU, cached prefixes may make the process grow by this much
+
+
+class Work(NamedTuple):
+    """A completion's part in a step."""
+
+    completion: Completion
+    computed: int  # of its uncached tokens
+    tree: DraftTree | None
+
+    @property
+    def branches(self) -> bool:
+        return self.tree is not None and not self.tree.is_chain
+
+
+class StepLoop:
+    """Owns the scheduler and the KV pages. `Engine` lets one thread at a time call it."""
+
+    def __init__(self, executor: Executor, config: EngineConfig, tokenizer: Tokenizer | None) -> None:
+        self.executor, self.model, traits = executor, executor.model, executor.traits
+        self.tokenizer = tokenizer
+        pages, self.max_model_len = config.size_cache(executor)
+        most_idle = IDLE_HOST_CACHE_BYTES // (traits.kv_bytes_per_token * traits.page_size)
+        self.pages = PagePool(pages, traits.page_size, most_idle if traits.on_host else None)
+        self.scheduler = Scheduler(self.pages, config)
+        executor.open_cache(ENGINE, pages, traits.replays)
+        self._half_updated: Completion | None = None
+        self.warm_up()
+        self.budget: Budget | None = None
+        max_tokens = config.max_num_batched_tokens
+        if config.lookahead == "auto" and (costs := step_costs(executor, self.max_model_len, max_tokens)):
+            self.budget = Budget(costs, padded_size if traits.pads else None, max_tokens)
+
+    def step(self) -> None:
+        chosen = self.scheduler.schedule()
+        if not chosen:
+            return
+        if self.pages.suspect:  # some attention multiplies what it must not see by zero, which NaN survives
+            self.executor.clear_pages(ENGINE, sorted(self.pages.suspect))
+            self.pages.suspect.clear()
+        trees = plan_drafts(chosen, self.pages, self.budget)
+        works = sorted((Work(c, count, trees.get(c)) for c, count in chosen), key=attrgetter("branches"))
+        rows = SamplingRows(self.model.vocab_size)
+        segments = [self._segment(work, rows) for work in works]
+        sampled = self.executor.sample(ENGINE, segments, rows.batch())
+        with DeferredInterrupts():  # these requests may be other callers'
+            self._accept_all(works, segments, sampled)
+
+    def restart(self) -> None:
+        """After a step was cut short: the open completions will be computed again."""
+        if self._half_updated:
+            self._half_updated.fail("The step failed while it added this request's tokens.")
+            self._half_updated = None
+        self.scheduler.restart()
+
+    def warm_up(self) -> None:
+        """A short prefill and a decode step, so that the first request does not pay for first calls."""
+        tokens = [token % self.model.vocab_size for token in range(3)]
+        for cached, new in ((0, tokens[:2]), (2, tokens[2:])):
+            self.executor.sample(
+                ENGINE, [Segment(new, cached, [0], self.model.rope_for(2), 1)], greedy_batch(1)
+            )
+        self.executor.clear_pages(ENGINE, [0])
+
+    def _accept_all(self, works: list[Work], segments: list[Segment], sampled: Sampled) -> None:
+        first_row, moves = 0, list[tuple[int, int]]()
+        for (completion, count, tree), segment in zip(works, segments, strict=True):
+            own_rows = range(first_row, first_row + segment.logit_count)
+            self._half_updated = completion
+            if tree is None:
+                self._accept(completion, count, sampled, own_rows)
+            else:
+                moves += self._accept_draft(completion, tree, sampled, own_rows)
+            self._half_updated = None
+            first_row = own_rows.stop
+        if moves:
+            sources, targets = zip(*moves, strict=True)
+            self.executor.move_kv(ENGINE, sources, targets)
+        self.scheduler.drop_finished()
+
+    def _segment(self, work: Work, rows: SamplingRows) -> Segment:
+        completion, count, tree = work
+        start, pages, rope = completion.cached, completion.pages, completion.request.rope
+        if tree is not None:
+            for path in tree.paths():
+                rows.add_draw(completion, path)
+            offsets, mask = (tree.offsets, tree.mask()) if work.branches else (None, None)
+            return Segment(tree.tokens, start, pages, rope, len(tree), offsets, mask)
+        wanted = range(max(start, completion.first_logits_position), start + count)
+        for position in wanted:
+            if position + 1 < len(completion.tokens):
+                rows.add_prompt_token(completion, completion.tokens[position + 1])
+            else:
+                rows.add_draw(completion)
+        return Segment(completion.tokens[start : start + count], start, pages, rope, len(wanted))
+
+    def _accept(self, completion: Completion, count: int, sampled: Sampled, rows: range) -> None:
+        completion.cached += count
+        for position, row in enumerate(rows, completion.cached - len(rows)):
+            if sampled.tokens[row] == NOT_FINITE:
+                self._fail_not_finite(completion, position)
+            if completion.finish_reason:
+                return
+            if position + 1 < len(completion.tokens):
+                assert completion.prompt_logprobs is not None
+                given, top = completion.tokens[position + 1], completion.params.prompt_logprobs or 0
+                completion.prompt_logprobs.append(self._logprobs(sampled, row, given, top))
+            else:
+                completion.report(self._emit(completion, sampled, row))
+
+    def _accept_draft(
+        self, completion: Completion, tree: DraftTree, sampled: Sampled, rows: range
+    ) -> list[tuple[int, int]]:
+        """Returns the slots to copy, from and to, so that the accepted nodes follow the root."""
+        drafter, predicted = completion.drafter, sampled.tokens[rows.start : rows.stop]
+        if NOT_FINITE in predicted:
+            # A wrong guess may be the cause, and must not end the request: it starts over without drafts.
+            completion.drafter = None
+            self._discard_cache(completion)
+            return []
+        if completion.finish_reason or drafter is None:
+            return []
+        accepted = tree.verify(predicted, completion.request.end_tokens, drafter.max_moves)
+        drafter.learn(tree, accepted, sampled.argmax[rows.start : rows.stop])
+        root_place, finish_reason = completion.cached, None
+        for node in (ROOT, *accepted):
+            completion.cached += 1
+            if finish_reason := self._emit(completion, sampled, rows[node]):
+                break
+        completion.metrics.draft_tokens += len(tree) - 1
+        completion.report(finish_reason)
+        sources = slots_of(completion.pages, [root_place + node for node in accepted], self.pages.page_size)
+        targets = slots_of(completion.pages, range(root_place + 1, completion.cached), self.pages.page_size)
+        return [
+            (source, target) for source, target in zip(sources, targets, strict=False) if source != target
+        ]
+
+    def _emit(self, completion: Completion, sampled: Sampled, row: int) -> FinishReason | None:
+        params, token = completion.params, sampled.tokens[row]
+        if params.logprobs is not None:
+            completion.logprobs.append(self._logprobs(sampled, row, token, params.logprobs))
+        if params.output_logits:
+            assert sampled.logits is not None
+            completion.logits.append(sampled.logits[row].copy())
+        return completion.append(token)
+
+    def _logprobs(self, sampled: Sampled, row: int, token: int, top: int) -> TokenLogprobs:
+        assert sampled.scores is not None
+        logprobs = sampled.scores.logprobs[row, : top + 1].tolist()
+        own_rank, *likeliest = sampled.scores.ids[row, : top + 1].tolist()
+        ranks = [own_rank, *range(1, len(likeliest) + 1)]
+        return {
+            entry: Logprob(
+                logprob,
+                rank,
+                self.tokenizer.decode([entry], skip_special_tokens=False) if self.tokenizer else None,
+            )
+            for entry, logprob, rank in zip([token, *likeliest], logprobs, ranks, strict=True)
+        }
+
+    def _fail_not_finite(self, completion: Completion, position: int) -> None:
+        overflow = (
+            'float16 overflows easily: try dtype="bfloat16". '
+            if self.executor.traits.dtype == "float16"
+            else ""
+        )
+        message = (
+            f"The logits at position {position} are not finite. {overflow}"
+            "`ascend-llm compare` finds the layer where that starts."
+        )
+        logger.error("A request ended early. %s", message)
+        self._discard_cache(completion)
+        if not completion.finish_reason:
+            completion.fail(message)
+
+    def _discard_cache(self, completion: Completion) -> None:
+        completion.cached = 0
+        self.pages.discard(completion.pages)
