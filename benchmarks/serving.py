@@ -1,4 +1,4 @@
-"""Runs `ascend-llm serve` on loopback, for the scripts that check it."""
+"""Runs `ascend-llm serve` on loopback, for the cases that check it."""
 
 import contextlib
 import os
@@ -11,6 +11,8 @@ import urllib.request
 from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
+
+from benchmarks.measuring import BenchmarkError
 
 
 class Served(NamedTuple):
@@ -38,7 +40,7 @@ def serve(model: str, *options: object) -> Iterator[Served]:
         try:
             while not (found := re.search(r"at http://127\.0\.0\.1:(\d+)/v1", log.read_text())):
                 if process.poll() is not None:
-                    raise SystemExit(f"The server did not start:\n{log.read_text()}")
+                    raise BenchmarkError(f"The server did not start:\n{log.read_text()}")
                 time.sleep(0.1)
             yield Served(process, int(found[1]), log)
         finally:

@@ -4,43 +4,41 @@ Values are off, so this times Python, torch and torch_npu's adapters, and neithe
 layers are narrow, which changes no call.
 """
 
-import statistics
-import sys
+import argparse
 import tempfile
 from pathlib import Path
 
-from measuring import machine, seconds
-
 from ascend_llm import LLM
 from ascend_llm.runtime.steps import Segment
-
-sys.path.insert(0, str(Path(__file__).parents[1]))
-from tests.npu_sim import record, values_off
+from benchmarks.measuring import Report, at_least, machine, seconds, show_spread
+from tests import npu_sim
 from tests.tiny import write_tiny
 
-LAYERS = 94
+STEPS = 15
 
 
-def main() -> None:
-    print(f"{LAYERS} layers on the simulated NPU; {machine()}")
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--layers", type=at_least(1), default=94)
+
+
+def run(options: argparse.Namespace) -> Report:
+    if not npu_sim.is_active():
+        raise ValueError("This needs the simulated NPU. Run scripts/npu-sim -m benchmarks ascend_host.")
+    print(f"{options.layers} layers on the simulated NPU; {machine()}")
     with tempfile.TemporaryDirectory() as folder:
-        write_tiny(Path(folder), head_dim=128, num_hidden_layers=LAYERS)
-        runner = LLM(
-            folder, lookahead=None, self_check="off", max_num_seqs=16, max_model_len=256
-        )._engine.executor.runners["engine"]
+        write_tiny(Path(folder), head_dim=128, num_hidden_layers=options.layers)
+        llm = LLM(folder, lookahead=None, self_check="off", max_num_seqs=16, max_model_len=256)
+    runner = llm._engine.executor.runners["engine"]
     rope = runner.decoder.config.rope
+    report = {}
     for batch in (1, 16):
         segments = [Segment([1], 100, [page], rope, 1) for page in range(batch)]
         runner.run(segments)
-        for name, run in (("eager", runner.run_eagerly), ("replayed", runner.run)):
-            with record() as seen:
-                run(segments)
-            with values_off():
-                times = [seconds(lambda: run(segments)) for _ in range(15)]  # noqa: B023
+        for name, run_step in (("eager", runner.run_eagerly), ("replayed", runner.run)):
+            with npu_sim.record() as seen:
+                run_step(segments)
+            with npu_sim.values_off():
+                times = [1e3 * seconds(run_step, segments) for _ in range(STEPS)]
             assert runner._graphs, "replay was turned off"
-            median = statistics.median(times) * 1e3
-            print(f"  batch {batch:2}, {name:8} {median:6.1f} ms, {len(seen.aclnn)} aclnn calls")
-
-
-if __name__ == "__main__":
-    main()
+            report |= show_spread(f"batch {batch}, {name}, {len(seen.aclnn)} aclnn calls, ms", times)
+    return report

@@ -1,7 +1,7 @@
 """Measures `ascend-llm compare`: its time and peak memory, and whether it raises false alarms.
 
-    python scripts/benchmark_compare.py                   # one 235B layer, then all of granite
-    python scripts/benchmark_compare.py --false-alarms    # 20 prompts on both real models, in bfloat16
+    python -m benchmarks compare                   # one 235B layer, then all of granite
+    python -m benchmarks compare --false-alarms    # 20 prompts on both real models, in bfloat16
 
 The layer's random weights take 4.7 GiB in the temporary folder. Exits 1 if a comparison fails.
 """
@@ -16,8 +16,18 @@ import tempfile
 import time
 from pathlib import Path
 
-DATA = Path(__file__).resolve().parent.parent / "data"
-GRANITE, SMOLLM = "ibm-granite/granite-3.1-1b-a400m-instruct", "HuggingFaceTB/SmolLM2-135M-Instruct"
+from benchmarks.measuring import (
+    DATA,
+    DECODE_PROMPTS,
+    GRANITE,
+    SMOLLM,
+    BenchmarkError,
+    Report,
+    at_least,
+    model_name,
+    read_rows,
+)
+
 # Beside the eight decode prompts: texts with unusual activations, such as repeats and lone tokens.
 PROMPTS = [
     "The",
@@ -68,7 +78,8 @@ def measure(name: str, *arguments: str) -> dict:
         _, status, usage = os.wait4(subprocess.Popen(command, stdout=subprocess.DEVNULL).pid, 0)
         seconds = time.perf_counter() - start
         if not path.exists():
-            sys.exit(f"{name}: compare ended with status {os.waitstatus_to_exitcode(status)} and no report.")
+            code = os.waitstatus_to_exitcode(status)
+            raise BenchmarkError(f"{name}: compare ended with status {code} and no report.")
         report = json.loads(path.read_text())
     peak = usage.ru_maxrss / 2**20
     print(f"{name}: {seconds:.1f} s, peak {peak:.2f} GiB, {describe(report)}", flush=True)
@@ -114,8 +125,8 @@ def time_and_memory(options: argparse.Namespace) -> list[dict]:
 def false_alarms(options: argparse.Namespace) -> list[dict]:
     from ascend_llm.compare import compare
 
-    lines = (DATA / "decode.jsonl").read_text().splitlines()
-    prompts = [*PROMPTS, *(json.loads(line)["messages"][-1]["content"] for line in lines)][: options.prompts]
+    questions = [row["messages"][-1]["content"] for row in read_rows(DECODE_PROMPTS)]
+    prompts = [*PROMPTS, *questions][: options.prompts]
     results = []
     for model in options.models or [SMOLLM, GRANITE]:
         for index, prompt in enumerate(prompts):
@@ -126,20 +137,14 @@ def false_alarms(options: argparse.Namespace) -> list[dict]:
     return results
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--false-alarms", action="store_true", help="check for these, and time nothing")
     parser.add_argument("--backend", default="auto")
-    parser.add_argument("--models", nargs="*", help="in place of the real models")
-    parser.add_argument("--experts", type=int, help="fewer than the layer's 128, for a quick run")
-    parser.add_argument("--prompts", type=int, help="fewer than 20, for a quick run")
-    parser.add_argument("--json", type=Path, help="also write the results here")
-    options = parser.parse_args()
+    parser.add_argument("--models", type=model_name, nargs="*", help="in place of the real models")
+    parser.add_argument("--experts", type=at_least(1), help="fewer than the layer's 128, for a quick run")
+    parser.add_argument("--prompts", type=at_least(1), help="fewer than 20, for a quick run")
+
+
+def run(options: argparse.Namespace) -> Report:
     results = false_alarms(options) if options.false_alarms else time_and_memory(options)
-    if options.json:
-        options.json.write_text(json.dumps({"version": 1, "results": results}, indent=2) + "\n")
-    sys.exit(0 if all(result["passed"] for result in results) else 1)
-
-
-if __name__ == "__main__":
-    main()
+    return {"results": results, "failed_checks": [each["name"] for each in results if not each["passed"]]}

@@ -1,6 +1,6 @@
 """The one command for a host with a GPU or an NPU: the test suite, then Qwen3-30B-A3B with random weights.
 
-    python scripts/benchmark_device.py --device cuda --json reports/cuda.json
+    python -m benchmarks device --device cuda --json reports/cuda.json
 
 It times graph replay, eager steps and transformers, and what a step costs as its draft grows. The whole
 model takes 57 GiB; on a smaller card, pass --layers. A part that fails is reported, and the others go on.
@@ -9,18 +9,15 @@ model takes 57 GiB; on a smaller card, pass --layers. A part that fails is repor
 import argparse
 import dataclasses
 import gc
-import json
 import subprocess
-import sys
 import traceback
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import torch
-import transformers_peer
 
-from ascend_llm import LLM, DeviceError, LookaheadConfig
+from ascend_llm import LLM, LookaheadConfig
 from ascend_llm.backends import select
 from ascend_llm.bench.bandwidth import measure_bandwidth
 from ascend_llm.bench.internals import decoder_of
@@ -30,10 +27,9 @@ from ascend_llm.bench.report import table
 from ascend_llm.bench.results import Case, Spread
 from ascend_llm.bench.suite import measure_case
 from ascend_llm.bench.timing import run_batch
-from ascend_llm.errors import check_integer
-from ascend_llm.util.files import check_writable, write_whole
+from benchmarks.measuring import DATA, ROOT, Report, add_rounds, at_least, failed, note, write_report
+from benchmarks.peers import hugging_face
 
-ROOT = Path(__file__).resolve().parent.parent
 # Window and guesses are equal. With random weights few guesses are found, so the sizes run are reported.
 DRAFTS = [LookaheadConfig(*sizes) for sizes in ((2, 3, 2), (4, 3, 4), (5, 4, 5), (8, 5, 8), (15, 5, 15))]
 REPLAY, EAGER, TRANSFORMERS = "replay", "eager", "transformers"
@@ -55,7 +51,7 @@ def load(folder: Path, options: argparse.Namespace, **more: Any) -> tuple[LLM, P
     return llm, PromptSource(decoder_of(llm).config.vocab_size, None)
 
 
-def measure_ours(folder: Path, options: argparse.Namespace, *, eager: bool) -> dict[str, Any]:
+def measure_ours(folder: Path, options: argparse.Namespace, *, eager: bool) -> Report:
     llm, source = load(folder, options, enforce_eager=eager, lookahead=None if eager else DRAFTS[-1])
     with llm:
         backend = decoder_of(llm).backend
@@ -66,17 +62,17 @@ def measure_ours(folder: Path, options: argparse.Namespace, *, eager: bool) -> d
         result.bandwidth_share = (
             result.step_bytes / result.decode_step_seconds.median / bandwidth.bytes_per_second
         )
-        found = dataclasses.asdict(result) | {
+        found = vars(result) | {
             "hardware": backend.describe(),
             "replays": not eager and backend.can_capture(),
-            "bandwidth": dataclasses.asdict(bandwidth),
+            "bandwidth": bandwidth,
         }
         if not eager:
             found["drafts"] = attempt(lambda: {"steps": draft_costs(llm, source, options)})
         return found
 
 
-def draft_costs(llm: LLM, source: PromptSource, options: argparse.Namespace) -> list[dict[str, Any]]:
+def draft_costs(llm: LLM, source: PromptSource, options: argparse.Namespace) -> list[Report]:
     """Each tree against a single query, after a short text and after a long one."""
     rows = []
     for length in (options.prompt_length, options.long_length):
@@ -88,20 +84,20 @@ def draft_costs(llm: LLM, source: PromptSource, options: argparse.Namespace) -> 
         )
         single = Spread.of(runs[0].step_seconds for runs in rounds).median
         for setting, runs in zip(settings, zip(*rounds, strict=True), strict=True):
-            metrics, seconds = runs[0].results[0].metrics, Spread.of(run.step_seconds for run in runs)
+            metrics, seconds = runs[0].results[0].metrics, Spread.of(each.step_seconds for each in runs)
             rows.append(
                 {
                     "cached_tokens": length,
                     "lookahead": setting and dataclasses.astuple(setting),
                     "tokens_in_step": 1 + metrics.draft_tokens / metrics.steps,
-                    "step_seconds": dataclasses.asdict(seconds),
+                    "step_seconds": seconds,
                     "over_single_query": seconds.median / single,
                 }
             )
     return rows
 
 
-def measure_transformers(folder: Path, options: argparse.Namespace) -> dict[str, Any]:
+def measure_transformers(folder: Path, options: argparse.Namespace) -> Report:
     import transformers
 
     config = transformers.AutoConfig.from_pretrained(folder)
@@ -110,15 +106,16 @@ def measure_transformers(folder: Path, options: argparse.Namespace) -> dict[str,
             config, dtype=select.DTYPES[options.dtype]
         ).eval()
     source, steps = PromptSource(config.vocab_size, None), options.output_length - 1
-    _, *runs = (
-        transformers_peer.time_run(model, source.take(1, options.prompt_length, seed), steps)
+    # The first run warms up, on a prompt of its own, and is dropped.
+    _, *timings = (
+        hugging_face.time_run(model, source.take(1, options.prompt_length, seed), steps)
         for seed in (options.rounds, *range(options.rounds))
     )
-    rate = Spread.of(steps / run["decode_seconds"] for run in runs)
-    return {"version": transformers.__version__, "decode_tokens_per_second": dataclasses.asdict(rate)}
+    rate = Spread.of(steps / timing.decode_seconds for timing in timings)
+    return {"version": transformers.__version__, "decode_tokens_per_second": rate}
 
 
-def attempt(part: Callable[[], dict[str, Any]]) -> dict[str, Any]:
+def attempt(part: Callable[[], Report]) -> Report:
     """Time on a device is scarce, so one failure must not cost the other figures."""
     try:
         return part()
@@ -127,19 +124,13 @@ def attempt(part: Callable[[], dict[str, Any]]) -> dict[str, Any]:
         return {"error": f"{type(error).__name__}: {error}"}
 
 
-def summary(parts: dict[str, Any]) -> str:
-    rates = {
-        name: Spread(**part["decode_tokens_per_second"])
-        for name, part in parts.items()
-        if "error" not in part
-    }
+def summary(parts: Report) -> str:
+    rates = {name: part["decode_tokens_per_second"] for name, part in parts.items() if "error" not in part}
     rows: list[list[object]] = [["decode", "tokens/s", "over transformers", "of bandwidth"]]
     for name, rate in rates.items():
         part, share = parts[name], None
         if "bandwidth" in part:
-            share = (
-                f"{part['bandwidth_share']:.0%} of {part['bandwidth']['bytes_per_second'] / 1e9:,.0f} GB/s"
-            )
+            share = f"{part['bandwidth_share']:.0%} of {part['bandwidth'].bytes_per_second / 1e9:,.0f} GB/s"
         ratio = f"{rate.median / rates[TRANSFORMERS].median:.2f}x" if TRANSFORMERS in rates else None
         title = "replay (unavailable, so eager)" if name == REPLAY and not part["replays"] else name
         rows.append([title, rate, ratio, share])
@@ -147,42 +138,30 @@ def summary(parts: dict[str, Any]) -> str:
         ["cached tokens", "lookahead", "tokens in a step", "ms", "over a single query"]
     ]
     for row in parts[REPLAY].get("drafts", {}).get("steps", ()):
-        milliseconds = Spread.of(1000 * seconds for seconds in row["step_seconds"]["samples"])
+        milliseconds = Spread.of(1000 * seconds for seconds in row["step_seconds"].samples)
         size, ratio = f"{row['tokens_in_step']:.1f}", f"{row['over_single_query']:.2f}x"
         drafts.append([row["cached_tokens"], row["lookahead"], size, milliseconds, ratio])
     return f"{table(rows)}\n\n{table(drafts)}"
 
 
-def parse_options() -> argparse.Namespace:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
+def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--device", required=True, choices=["cuda", "npu", "cpu"])
-    parser.add_argument("--config", default=str(ROOT / "data/configs/Qwen3-30B-A3B.json"))
+    parser.add_argument("--config", default=str(DATA / "configs/Qwen3-30B-A3B.json"))
     parser.add_argument("--layers", type=int, help="keep this many layers")
     parser.add_argument("--dtype", default="bfloat16", choices=list(select.DTYPES))
-    parser.add_argument("--prompt-length", type=int, default=32)
+    parser.add_argument("--prompt-length", type=at_least(1), default=32)
     parser.add_argument(
-        "--long-length", type=int, default=1024, help="cached tokens for the second set of drafts"
+        "--long-length", type=at_least(1), default=1024, help="cached tokens for the second set of drafts"
     )
-    parser.add_argument("--output-length", type=int, default=64)
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--output-length", type=at_least(2), default=64)
     parser.add_argument("--skip-tests", action="store_true")
-    parser.add_argument("--json", type=Path, help="write the results here")
-    return parser.parse_args()
+    add_rounds(parser, 3)
 
 
-def main() -> int:
-    options = parse_options()
-    for name, low in (("prompt_length", 1), ("long_length", 1), ("output_length", 2), ("rounds", 1)):
-        check_integer("--" + name.replace("_", "-"), getattr(options, name), low)
-    if options.json:
-        options.json.parent.mkdir(parents=True, exist_ok=True)
-        check_writable(options.json)
+def run(options: argparse.Namespace) -> Report:
     _, device = select.resolve("auto", options.device)
-    parts: dict[str, Any] = {}
+    parts: Report = {}
     report = {
-        "version": 1,
         "config": Path(options.config).name,
         "layers": options.layers,
         "tests_passed": None,
@@ -190,36 +169,21 @@ def main() -> int:
     }
     with config_folder(options.config, options.layers) as folder:
         if not options.skip_tests:
-            report["tests_passed"] = not subprocess.call(
-                [ROOT / "scripts/test", "--device", options.device, "-q"]
-            )
+            status = subprocess.call([ROOT / "scripts/test", "--device", options.device, "-q"])
+            report["tests_passed"] = status == 0
         for name, part in (
             (REPLAY, lambda: measure_ours(folder, options, eager=False)),
             (EAGER, lambda: measure_ours(folder, options, eager=True)),
             (TRANSFORMERS, lambda: measure_transformers(folder, options)),
         ):
-            print(f"Measuring {name}", file=sys.stderr, flush=True)
+            note(f"Measuring {name}")
             parts[name] = attempt(part)
             gc.collect()  # the card holds one copy of the model at a time
             if device.type != "cpu":
                 torch.get_device_module(device).empty_cache()
-            if options.json:
-                write_whole(options.json, json.dumps(report, indent=1) + "\n")
+            write_report(options.json, report)  # the next part might crash the process
     print(parts[REPLAY].get("hardware", device), summary(parts), sep="\n\n")
-    failed = [
-        name
-        for name, part in (parts | {"drafts": parts[REPLAY].get("drafts", {})}).items()
-        if "error" in part
-    ]
-    failed += ["tests"] if report["tests_passed"] is False else []
-    if failed:
-        print(f"\nFailed: {', '.join(failed)}")
-    return 1 if failed else 0
-
-
-if __name__ == "__main__":
-    try:
-        sys.exit(main())
-    except (ValueError, DeviceError) as error:
-        print(f"error: {error}", file=sys.stderr)
-        sys.exit(1 if isinstance(error, DeviceError) else 2)
+    checks = {name: "error" not in part for name, part in parts.items()}
+    checks["drafts"] = "error" not in parts[REPLAY].get("drafts", {})
+    checks["tests"] = report["tests_passed"] is not False
+    return report | {"failed_checks": failed(checks)}

@@ -12,10 +12,11 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from measuring import SMOLLM
-from serving import serve
+from ascend_llm.bench.report import table
+from benchmarks.measuring import DATA, MODEL_HELP, SMOLLM, Report, failed, model_name, read_rows
+from benchmarks.serving import serve
 
-FACTS = Path(__file__).parents[1] / "data/facts.jsonl"
+FACTS = DATA / "facts.jsonl"
 TOLERANCE = 1e-3  # both sides sum float32 log-probabilities, in different orders
 TASKS: dict[str, dict[str, Any]] = {
     "facts_choice": {
@@ -63,42 +64,44 @@ def evaluate(
     for name, task in TASKS.items():
         for metric in (entry["metric"] for entry in task["metric_list"]):
             scores[f"{name} {metric}"] = results[name][f"{metric},none"]
-        lines = next(out.rglob(f"samples_{name}_*.jsonl")).read_text().splitlines()
-        for sample in sorted(map(json.loads, lines), key=lambda sample: sample["doc_id"]):
+        samples = read_rows(next(out.rglob(f"samples_{name}_*.jsonl")))
+        for sample in sorted(samples, key=lambda sample: sample["doc_id"]):
             responses += sample["filtered_resps"]
     return scores, responses
 
 
-def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", default=SMOLLM)
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--model", type=model_name, default=SMOLLM, help=MODEL_HELP)
     parser.add_argument("--harness-python", default=sys.executable, help="an interpreter that has lm_eval")
-    arguments = parser.parse_args()
-    python, model = arguments.harness_python, arguments.model
+
+
+def run(options: argparse.Namespace) -> Report:
+    python, model = options.harness_python, options.model
     if subprocess.run([python, "-c", "import lm_eval"], capture_output=True).returncode:
-        parser.error(f"{python} has no lm_eval. Install it, or give --harness-python.")
+        raise ValueError(f"{python} has no lm_eval. Install it, or give --harness-python.")
 
     with tempfile.TemporaryDirectory() as name:
-        write_tasks(folder := Path(name))
+        folder = Path(name)
+        write_tasks(folder)
         with serve(model, "--dtype", "float32") as served:
             url = f"http://127.0.0.1:{served.port}/v1/completions"
             remote = f"model={model},base_url={url},tokenizer_backend=huggingface"
             our_scores, ours = evaluate(python, folder, "local-completions", remote)
         their_scores, theirs = evaluate(python, folder, "hf", f"pretrained={model},dtype=float32")
 
-    print(f"{'':28}{'server':>12}{'transformers':>14}")
-    for metric, score in our_scores.items():
-        print(f"{metric:28}{score:12.4f}{their_scores[metric]:14.4f}")
+    rows = [[key, f"{score:.4f}", f"{their_scores[key]:.4f}"] for key, score in our_scores.items()]
+    print(table([["", "server", "transformers"], *rows]))
+    # A response is a generated text, or a log-likelihood and whether its text was the greedy one.
     pairs = list(zip(ours, theirs, strict=True))
     gaps = [abs(float(a[0]) - float(b[0])) for a, b in pairs if not isinstance(a, str)]
     unequal = sum(a != b if isinstance(a, str) else a[1] != b[1] for a, b in pairs)
     print(f"largest difference of {len(gaps)} log-likelihoods: {max(gaps):.2e}")
     print(f"responses of {len(pairs)} that differ in text or in being greedy: {unequal}")
-    same_scores = all(
-        abs(score - their_scores[key]) <= TOLERANCE * score for key, score in our_scores.items()
-    )
-    return int(not same_scores or bool(unequal) or max(gaps) > TOLERANCE)
-
-
-if __name__ == "__main__":
-    sys.exit(main())
+    checks = {
+        "scores": all(
+            abs(score - their_scores[key]) <= TOLERANCE * score for key, score in our_scores.items()
+        ),
+        "responses": not unequal,
+        "log-likelihoods": max(gaps) <= TOLERANCE,
+    }
+    return {"server": our_scores, "transformers": their_scores, "failed_checks": failed(checks)}

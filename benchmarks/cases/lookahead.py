@@ -5,109 +5,124 @@ Two engines take turns, a few tokens each, so that a machine whose speed drifts 
 
 import argparse
 import contextlib
-import json
 import time
 from collections import Counter, defaultdict
 from pathlib import Path
+from typing import NamedTuple
 from unittest import mock
-
-from measuring import GRANITE, SMOLLM, machine
 
 from ascend_llm import LLM, LookaheadConfig, SamplingParams
 from ascend_llm.engine import engine
 from ascend_llm.lookahead.jacobi import JacobiDrafter
 from ascend_llm.lookahead.tree import DraftTree
+from benchmarks.measuring import (
+    DECODE_PROMPTS,
+    GRANITE,
+    MODEL_HELP,
+    SMOLLM,
+    BenchmarkError,
+    Report,
+    add_parts,
+    in_turn,
+    let_threads_rest,
+    machine,
+    model_name,
+    read_rows,
+)
 
 WINDOW = LookaheadConfig(3, 3, 3)
-
-
 TURN_TOKENS = 12  # for each request
+STEP_TOKENS = 8192  # all of a batch's prompts are read in one step, so none decodes before the clock starts
+
+
+class Setting(NamedTuple):
+    lookahead: LookaheadConfig | str | None
+    with_window: bool = True
 
 
 class Run:
     """One batch on one engine, with its prompts already read."""
 
-    def __init__(self, llm: LLM, rows: list[dict], lookahead: object, *, window: bool = True) -> None:
-        self.engine, self.seconds, self.window = llm._engine, 0.0, window
-        self.completions = []
-        for row in rows:
-            params = SamplingParams(temperature=0, max_tokens=row["max_tokens"], lookahead=lookahead)
-            self.completions += llm._prepare(llm.chat_prompt(row["messages"]), params)
-        self.engine.submit(self.completions)
-        while not all(completion.generated for completion in self.completions):
-            self._advance()
-        self.first_tokens = self.tokens
+    def __init__(self, llm: LLM, rows: list[dict], setting: Setting) -> None:
+        self.setting, self.seconds, self.metrics = setting, 0.0, []
+        self.token_ids: list[list[int]] = [[] for _ in rows]
+        self.streams = {}  # the unfinished ones, by row
+        for index, row in enumerate(rows):
+            params = SamplingParams(temperature=0, max_tokens=row["max_tokens"], lookahead=setting.lookahead)
+            self.streams[index] = llm.stream(row["messages"], params)
+        with self._window():
+            self._step()
 
     @property
-    def tokens(self) -> int:
-        return sum(completion.generated for completion in self.completions)
-
-    @property
-    def unfinished(self) -> int:
-        return sum(not completion.finish_reason for completion in self.completions)
+    def decoded(self) -> int:
+        return sum(len(tokens) - 1 for tokens in self.token_ids)
 
     def take_turn(self) -> None:
-        time.sleep(0.003)  # until the other engine's threads have stopped spinning
-        start, goal = time.perf_counter(), self.tokens + TURN_TOKENS * min(self.unfinished, 4)
-        while self.unfinished and self.tokens < goal:
-            self._advance()
-        self.seconds += time.perf_counter() - start
-
-    def _advance(self) -> None:
-        with (
-            contextlib.nullcontext()
-            if self.window
-            else mock.patch.object(JacobiDrafter, "add_window", lambda *_: None)
-        ):
-            self.engine.advance()
+        let_threads_rest()
+        goal = self.decoded + TURN_TOKENS * min(len(self.streams), 4)
+        with self._window():
+            start = time.perf_counter()
+            while self.streams and self.decoded < goal:
+                self._step()
+            self.seconds += time.perf_counter() - start
 
     def counts(self) -> Counter:
-        steps = sum(completion.metrics.steps for completion in self.completions)
-        return Counter(
-            drafts=sum(completion.metrics.draft_tokens for completion in self.completions),
-            tokens=self.tokens - self.first_tokens,
-            seconds=self.seconds,
-            steps=steps,
-            all=self.tokens - len(self.completions),
-        )
+        steps = sum(metrics.steps for metrics in self.metrics)
+        drafts = sum(metrics.draft_tokens for metrics in self.metrics)
+        return Counter(tokens=self.decoded, seconds=self.seconds, steps=steps, draft_tokens=drafts)
+
+    def _step(self) -> None:
+        """Reading the first stream runs a step for all of them."""
+        for index, stream in list(self.streams.items()):
+            delta = next(stream)
+            self.token_ids[index] += delta.token_ids
+            if delta.result:
+                self.metrics.append(delta.result.metrics)
+                del self.streams[index]
+
+    def _window(self) -> contextlib.AbstractContextManager:
+        if self.setting.with_window:
+            return contextlib.nullcontext()
+        return mock.patch.object(JacobiDrafter, "add_window", lambda *_: None)
 
 
-def race(llms: list[LLM], jobs: list[tuple[str, list[dict]]], settings: list[dict]) -> None:
-    """Prints the second setting against the first."""
+def race(llms: list[LLM], jobs: list[tuple[str, list[dict]]], *settings: Setting) -> Report:
+    """Prints the second setting against the first, for each kind of job."""
     totals: dict[str, list[Counter]] = defaultdict(lambda: [Counter(), Counter()])
-    for kind, rows in jobs:
-        llms = llms[::-1]  # in case one engine's memory lies better
-        runs = [Run(llm, rows, **own) for llm, own in zip(llms, settings, strict=True)]
-        while waiting := [run for run in runs if run.unfinished]:
-            min(waiting, key=lambda run: run.tokens).take_turn()
-        same = [c.tokens for c in runs[0].completions] == [c.tokens for c in runs[1].completions]
-        assert same or llms[0].backend != "cpu", "lookahead changed the tokens"
-        for total, run in zip(totals[kind], runs, strict=True):
-            total.update(run.counts())
+    for number, (kind, rows) in enumerate(jobs):
+        engines = in_turn(llms, number)  # in case one engine's memory lies better
+        runs = [Run(llm, rows, setting) for llm, setting in zip(engines, settings, strict=True)]
+        while waiting := [each for each in runs if each.streams]:
+            min(waiting, key=lambda each: each.decoded).take_turn()
+        if llms[0].backend == "cpu" and runs[0].token_ids != runs[1].token_ids:
+            raise BenchmarkError(f"Lookahead changed the tokens of {kind!r}.")
+        for total, each in zip(totals[kind], runs, strict=True):
+            total.update(each.counts())
     for kind, pair in totals.items():
         before, after = (total["tokens"] / total["seconds"] for total in pair)
-        each = " -> ".join(f"{total['all'] / total['steps']:.2f}" for total in pair)
+        per_step = " -> ".join(f"{total['tokens'] / total['steps']:.2f}" for total in pair)
         print(
-            f"  {kind:18} {after / before:.2f}x  {before:6.1f} -> {after:6.1f} tokens/s  {each} a step, "
-            f"{pair[1]['drafts']} draft tokens",
+            f"  {kind:18} {after / before:.2f}x  {before:6.1f} -> {after:6.1f} tokens/s  {per_step} a step, "
+            f"{pair[1]['draft_tokens']} draft tokens",
             flush=True,
         )
+    return totals
 
 
-def host_share(llm: LLM, rows: list[dict]) -> None:
+def host_share(llm: LLM, rows: list[dict]) -> Report:
     """Planning, masks and verification, while an edit is made after some other text."""
-    spent = Counter()
+    spent, report = Counter(), {}
 
     def timed(owner: object, name: str) -> object:
         original = getattr(owner, name)
 
-        def run(*arguments: object) -> object:
+        def call(*arguments: object) -> object:
             start = time.perf_counter()
             result = original(*arguments)
             spent["host"] += time.perf_counter() - start
             return result
 
-        return mock.patch.object(owner, name, run)
+        return mock.patch.object(owner, name, call)
 
     filler = llm.get_tokenizer().encode(Path(engine.__file__).read_text()) * 10
     task = llm.chat_prompt(rows[0]["messages"])["prompt_token_ids"]
@@ -131,33 +146,40 @@ def host_share(llm: LLM, rows: list[dict]) -> None:
             f"  after {length:4} tokens: {each * 1e6:.0f} us a step, {share:.2%}; "
             f"first step {(start - first) * 1e3:.0f} ms"
         )
+        report[length] = {"seconds_a_step": each, "share": share, "first_step_seconds": start - first}
+    return report
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("models", nargs="*", default=[SMOLLM, GRANITE])
-    parser.add_argument("--prompts", type=Path, default=Path(__file__).parents[1] / "data/decode.jsonl")
-    parts = ["single", "batch", "window", "host"]
-    parser.add_argument("--parts", nargs="+", choices=parts, default=parts)
-    options = parser.parse_args()
-    rows = [json.loads(line) for line in options.prompts.read_text("utf-8-sig").splitlines() if line.strip()]
+def measure(model: str, rows: list[dict], parts: list[str]) -> Report:
     singles = [(row["kind"], [row]) for row in rows]
-    batches = [("16, all kinds", (rows * 16)[:16])]
-    batches += [("16, no edits", ([row for row in rows if row["kind"] != "edit"] * 16)[:16])]
-    plain_and_auto = [{"lookahead": None}, {"lookahead": "auto"}]
-    for model in options.models:
-        with LLM(model) as llm, LLM(model) as other:
-            print(f"{model} on the {llm.backend} backend; {machine()}")
-            if "single" in options.parts:
-                race([other, llm], singles, plain_and_auto)
-            if "batch" in options.parts:
-                race([other, llm], batches, plain_and_auto)
-            if "window" in options.parts:
-                print(f" {WINDOW}, with its window against its pool fed by the text alone:")
-                race([other, llm], singles, [{"lookahead": WINDOW, "window": False}, {"lookahead": WINDOW}])
-            if "host" in options.parts:
-                host_share(llm, rows)
+    no_edits = [row for row in rows if row["kind"] != "edit"]
+    batches = [("16, all kinds", (rows * 16)[:16]), ("16, no edits", (no_edits * 16)[:16])]
+    report = {}
+    with (
+        LLM(model, max_num_batched_tokens=STEP_TOKENS) as llm,
+        LLM(model, max_num_batched_tokens=STEP_TOKENS) as other,
+    ):
+        print(f"{model} on the {llm.backend} backend; {machine()}")
+        if "single" in parts:
+            report["single"] = race([llm, other], singles, Setting(None), Setting("auto"))
+        if "batch" in parts:
+            report["batch"] = race([llm, other], batches, Setting(None), Setting("auto"))
+        if "window" in parts:
+            print(f" {WINDOW}, with its window against its pool fed by the text alone:")
+            report["window"] = race(
+                [llm, other], singles, Setting(WINDOW, with_window=False), Setting(WINDOW)
+            )
+        if "host" in parts:
+            report["host"] = host_share(llm, rows)
+    return report
 
 
-if __name__ == "__main__":
-    main()
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("models", type=model_name, nargs="*", default=[SMOLLM, GRANITE], help=MODEL_HELP)
+    parser.add_argument("--prompts", type=Path, default=DECODE_PROMPTS)
+    add_parts(parser, ["single", "batch", "window", "host"])
+
+
+def run(options: argparse.Namespace) -> Report:
+    rows = read_rows(options.prompts)
+    return {"models": {model: measure(model, rows, options.parts) for model in options.models}}

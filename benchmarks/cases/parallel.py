@@ -1,78 +1,82 @@
 """What workers cost: handing over a step, noticing a death, and each rank's share of the weights."""
 
 import argparse
-import statistics
 import time
+from unittest import mock
 
 import psutil
-from measuring import GRANITE, machine
 
 from ascend_llm import LLM, DeviceError, LookaheadConfig, SamplingParams
 from ascend_llm.engine.sampling import greedy_batch
 from ascend_llm.runtime.steps import Segment
+from benchmarks.measuring import GRANITE, MIB, MODEL_HELP, Report, at_least, machine, model_name, show_spread
 
-MIB = 1 << 20
 TEXT = "Copy this exactly, twice: The quick brown fox jumps over the lazy dog near the quiet river bank."
+MESSAGES = [{"role": "user", "content": TEXT}]
+GREEDY = SamplingParams(temperature=0, max_tokens=40)
+SETTINGS = {"backend": "cpu", "lookahead": LookaheadConfig(2, 4, 2)}
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("model", nargs="?", default=GRANITE)
-    parser.add_argument("--ranks", type=int, default=2)
-    options = parser.parse_args()
+def hand_over(llm: LLM) -> Report:
+    """A real step's message goes out and every rank's answer comes back, with no model run between."""
+    executor, arrivals, report = llm._engine.executor, [], {}
+    call = executor.team.call
+
+    def ping(_method: str, *step: object) -> list:
+        arrivals.append(max(call("ping", *step)))
+        return [[[0], [0], None, None]]
+
+    with mock.patch.object(executor.team, "call", ping):
+        for batch in (1, 16):
+            segments = [Segment([1], 1000, list(range(63)), executor.model.rope, 1)] * batch
+            there, back = [], []
+            for _ in range(500):
+                start = time.monotonic()
+                executor.sample("engine", segments, greedy_batch(batch))
+                back.append(1e3 * (time.monotonic() - start))
+                there.append(1e3 * (arrivals[-1] - start))
+            report |= show_spread(f"a step of {batch} reaches the last worker, ms", there)
+            report |= show_spread(f"all have answered a step of {batch}, ms", back)
+    return report
+
+
+def notice_a_death(llm: LLM, worker: psutil.Process) -> Report:
+    worker.kill()
+    start = time.perf_counter()
+    try:
+        llm.chat(MESSAGES, GREEDY)
+    except DeviceError:
+        return show_spread("a killed worker ends the call, s", [time.perf_counter() - start])
+    return {"failed_checks": ["a killed worker ends the call"]}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("model", type=model_name, nargs="?", default=GRANITE, help=MODEL_HELP)
+    parser.add_argument("--ranks", type=at_least(2), default=2)
+
+
+def run(options: argparse.Namespace) -> Report:
     print(f"{options.model}; {machine()}")
-    messages, params = [{"role": "user", "content": TEXT}], SamplingParams(temperature=0, max_tokens=40)
-    settings = {"backend": "cpu", "lookahead": LookaheadConfig(2, 4, 2)}
-
-    before = psutil.Process().memory_info().rss
-    with LLM(options.model, **settings) as llm:
-        (expected,) = llm.chat(messages, params)
-        weights = psutil.Process().memory_info().rss - before
-    for experts in (False, True):
-        with LLM(
-            options.model, tensor_parallel_size=options.ranks, enable_expert_parallel=experts, **settings
-        ) as llm:
-            (result,) = llm.chat(messages, params)
-            executor = llm._engine.executor
-            workers = [psutil.Process(member.process.pid) for member in executor.team._members]
-            share = max(worker.memory_info().rss - before for worker in workers) / weights
+    imports = psutil.Process().memory_info().rss
+    with LLM(options.model, **SETTINGS) as llm:
+        (expected,) = llm.chat(MESSAGES, GREEDY)
+        weights = psutil.Process().memory_info().rss - imports
+    report = {}
+    for split in ("tensor", "expert"):
+        layout = {"tensor_parallel_size": options.ranks, "enable_expert_parallel": split == "expert"}
+        with LLM(options.model, **layout, **SETTINGS) as llm:
+            (result,) = llm.chat(MESSAGES, GREEDY)
+            workers = [psutil.Process(member.process.pid) for member in llm._engine.executor.team._members]
+            same = result.outputs[0].token_ids == expected.outputs[0].token_ids
+            speed = expected.metrics.decode_seconds / result.metrics.decode_seconds
+            share = max(worker.memory_info().rss - imports for worker in workers) / weights
             print(
-                f"  {'expert' if experts else 'tensor'} parallel: same tokens "
-                f"{result.outputs[0].token_ids == expected.outputs[0].token_ids}, "
-                f"{result.metrics.tokens_per_step:.2f} a step, "
-                f"{expected.metrics.decode_seconds / result.metrics.decode_seconds:.2f}x one rank's speed; "
+                f"  {split} parallel: same tokens {same}, {result.metrics.tokens_per_step:.2f} a step, "
+                f"{speed:.2f}x one rank's speed; "
                 f"the largest rank holds {share:.1%} of one rank's {weights / MIB:.0f} MiB"
             )
-            if experts:
-                hand_over(executor)
-                workers[-1].kill()
-                start = time.perf_counter()
-                try:
-                    llm.chat(messages, params)
-                except DeviceError:
-                    print(f"  a killed worker ended the call in {time.perf_counter() - start:.2f} s")
-
-
-def hand_over(executor: object) -> None:
-    """A real step's message goes out and every rank's answer comes back, with no model run between."""
-    call, arrivals = executor.team.call, []
-    executor.team.call = lambda _, *step: [
-        arrivals.append(max(call("ping", *step))) or [[0], [0], None, None]
-    ]
-    for batch in (1, 16):
-        segments = [Segment([1], 1000, list(range(63)), executor.model.rope, 1)] * batch
-        there, back = [], []
-        for _ in range(500):
-            start = time.monotonic()
-            executor.sample("engine", segments, greedy_batch(batch))
-            back.append(time.monotonic() - start)
-            there.append(arrivals[-1] - start)
-        print(
-            f"  a step of {batch} reaches the last worker in {statistics.median(there) * 1e3:.2f} ms, "
-            f"and all have answered after {statistics.median(back) * 1e3:.2f} ms"
-        )
-    executor.team.call = call
-
-
-if __name__ == "__main__":
-    main()
+            report[split] = {"same_tokens": same, "speed_over_one_rank": speed, "share_of_weights": share}
+            if split == "expert":
+                report |= hand_over(llm)
+                report |= notice_a_death(llm, workers[-1])
+    return report

@@ -1,45 +1,52 @@
 """Runs ascend-llm beside llama.cpp and transformers: the same prompts and threads, taking turns.
 
-    python scripts/benchmark_peers.py --json reports/peers.json --chart reports/peers.svg
-    python scripts/benchmark_peers.py --models smollm --cases decode --peers llama.cpp
+    python -m benchmarks peers --json reports/peers.json --chart reports/peers.svg
+    python -m benchmarks peers --models smollm --cases decode --peers llama.cpp
 
 Needs the `bench` extra. The first run builds llama.cpp and tries its settings; both are kept in .peers/.
 """
 
 import argparse
-import dataclasses
 import importlib.metadata
 import itertools
 import json
-import operator
 import os
 import sys
-from collections import defaultdict
 from pathlib import Path
-from typing import Any, NamedTuple
 
-import llama_cpp_peer
 import torch
-import transformers_peer
-from llama_cpp_peer import FORMATS, PEERS, PeerError, Settings
-from measuring import GRANITE, SMOLLM
 
-from ascend_llm import _C, LLM
+from ascend_llm import LLM
 from ascend_llm.bench.bandwidth import measure_bandwidth
 from ascend_llm.bench.internals import decoder_of
 from ascend_llm.bench.prompts import PromptSource
 from ascend_llm.bench.report import table
-from ascend_llm.bench.results import Spread
 from ascend_llm.bench.timing import run_batch
 from ascend_llm.bench.traffic import step_bytes
-from ascend_llm.errors import check_integer
 from ascend_llm.util import host
 from ascend_llm.util.files import check_writable, write_whole
+from benchmarks.measuring import (
+    GRANITE,
+    MODEL_HELP,
+    SMOLLM,
+    Report,
+    add_rounds,
+    add_threads,
+    in_turn,
+    instruction_set,
+    machine,
+    model_name,
+    note,
+    to_json,
+    write_report,
+)
+from benchmarks.peers import hugging_face, llama_cpp
+from benchmarks.peers.contest import LONG, WORKLOADS, Score, Timing, Workload
+from benchmarks.peers.llama_cpp import FORMATS, Settings
 
 OURS, LLAMA_CPP, TRANSFORMERS = "ascend-llm", "llama.cpp", "transformers"
-MODELS = {"granite": GRANITE, "smollm": SMOLLM}
-LONG = 4096
-TRIAL_STEPS = 16
+PEERS = [LLAMA_CPP, TRANSFORMERS]
+BEST_SETTINGS = llama_cpp.PEERS / "settings.json"
 TRANSFORMERS_DECODE_SECONDS = 4
 AVX2_ONLY = {
     host.INSTRUCTION_SET_VARIABLE: "avx2",
@@ -48,41 +55,12 @@ AVX2_ONLY = {
 }
 
 
-class Case(NamedTuple):
-    title: str
-    batch: int
-    length: int
-    steps: int  # 0 times the prefill
-
-    def rate(self, run: dict[str, Any]) -> float:
-        if self.steps:
-            return float(self.batch * (len(run["tokens"]) - 1) / run["decode_seconds"])
-        return float(self.batch * self.length / run["prefill_seconds"])
-
-
-CASES = {
-    "decode": Case("Decode, one request", 1, 16, 64),
-    "decode-4096": Case("Decode after 4,096 tokens", 1, LONG, 32),
-    "decode-16": Case("Decode, 16 requests", 16, 16, 32),
-    "prefill-512": Case("Prefill of 512", 1, 512, 0),
-    "prefill-4096": Case("Prefill of 4,096", 1, LONG, 0),
-}
-
-
-def note(text: str) -> None:
-    print(text, file=sys.stderr, flush=True)
-
-
-def leading_in_common(ours: list[int], theirs: list[int]) -> int:
-    return sum(itertools.takewhile(bool, map(operator.eq, ours, theirs)))
-
-
 class Contest:
     """One model, loaded by each side."""
 
     def __init__(self, model: str, options: argparse.Namespace) -> None:
         self.model, self.options = model, options
-        cases = [CASES[name] for name in options.cases]
+        workloads = [WORKLOADS[name] for name in options.cases]
         self.llm = LLM(
             model,
             backend="cpu",
@@ -90,18 +68,18 @@ class Contest:
             threads=options.threads,
             lookahead=None,
             # When no prefill is timed, later rounds need not repeat it.
-            enable_prefix_caching=all(case.steps for case in cases),
+            enable_prefix_caching=all(workload.steps for workload in workloads),
         )
         self.source = PromptSource(decoder_of(self.llm).config.vocab_size, self.llm.get_tokenizer())
-        self.step_bytes: dict[Case, int | None] = {}
-        self.settings: dict[Case, Settings] = {}
-        for case in cases:
-            run_batch(self.llm, self.source.take(case.batch, min(case.length, 512)), 3)
+        self.step_bytes: dict[Workload, int | None] = {}
+        self.settings: dict[Workload, Settings] = {}
+        for workload in workloads:
+            run_batch(self.llm, self.source.take(workload.batch, min(workload.length, 512)), 3)
         if LLAMA_CPP in options.peers:
-            self.driver = llama_cpp_peer.build(options.avx2)
+            self.driver = llama_cpp.build(options.avx2)
             # Backwards, so that the long prefill leaves its KV cache for the long decode.
             self.settings = {
-                CASES[name]: self._best_settings(name)
+                WORKLOADS[name]: self._best_settings(name)
                 for name in reversed(options.cases)
                 if LLAMA_CPP in self.sides(name)
             }
@@ -109,53 +87,46 @@ class Contest:
             from transformers import AutoModelForCausalLM
 
             self.transformers = AutoModelForCausalLM.from_pretrained(model, dtype=torch.bfloat16)
-            transformers_peer.time_run(self.transformers, self.source.take(1, 16), 2)
+            hugging_face.time_run(self.transformers, self.source.take(1, 16), 2)
 
     def sides(self, name: str) -> list[str]:
         return [OURS, *(peer for peer in self.options.peers if f"{peer}:{name}" not in self.options.skip)]
 
-    def run(self, side: str, case: Case) -> dict[str, Any]:
-        prompts = self.source.take(case.batch, case.length)
+    def run(self, side: str, workload: Workload) -> Timing:
+        prompts = self.source.take(workload.batch, workload.length)
         if side == LLAMA_CPP:
-            return self._run_llama_cpp(case, self.settings[case])
+            return self._run_llama_cpp(workload, self.settings[workload])
         if side == TRANSFORMERS:
-            return transformers_peer.time_run(
-                self.transformers, prompts, case.steps, TRANSFORMERS_DECODE_SECONDS
+            return hugging_face.time_run(
+                self.transformers, prompts, workload.steps, TRANSFORMERS_DECODE_SECONDS
             )
-        run = run_batch(self.llm, prompts, case.steps + 1)
-        if case.steps and case not in self.step_bytes:
-            self.step_bytes[case] = step_bytes(self.llm, run)
-        last = run.results[-1].metrics
-        tokens = run.results[0].outputs[0].token_ids[: case.steps + 1]
-        return {
-            "prefill_seconds": last.first_token_seconds,
-            "decode_seconds": last.decode_seconds,
-            "tokens": tokens,
-        }
+        batch = run_batch(self.llm, prompts, workload.steps + 1)
+        if workload.steps and workload not in self.step_bytes:
+            self.step_bytes[workload] = step_bytes(self.llm, batch)
+        return Timing.of(batch)
 
-    def _run_llama_cpp(self, case: Case, settings: Settings) -> dict[str, Any]:
-        prompts, long = self.source.take(case.batch, case.length), case.length == LONG
-        return llama_cpp_peer.time_run(
+    def _run_llama_cpp(self, workload: Workload, settings: Settings) -> Timing:
+        prompts, long = self.source.take(workload.batch, workload.length), workload.length == LONG
+        return llama_cpp.time_run(
             self.driver,
             self.model,
             settings,
             self.options.threads,
             prompts,
-            case.steps,
+            workload.steps,
             keep_cache=long,
-            reuse_cache=long and case.steps > 0,
+            reuse_cache=long and workload.steps > 0,
         )
 
     def _best_settings(self, name: str) -> Settings:
-        file, case = PEERS / "settings.json", CASES[name]
-        machine = f"{llama_cpp_peer.cpu_kind()}, {self.driver.parent.name}, {self.options.threads} threads"
-        key = f"{machine}, {self.model}, {name}"
-        if known := (json.loads(file.read_text()) if file.exists() else {}).get(key):
-            return Settings(*known)
+        build = f"{llama_cpp.cpu_kind()}, {self.driver.parent.name}, {self.options.threads} threads"
+        key, workload = f"{build}, {self.model}, {name}", WORKLOADS[name]
+        if key in known_settings():
+            return Settings(*known_settings()[key])
         # The format decides the matmuls' speed, whatever the length, so a short prefill settles it.
         formats = [self._best_settings("prefill-512").format] if name == "prefill-4096" else FORMATS
-        unified = (False, True) if case.batch > 1 else (False,)
-        trial, rates = case._replace(steps=min(case.steps, TRIAL_STEPS)), {}
+        unified = (False, True) if workload.batch > 1 else (False,)
+        trial, rates = workload.shortened(), {}
         for settings in itertools.starmap(Settings, itertools.product(formats, (True, False), unified)):
             rates[settings] = trial.rate(self._run_llama_cpp(trial, settings))
             note(f"  trial for {name}: {settings}: {rates[settings]:.1f}")
@@ -164,142 +135,117 @@ class Contest:
             for settings in finalists:
                 rates[settings] = max(rates[settings], trial.rate(self._run_llama_cpp(trial, settings)))
         best = max(finalists, key=rates.__getitem__)
-        known = json.loads(file.read_text()) if file.exists() else {}
-        write_whole(file, json.dumps(known | {key: best}, indent=1))
+        write_whole(BEST_SETTINGS, json.dumps(known_settings() | {key: best}, indent=1))
         return best
 
 
-def measure(model: str, options: argparse.Namespace) -> dict[str, Any]:
+def known_settings() -> dict[str, list]:
+    return json.loads(BEST_SETTINGS.read_text()) if BEST_SETTINGS.exists() else {}
+
+
+def measure(model: str, options: argparse.Namespace) -> Report:
     note(model)
-    contest = Contest(model, options)
-    rates: defaultdict[str, defaultdict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
-    tokens, bandwidth = {}, 0.0
-    for turn in range(options.rounds):
+    contest, bandwidth = Contest(model, options), 0.0
+    scores = {name: Score(WORKLOADS[name], OURS) for name in options.cases}
+    for number in range(options.rounds):
         long_runs = {}
-        for name in options.cases:
-            case, sides = CASES[name], contest.sides(name)
-            for side in sides[:: -1 if turn % 2 else 1]:
-                # The long decode's own prefill serves, except that llama.cpp loaded a kept cache for it.
-                shared = case.length == LONG and side != LLAMA_CPP
-                run = long_runs[side] if shared and side in long_runs else contest.run(side, case)
-                if shared:
-                    long_runs[side] = run
-                rates[name][side].append(case.rate(run))
-                tokens[name, side] = run["tokens"]
-                note(f"  round {turn + 1}, {name}, {side}: {case.rate(run):.1f}")
+        for name, score in scores.items():
+            for side in in_turn(contest.sides(name), number):
+                # One run times the long prefill and the decode after it. llama.cpp's decode loads a kept
+                # cache instead, so it needs two runs.
+                if score.workload.length == LONG and side != LLAMA_CPP:
+                    if side not in long_runs:
+                        long_runs[side] = contest.run(side, score.workload)
+                    score.add(side, long_runs[side])
+                else:
+                    score.add(side, contest.run(side, score.workload))
         if contest.step_bytes:
             bandwidth = max(bandwidth, measure_bandwidth(decoder_of(contest.llm).backend).bytes_per_second)
     contest.llm.close()
 
     results = {}
-    for name in options.cases:
-        case, sides = CASES[name], contest.sides(name)
-        spreads = {side: Spread.of(rates[name][side]) for side in sides}
-        ours, read = spreads[OURS].median, contest.step_bytes.get(case)
+    for name, score in scores.items():
+        workload = score.workload
+        read, settings = contest.step_bytes.get(workload), contest.settings.get(workload)
+        steps_per_second = score.rates()[OURS].median / workload.batch
         results[name] = {
-            **case._asdict(),
-            "tokens_per_second": {side: dataclasses.asdict(spread) for side, spread in spreads.items()},
-            "ratios": {side: ours / spreads[side].median for side in sides[1:]},
+            **workload._asdict(),
+            "tokens_per_second": score.rates(),
+            "ratios": score.ratios(),
             "step_bytes": read,
             "read_bandwidth": bandwidth if read else None,
-            "bandwidth_share": read * ours / case.batch / bandwidth if read else None,
-            "llama_cpp_settings": contest.settings[case]._asdict() if case in contest.settings else None,
-            # Evidence that all sides ran the same model. Rounding parts them sooner or later.
-            "leading_tokens_in_common": {
-                side: leading_in_common(tokens[name, OURS], tokens[name, side]) for side in sides[1:]
-            },
+            "bandwidth_share": read * steps_per_second / bandwidth if read else None,
+            "llama_cpp_settings": settings._asdict() if settings else None,
+            "leading_tokens_in_common": score.leading_tokens_in_common(),
         }
     return results
 
 
-def summary(model: str, results: dict[str, Any], peers: list[str]) -> str:
+def summary(model: str, results: Report, peers: list[str]) -> str:
     rows: list[list[object]] = [[Path(model).name, OURS, "of bandwidth"]]
     rows[0] += [title for peer in peers for title in (peer, "ratio")]
-    for case in results.values():
-        rates = {side: Spread(**rate) for side, rate in case["tokens_per_second"].items()}
-        share = (
-            case["bandwidth_share"]
-            and f"{case['bandwidth_share']:.0%} of {case['read_bandwidth'] / 1e9:.1f} GB/s"
-        )
-        rows.append([case["title"], rates[OURS], share])
+    for result in results.values():
+        rates, share = result["tokens_per_second"], None
+        if result["bandwidth_share"]:
+            share = f"{result['bandwidth_share']:.0%} of {result['read_bandwidth'] / 1e9:.1f} GB/s"
+        rows.append([result["title"], rates[OURS], share])
         for peer in peers:
-            rows[-1] += [rates[peer], f"{case['ratios'][peer]:.2f}x"] if peer in rates else [None, None]
+            rows[-1] += [rates[peer], f"{result['ratios'][peer]:.2f}x"] if peer in rates else [None, None]
     return table(rows)
 
 
-def parse_options() -> argparse.Namespace:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
-    peers = [LLAMA_CPP, TRANSFORMERS]
-    parser.add_argument(
-        "--models", nargs="+", default=list(MODELS), help="granite, smollm, folders or hub names"
-    )
-    parser.add_argument("--peers", nargs="*", default=peers, choices=peers)
-    parser.add_argument("--cases", nargs="+", default=list(CASES), choices=list(CASES))
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--models", type=model_name, nargs="+", default=[GRANITE, SMOLLM], help=MODEL_HELP)
+    parser.add_argument("--peers", nargs="*", default=PEERS, choices=PEERS)
+    parser.add_argument("--cases", nargs="+", default=list(WORKLOADS), choices=list(WORKLOADS))
     parser.add_argument(
         "--skip",
         nargs="*",
-        choices=[f"{peer}:{name}" for peer in peers for name in CASES],
+        choices=[f"{peer}:{name}" for peer in PEERS for name in WORKLOADS],
         metavar="PEER:CASE",
         help="by default, transformers' 4,096-token cases on a CPU without bfloat16 instructions",
     )
-    parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--threads", type=int, default=host.default_threads())
     parser.add_argument("--dtype", default="bfloat16", choices=["bfloat16", "float16"], help="of our weights")
     parser.add_argument("--avx2", action="store_true", help="hold all sides to AVX2")
     parser.add_argument("--new-trials", action="store_true", help="forget llama.cpp's best settings")
-    parser.add_argument("--json", type=Path, help="write the results here")
-    parser.add_argument("--chart", type=Path, help="draw them here, as SVG or PNG")
-    options = parser.parse_args()
-    options.cases = [name for name in CASES if name in options.cases]
-    options.peers = [peer for peer in peers if peer in options.peers]
-    return options
+    parser.add_argument("--chart", type=Path, help="draw the results here, as SVG or PNG")
+    add_rounds(parser, 3)
+    add_threads(parser)
 
 
-def main() -> None:
-    options = parse_options()
+def run(options: argparse.Namespace) -> Report:
     if options.avx2 and not AVX2_ONLY.items() <= os.environ.items():  # torch reads these as it loads
-        os.execve(sys.executable, [sys.executable, *sys.argv], os.environ | AVX2_ONLY)
-    check_integer("--rounds", options.rounds, 1)
-    torch.set_num_threads(check_integer("--threads", options.threads, 1))
-    for path in filter(None, (options.json, options.chart)):
-        path.parent.mkdir(parents=True, exist_ok=True)
-        check_writable(path)
+        os.execve(sys.executable, sys.orig_argv, os.environ | AVX2_ONLY)
+    torch.set_num_threads(options.threads)
     if options.chart:
-        import peers_chart  # before the work, in case matplotlib is missing
-    if options.new_trials:
-        (PEERS / "settings.json").unlink(missing_ok=True)
-    instruction_set = os.environ.get(host.INSTRUCTION_SET_VARIABLE) or _C.instruction_sets()[0]
-    if options.skip is None:
-        slow = [f"{TRANSFORMERS}:{name}" for name, case in CASES.items() if case.length == LONG]
-        options.skip = [] if "bf16" in instruction_set else slow
+        from benchmarks.peers import chart  # before the work, in case matplotlib is missing
 
-    packages = [OURS, "torch", *([TRANSFORMERS] if TRANSFORMERS in options.peers else [])]
-    report: dict[str, Any] = {
-        "version": 1,
+        options.chart.parent.mkdir(parents=True, exist_ok=True)
+        check_writable(options.chart)
+    if options.new_trials:
+        BEST_SETTINGS.unlink(missing_ok=True)
+    options.cases = [name for name in WORKLOADS if name in options.cases]
+    options.peers = [peer for peer in PEERS if peer in options.peers]
+    if options.skip is None:
+        slow = [f"{TRANSFORMERS}:{name}" for name, workload in WORKLOADS.items() if workload.length == LONG]
+        options.skip = [] if "bf16" in instruction_set() else slow
+
+    packages = [OURS, "torch", TRANSFORMERS] if TRANSFORMERS in options.peers else [OURS, "torch"]
+    versions = {name: importlib.metadata.version(name) for name in packages}
+    report = {
         "cpu": host.cpu_name(),
-        "instruction_set": instruction_set,
+        "instruction_set": instruction_set(),
         "threads": options.threads,
         "rounds": options.rounds,
         "dtype": options.dtype,
-        "packages": {name: importlib.metadata.version(name) for name in packages}
-        | {"llama-cpp-python": llama_cpp_peer.VERSION},
+        "packages": versions | {"llama-cpp-python": llama_cpp.VERSION},
         "models": {},
     }
-    print(f"{report['cpu']}, {instruction_set}, {options.threads} threads. Tokens a second: median (range).")
-    for model in (MODELS.get(name, name) for name in options.models):
+    print(f"{machine(options.threads)}. Tokens a second: median (range).")
+    for model in options.models:
         report["models"][model] = measure(model, options)
         print("\n" + summary(model, report["models"][model], options.peers), flush=True)
-        if options.json:
-            write_whole(options.json, json.dumps(report, indent=1) + "\n")
+        write_report(options.json, report)  # so that a later model's failure loses nothing
     if options.chart:
-        peers_chart.draw(report, options.chart)
-
-
-if __name__ == "__main__":
-    try:
-        main()
-    except (PeerError, ValueError) as error:
-        note(f"error: {error}")
-        sys.exit(1 if isinstance(error, PeerError) else 2)
+        chart.draw(json.loads(to_json(report)), options.chart)
+    return report

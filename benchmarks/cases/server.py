@@ -8,19 +8,17 @@ import argparse
 import asyncio
 import json
 import random
-import sys
 import time
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
 import psutil
-from measuring import SMOLLM, machine
-from serving import Served, serve
 
 from ascend_llm import LLM, SamplingParams
+from benchmarks.measuring import MIB, MODEL_HELP, SMOLLM, Report, at_least, failed, machine, model_name
+from benchmarks.serving import Served, serve
 
 WORDS = "the a river stone café 天气 why blue seven old engine garden runs under quiet map of and is".split()  # noqa: SIM905
 BODY_LIMIT = 1 << 16
@@ -111,7 +109,7 @@ async def run_clients(served: Served, requests: list[Request], clients: int) -> 
     def hand_out() -> Iterator[Request]:
         for number, request in enumerate(requests, 1):
             if number * 10 // len(requests) > len(memory):
-                memory.append(round(process.memory_info().rss / 2**20, 1))
+                memory.append(round(process.memory_info().rss / MIB, 1))
             yield request
 
     async def client(work: Iterator[Request]) -> None:
@@ -176,19 +174,19 @@ def held_after_rest(served: Served) -> dict[str, float]:
     return held
 
 
-def soak(arguments: argparse.Namespace) -> dict[str, Any]:
-    rng = random.Random(arguments.seed)
-    requests = [make_request(rng, arguments.max_tokens) for _ in range(arguments.requests)]
-    threads = ["--threads", arguments.threads] if arguments.threads else []
-    with serve(arguments.model, "--backend", "cpu", "--max-body-bytes", BODY_LIMIT, *threads) as served:
+def soak(options: argparse.Namespace) -> Report:
+    rng = random.Random(options.seed)
+    requests = [make_request(rng, options.max_tokens) for _ in range(options.requests)]
+    threads = ["--threads", options.threads] if options.threads else []
+    with serve(options.model, "--backend", "cpu", "--max-body-bytes", BODY_LIMIT, *threads) as served:
         start = time.perf_counter()
-        memory = asyncio.run(run_clients(served, requests, arguments.clients))
+        memory = asyncio.run(run_clients(served, requests, options.clients))
         server_seconds = time.perf_counter() - start
         held, server_tokens = held_after_rest(served), served.metrics()["generation_tokens_total"]
         served.process.terminate()
         exit_code = served.process.wait(60)
         errors = [line for line in served.log.read_text().splitlines() if line.startswith("error")]
-    with LLM(arguments.model, backend="cpu", threads=arguments.threads) as llm:
+    with LLM(options.model, backend="cpu", threads=options.threads) as llm:
         wrong, tokens, generate_seconds = generate(llm, requests)
 
     # SmolLM2 takes 1,200 requests to fill the prefix cache, so the last three tenths are what counts.
@@ -199,12 +197,12 @@ def soak(arguments: argparse.Namespace) -> dict[str, Any]:
         "pages_came_back": not held,
         "memory_flat": growth <= MEMORY_SLACK_MIB,
         "clean_exit": exit_code == 0 and not errors,
-        "throughput": ratio >= arguments.least_ratio,
+        "throughput": ratio >= options.least_ratio,
     }
     return {
-        "machine": machine(),
-        "model": arguments.model,
-        "clients": arguments.clients,
+        "machine": machine(options.threads),
+        "model": options.model,
+        "clients": options.clients,
         "requests": Counter(request.kind for request in requests),
         "wrong_answers": wrong,
         "still_held": held,
@@ -213,30 +211,24 @@ def soak(arguments: argparse.Namespace) -> dict[str, Any]:
         "tokens": {"server": int(server_tokens), "generate": tokens},
         "seconds": {"server": round(server_seconds, 2), "generate": round(generate_seconds, 2)},
         "throughput_ratio": round(ratio, 3),
-        "failed_checks": [name for name, passed in checks.items() if not passed],
+        "failed_checks": failed(checks),
     }
 
 
-def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", default=SMOLLM)
-    parser.add_argument("--clients", type=int, default=64)
-    parser.add_argument("--requests", type=int, default=2000, help="with too few, memory is still growing")
-    parser.add_argument("--max-tokens", type=int, default=20, help="of the longest answer")
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--model", type=model_name, default=SMOLLM, help=MODEL_HELP)
+    parser.add_argument("--clients", type=at_least(1), default=64)
+    parser.add_argument(
+        "--requests", type=at_least(10), default=2000, help="with too few, memory is still growing"
+    )
+    parser.add_argument("--max-tokens", type=at_least(1), default=20, help="of the longest answer")
     parser.add_argument("--least-ratio", type=float, default=0.9)
-    parser.add_argument("--threads", type=int)
+    parser.add_argument("--threads", type=at_least(1))
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--json", type=Path)
-    arguments = parser.parse_args()
-    if arguments.requests < 10 or arguments.clients < 1 or arguments.max_tokens < 1:
-        parser.error("it takes at least 10 requests, 1 client and 1 token")
-    report = soak(arguments)
+
+
+def run(options: argparse.Namespace) -> Report:
+    report = soak(options)
     for name, value in report.items():
         print(f"{name}: {json.dumps(value)}")
-    if arguments.json:
-        arguments.json.write_text(json.dumps(report, indent=2))
-    return int(bool(report["failed_checks"]))
-
-
-if __name__ == "__main__":
-    sys.exit(main())
+    return report

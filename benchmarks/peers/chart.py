@@ -1,6 +1,6 @@
-"""Draws the results of benchmark_peers.py.
+"""Draws the results of the `peers` case. To draw saved ones again:
 
-python scripts/peers_chart.py RESULTS.json CHART.svg
+python -m benchmarks.peers.chart RESULTS.json CHART.svg
 """
 
 import argparse
@@ -33,7 +33,8 @@ def draw(report: dict[str, Any], path: Path) -> None:
                     low, median, high = (rate[key] / fastest for key in ("low", "median", "high"))
                     legend[side] = panel.barh(y, median, 0.24, color=COLOURS[side])
                     panel.hlines(y, low, high, color="#222222", linewidth=0.7)
-                    label = f"{rate['median']:,.{int(rate['median'] < 100)}f}"
+                    digits = 1 if rate["median"] < 100 else 0
+                    label = f"{rate['median']:,.{digits}f}"
                     panel.text(high + 0.015, y, label, va="center_baseline", fontsize=8)
             panel.set_title(Path(model).name, loc="left", fontsize=10, fontweight="bold")
             panel.set_yticks(range(len(cases)), [case["title"] for case in cases.values()])

@@ -8,13 +8,13 @@ from typing import Any
 
 import torch
 
+from benchmarks.peers.contest import Timing
+
 LEAST_STEPS = 4
 
 
 @torch.inference_mode()
-def time_run(
-    model: Any, prompts: Sequence[Sequence[int]], steps: int, limit: float = math.inf
-) -> dict[str, Any]:
+def time_run(model: Any, prompts: Sequence[Sequence[int]], steps: int, limit: float = math.inf) -> Timing:
     """A bare greedy loop, which is quicker than `generate`. Decoding ends early after `limit` seconds."""
     inputs, cache = torch.tensor(prompts, device=model.device), None
     name = "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
@@ -24,4 +24,4 @@ def time_run(
         inputs, cache = output.logits.argmax(-1), output[name]
         tokens.append(inputs[0].item())  # waits for the device
         times.append(time.perf_counter())
-    return {"prefill_seconds": times[1] - times[0], "decode_seconds": times[-1] - times[1], "tokens": tokens}
+    return Timing(times[1] - times[0], times[-1] - times[1], tokens)

@@ -1,12 +1,9 @@
 """Builds llama.cpp for this host, converts models for it, and times it. All is kept in .peers/.
 
-    python scripts/llama_cpp_peer.py [--avx2] [MODEL...]
-
 Needs CMake, a C++ compiler and the `bench` extra.
 The source is the copy in the llama-cpp-python source package.
 """
 
-import argparse
 import hashlib
 import json
 import os
@@ -18,37 +15,34 @@ import tarfile
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
-from measuring import GRANITE, SMOLLM
 from numpy.typing import NDArray
 
 from ascend_llm.checkpoint.source import ModelSource
 from ascend_llm.models.stored import StoredModel
 from ascend_llm.util import host
+from benchmarks.measuring import ROOT, BenchmarkError, note
+from benchmarks.peers.contest import Timing
 
 VERSION = "0.3.38"
 FORMATS = ("bf16", "f16")
 Q8_0 = "q8_0"  # int8 with a scale for every 32 numbers, of weights and of activations; the head too
-SCRIPTS = Path(__file__).resolve().parent
-PEERS = SCRIPTS.parent / ".peers"
+PEERS = ROOT / ".peers"
+DRIVER_SOURCE = Path(__file__).with_name("llama_cpp_driver.cpp")
 SOURCE = PEERS / f"llama_cpp_python-{VERSION}" / "vendor" / "llama.cpp"
 AVX2_ONLY = ["-DGGML_NATIVE=OFF", *(f"-DGGML_{name}=ON" for name in ("AVX", "AVX2", "BMI2", "F16C", "FMA"))]
 
 
-class PeerError(RuntimeError):
-    pass
-
-
 def run_logged(what: str, *command: object) -> None:
     log = PEERS / f"{what.split()[0].lower()}.log"
-    print(f"{what} (log: {log})", file=sys.stderr)
+    note(f"{what} (log: {log})")
     with log.open("a") as output:
         try:
             subprocess.run(list(map(str, command)), stdout=output, stderr=output, check=True)
         except (OSError, subprocess.CalledProcessError) as error:
-            raise PeerError(f"{what} failed: {error} See {log}.") from None
+            raise BenchmarkError(f"{what} failed: {error} See {log}.") from None
 
 
 def fetch_source() -> Path:
@@ -90,11 +84,11 @@ def build(avx2: bool = False) -> Path:
         jobs = host.default_threads()
         run_logged("Building llama.cpp", "cmake", "--build", folder, "--target", "llama", "--parallel", jobs)
         done.write_text(cpu_kind())
-    libraries, driver, source = folder / "bin", folder / "driver", SCRIPTS / "llama_cpp_driver.cpp"
-    if not driver.exists() or driver.stat().st_mtime < source.stat().st_mtime:
+    libraries, driver = folder / "bin", folder / "driver"
+    if not driver.exists() or driver.stat().st_mtime < DRIVER_SOURCE.stat().st_mtime:
         flags = ["-O2", "-std=c++17", f"-I{SOURCE}/include", f"-I{SOURCE}/ggml/include", f"-L{libraries}"]
         flags += [f"-Wl,-rpath,{libraries}", "-lllama", "-lggml", "-lggml-base", "-lggml-cpu"]
-        run_logged("Building the driver", os.environ.get("CXX", "c++"), source, "-o", driver, *flags)
+        run_logged("Building the driver", os.environ.get("CXX", "c++"), DRIVER_SOURCE, "-o", driver, *flags)
     return driver
 
 
@@ -138,11 +132,8 @@ def time_run(
     *,
     keep_cache: bool = False,
     reuse_cache: bool = False,
-) -> dict[str, Any]:
-    """Returns prefill_seconds, decode_seconds and the first request's tokens.
-
-    A single long prompt's KV cache can be kept on disk, so that timing its decode needs no prefill.
-    """
+) -> Timing:
+    """A single long prompt's KV cache can be kept on disk, so that timing its decode needs no prefill."""
     weights = convert(model, settings.format)
     # Flash attention lays the values out differently. The weights' format does not affect the layout.
     kept = PEERS / f"{weights.stem.rpartition('-')[0]}-{digest((prompts, settings.flash_attention))}.kv"
@@ -172,7 +163,7 @@ def _drive(
     prompts: Sequence[Sequence[int]],
     steps: int,
     files: Sequence[Path | str],
-) -> dict[str, Any]:
+) -> Timing:
     numbers = [threads, settings.flash_attention, settings.unified_kv, len(prompts), len(prompts[0]), steps]
     done = subprocess.run(
         [driver, weights, *(str(int(n)) for n in numbers), *files],
@@ -183,23 +174,5 @@ def _drive(
         errors="replace",
     )
     if done.returncode:
-        raise PeerError(f"llama.cpp ended with status {done.returncode}: {done.stderr[-500:]}")
-    return dict(json.loads(done.stdout))
-
-
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("models", nargs="*", default=[SMOLLM, GRANITE])
-    parser.add_argument("--avx2", action="store_true", help="build for AVX2 only, whatever else the CPU has")
-    arguments = parser.parse_args()
-    try:
-        print(build(arguments.avx2))
-        for model in arguments.models:
-            for number_format in (*FORMATS, Q8_0):
-                print(convert(model, number_format))
-    except (PeerError, ValueError) as error:
-        parser.exit(2, f"error: {error}\n")
-
-
-if __name__ == "__main__":
-    main()
+        raise BenchmarkError(f"llama.cpp ended with status {done.returncode}: {done.stderr[-500:]}")
+    return Timing(**json.loads(done.stdout))

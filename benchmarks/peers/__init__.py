@@ -1,0 +1,1 @@
+"""Other engines, and the contest in which they take turns with ours."""
