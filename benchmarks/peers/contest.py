@@ -61,9 +61,8 @@ class Score:
 
     def add(self, side: str, timing: Timing) -> None:
         self.timings[side].append(timing)
-        note(
-            f"  round {len(self.timings[side])}, {self.workload.title}, {side}: {self.workload.rate(timing):.1f}"
-        )
+        number, rate = len(self.timings[side]), self.workload.rate(timing)
+        note(f"  round {number}, {self.workload.title}, {side}: {rate:.1f}")
 
     def rates(self) -> dict[str, Spread]:
         return {side: Spread.of(map(self.workload.rate, timings)) for side, timings in self.timings.items()}
