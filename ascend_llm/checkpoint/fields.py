@@ -1,6 +1,7 @@
 """JSON files of a checkpoint, with errors that name the file and the key."""
 
 import json
+import math
 import os
 from collections.abc import Callable
 from pathlib import Path
@@ -41,7 +42,7 @@ def read_text(path: Path) -> str:
         raise CheckpointError(f"{path} is not UTF-8 text (byte {error.start}). Save it as UTF-8.") from None
 
 
-def _integer(key: str, value: Any, low: int) -> int:
+def _integer(key: str, value: Any, low: float = -math.inf) -> int:
     whole = isinstance(value, float) and value.is_integer()  # some tools write 4096.0
     return check_integer(key, int(value) if whole else value, low)
 
@@ -57,9 +58,10 @@ class Fields:
     def read(cls, path: Path, *, optional: bool = False) -> "Fields":
         if optional and not os.path.lexists(path):
             return cls({}, str(path))
+        text = read_text(path)
         try:
-            values = json.loads(read_text(path))
-        except (json.JSONDecodeError, RecursionError) as error:
+            values = json.loads(text)
+        except (ValueError, RecursionError) as error:
             raise CheckpointError(
                 f"{path} is not valid JSON: {error}. Fix it or download it again."
             ) from None
@@ -87,14 +89,21 @@ class Fields:
     def text(self, *keys: str, default: str | None = None) -> str:
         return self._typed(keys, default, str, "a string")
 
-    def section(self, *keys: str) -> "Fields":
-        return Fields(self._typed(keys, {}, dict, "an object"), self.origin)
+    def section(self, key: str) -> "Fields":
+        """Anything empty, such as false or [], counts as a missing section, as it does in transformers."""
+        values = self._typed((key,), {}, dict, "an object") if self.values.get(key) else {}
+        return Fields(values, self.origin)
+
+    def texts(self, key: str) -> list[str]:
+        return [str(item) for item in self._typed((key,), [], list, "a list")]
 
     def integers(self, key: str) -> list[int]:
-        """From one integer, a list of them, or nothing."""
+        """From one integer, a list of them, or nothing. Nulls and negative numbers stand for no entry."""
 
         def check(key: str, value: Any) -> list[int]:
-            return [_integer(key, item, 0) for item in (value if isinstance(value, list) else [value])]
+            items = value if isinstance(value, list) else [value]
+            numbers = [_integer(key, item) for item in items if item is not None]
+            return [number for number in numbers if number >= 0]
 
         return self._get((key,), [], check)
 

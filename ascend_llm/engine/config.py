@@ -4,7 +4,7 @@ import logging
 import math
 from dataclasses import dataclass
 
-from ascend_llm.errors import InvalidInputError, check_integer
+from ascend_llm.errors import CheckpointError, InvalidInputError, check_integer
 from ascend_llm.lookahead.config import LookaheadConfig, LookaheadSetting, check_setting
 from ascend_llm.models.config import ModelConfig
 from ascend_llm.runtime.executor import Executor, most_cache_pages
@@ -14,6 +14,11 @@ logger = logging.getLogger(__name__)
 
 PLAIN_DECODING = LookaheadConfig(1, 1, 0)
 AUTO_MAXIMUM = LookaheadConfig(16, 16, 16)  # what a request may ask of an engine that is set to "auto"
+CONTEXT_ADVICE = {  # by the kind of RoPE
+    None: "Lower max_model_len.",
+    "default": "Lower max_model_len, or add the model's RoPE scaling to its config.json.",
+    "dynamic": "Dynamic RoPE scaling is not supported beyond that. Lower max_model_len.",
+}
 
 
 @dataclass(frozen=True)
@@ -36,10 +41,13 @@ class EngineConfig:
             self._check_step_holds(self.lookahead)
 
     def context_length(self, model: ModelConfig) -> int:
-        if (self.max_model_len or 0) > model.max_positions:
+        too_long = (self.max_model_len or 0) > model.max_positions
+        if model.window_refusal and (too_long or self.max_model_len is None):
+            raise CheckpointError(model.window_refusal)
+        if too_long:
             raise InvalidInputError(
                 f"max_model_len is {self.max_model_len}, but the model has {model.max_positions} positions. "
-                "Lower it, or add the model's RoPE scaling to its config.json."
+                + CONTEXT_ADVICE.get(model.rope.kind, "That counts its RoPE scaling. Lower max_model_len.")
             )
         return self.max_model_len or model.max_positions
 

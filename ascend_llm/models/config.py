@@ -38,6 +38,8 @@ class ModelConfig:
     embedding_scale: float = 1.0
     residual_scale: float = 1.0
     logits_divisor: float = 1.0
+    # Set if a sliding window has cut max_positions short. The user must then ask for a context within it.
+    window_refusal: str | None = None
 
     def moe_in(self, layer: int) -> MoeConfig | None:
         return self.moe if self.moe and layer in self.moe.layers else None

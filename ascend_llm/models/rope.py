@@ -1,6 +1,7 @@
 """Rotary position embeddings: frequencies from a config, and their angles on the host."""
 
 import math
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -8,10 +9,14 @@ from numpy.typing import NDArray
 from ascend_llm.checkpoint.fields import Fields
 
 TABLE_BLOCK = 256
+KINDS = ("default", "linear", "dynamic", "llama3", "yarn")
 
 
 class Rope:
-    def __init__(self, frequencies: NDArray[np.floating], magnitude: float = 1.0) -> None:
+    def __init__(
+        self, frequencies: NDArray[np.floating], magnitude: float = 1.0, kind: str | None = None
+    ) -> None:
+        self.kind = kind  # one of KINDS, or None in a family whose config offers no choice
         self.frequencies = frequencies.astype(np.float32)  # [head_size / 2]
         self.magnitude = magnitude
         self._table = np.empty((2, 0, len(frequencies)), np.float32)
@@ -37,32 +42,24 @@ def base_frequencies(base: float, head_size: int) -> NDArray[np.float64]:
 
 
 def read_rope(config: Fields, head_size: int, max_positions: int) -> tuple[Rope, int]:
-    """Also returns the number of positions, which YaRN extends."""
-    # People add `rope_scaling` by hand, also to files that already have `rope_parameters`.
-    fields = Fields(
-        config.section("rope_parameters").values | config.section("rope_scaling").values, config.origin
-    )
-    if "type" in config.section("rope_scaling").values:
-        fields.values["rope_type"] = config.section("rope_scaling").text("rope_type", "type")
-    kind = fields.text("rope_type", "type", default="default")
+    """Also returns the number of positions, which scaling extends."""
+    fields = _rope_fields(config)
+    kind = fields.text("rope_type", default="default")
     base = fields.number("rope_theta", default=config.number("rope_theta", default=10000.0))
+    rotated_share = config.number("partial_rotary_factor", default=1.0)
+    if kind not in KINDS:
+        raise config.error(f"the RoPE type {kind!r} is not supported, only {', '.join(KINDS)}.")
     if base <= 1:
         raise config.error(f"rope_theta must be above 1, got {base}.")
-    if any(isinstance(value, dict) for value in fields.values.values()):
-        raise config.error(
-            "RoPE settings for each layer type are not supported. Give one set for all layers."
-        )
-    if kind == "default" and fields.number("factor", default=1.0) != 1:
-        raise config.error('the RoPE scaling has a factor but no type. Add one, such as "rope_type": "yarn".')
-    if any(source.number("partial_rotary_factor", default=1.0) != 1 for source in (config, fields)):
+    if fields.number("partial_rotary_factor", default=rotated_share) != 1:
         raise config.error("partial_rotary_factor is not supported: RoPE must span the whole head.")
     frequencies = base_frequencies(base, head_size)
-    if kind == "default":
-        return Rope(frequencies), max_positions
-    if kind not in ("linear", "llama3", "yarn"):
-        raise config.error(f"the RoPE type {kind!r} is not supported, only default, linear, llama3 and yarn.")
+    if kind in ("default", "dynamic"):  # dynamic scaling changes nothing within max_positions
+        return Rope(frequencies, kind=kind), max_positions
 
+    # As in transformers, a length at the top of the config outranks the one among the RoPE settings.
     trained = fields.integer("original_max_position_embeddings", default=max_positions)
+    trained = config.integer("original_max_position_embeddings", default=trained)
     factor = fields.number("factor", default=max_positions / trained if kind == "yarn" else None)
     magnitude = 1.0
     slowed: NDArray[np.float64]  # for each frequency, the share that is divided by the factor
@@ -74,25 +71,56 @@ def read_rope(config: Fields, head_size: int, max_positions: int) -> tuple[Rope,
         slowed = 1 - np.clip((turns - low) / max(high - low, 1e-9), 0, 1)
     else:
         slowed, magnitude = _yarn(fields, base, head_size, trained, factor)
+    # Llama 3 states the length that its scaling reaches, and its factor is not the ratio of the two lengths.
+    if kind != "llama3" or max_positions <= trained:
         max_positions = max(max_positions, int(trained * factor))
-    return Rope(frequencies * (1 - slowed + slowed / factor), magnitude), max_positions
+    return Rope(frequencies * (1 - slowed + slowed / factor), magnitude, kind), max_positions
+
+
+def _rope_fields(config: Fields) -> Fields:
+    """People add `rope_scaling` by hand, also to files that already have `rope_parameters`."""
+    values: dict[str, Any] = {}
+    for key in ("rope_parameters", "rope_scaling"):
+        section = _for_all_layers(config, config.section(key))
+        values |= section.values
+        if section.has("rope_type") or section.has("type"):
+            values["rope_type"] = section.text("rope_type", "type")
+        elif values.get("rope_type") in (None, "default") and section.number("factor", default=1.0) != 1:
+            raise config.error(f'{key} has a factor but no type. Add one, such as "rope_type": "yarn".')
+    return Fields(values, config.origin)
+
+
+def _for_all_layers(config: Fields, section: Fields) -> Fields:
+    """Settings may be listed by layer type. Those of a type that no layer has do not matter."""
+    if not any(isinstance(value, dict) for value in section.values.values()):
+        return section
+    first, *others = config.texts("layer_types") or ["full_attention"]
+    settings = section.section(first)
+    if not settings.values or any(section.values.get(other) != settings.values for other in others):
+        raise config.error("the layers have different RoPE settings, or none. Give one set for all layers.")
+    return settings
 
 
 def _yarn(
     fields: Fields, base: float, head_size: int, trained: int, factor: float
 ) -> tuple[NDArray[np.float64], float]:
+    """Returns the share of each frequency that is slowed, and the factor on cos and sin."""
+
+    def setting(key: str) -> float:
+        return fields.number(key, default=0.0, allow_zero=True)  # transformers reads 0 as not given
+
     def index_that_turns(times: float) -> float:
         return head_size * math.log(trained / (2 * math.pi * times)) / (2 * math.log(base))
 
     def magnitude(weight: float) -> float:
         return 1 + 0.1 * weight * math.log(max(factor, 1))
 
-    low = index_that_turns(fields.number("beta_fast", default=32.0))
-    high = index_that_turns(fields.number("beta_slow", default=1.0))
+    low = index_that_turns(setting("beta_fast") or 32)
+    high = index_that_turns(setting("beta_slow") or 1)
     if fields.flag("truncate", default=True):
         low, high = math.floor(low), math.ceil(high)
     low, high = max(low, 0), min(high, head_size - 1)
     slowed = np.clip((np.arange(head_size // 2) - low) / (high - low or 0.001), 0, 1)
-    own, shared = (fields.number(key, default=0.0, allow_zero=True) for key in ("mscale", "mscale_all_dim"))
+    own, shared = setting("mscale"), setting("mscale_all_dim")
     usual = magnitude(own) / magnitude(shared) if own and shared else magnitude(1)
     return slowed, fields.number("attention_factor", default=usual)

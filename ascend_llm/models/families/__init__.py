@@ -25,8 +25,9 @@ def family_of(config: Fields, *, from_modelslim: bool = False) -> Family:
             raise config.error(
                 f"the architecture {architecture} does not generate text. Use a causal language model."
             )
-    if config.has("quantization_config") and not from_modelslim:  # some exports repeat their description
-        method = config.section("quantization_config").text("quant_method", default="unnamed")
+    quantization = config.section("quantization_config")
+    if quantization.values and not from_modelslim:  # some exports repeat their description
+        method = quantization.text("quant_method", default="unnamed")
         raise config.error(
             f"{method} quantisation is not supported. Use the model's float release, or a ModelSlim W8A8 one."
         )

@@ -8,7 +8,9 @@ from ascend_llm.models.families.family import Family
 from ascend_llm.models.rope import read_rope
 
 
-def read_decoder(fields: Fields, default_head_size: int | None = None) -> ModelConfig:
+def read_decoder(
+    fields: Fields, default_head_size: int | None = None, default_positions: int = 2048
+) -> ModelConfig:
     hidden_size, heads = fields.integer("hidden_size"), fields.integer("num_attention_heads")
     kv_heads = fields.integer("num_key_value_heads", default=heads)
     head_size = fields.integer("head_dim", default=default_head_size or hidden_size // heads)
@@ -21,7 +23,8 @@ def read_decoder(fields: Fields, default_head_size: int | None = None) -> ModelC
     activation = fields.text("hidden_act", default="silu")
     if activation not in ("silu", "swish"):
         raise fields.error(f"the activation {activation!r} is not supported, only silu.")
-    rope, max_positions = read_rope(fields, head_size, fields.integer("max_position_embeddings"))
+    stated_positions = fields.integer("max_position_embeddings", default=default_positions)
+    rope, max_positions = read_rope(fields, head_size, stated_positions)
     return ModelConfig(
         model_type=fields.text("model_type"),
         vocab_size=fields.integer("vocab_size"),

@@ -59,10 +59,8 @@ def _read_config(fields: Fields) -> ModelConfig:
     if fields.flag("use_dynamic_ntk", default=not early):
         max_positions = max(max_positions, min(MAX_STRETCH * training_length, MAX_STRETCHED_POSITIONS))
         alphas = [2 ** (m + 1) - 1 for m in range(_doublings(training_length, max_positions) + 1)]
-    base, log_n = (
-        fields.number("rotary_emb_base", default=10000.0),
-        fields.flag("use_logn_attn", default=not early),
-    )
+    base = fields.number("rotary_emb_base", default=10000.0)
+    log_n = fields.flag("use_logn_attn", default=not early)
     ropes = []
     for alpha in alphas:
         frequencies = base_frequencies(base * alpha ** (head_size / (head_size - 2)), head_size)
