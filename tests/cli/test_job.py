@@ -2,8 +2,10 @@
 
 import fcntl
 import json
+import os
 import signal
 import subprocess
+import sys
 import time
 import weakref
 
@@ -11,6 +13,7 @@ import pytest
 
 from ascend_llm import LLM, LookaheadConfig
 from ascend_llm.cli.jobs import job as job_module
+from ascend_llm.cli.jobs import output, scanner
 from tests.cli.conftest import COMMAND
 
 MESSAGES = [
@@ -266,6 +269,92 @@ def test_a_refused_job_changes_no_file(job, tmp_path):
     with job.output.open() as other:
         fcntl.flock(other, fcntl.LOCK_EX)
         refused("Another job is writing")
+
+
+def replace_input(path, text):
+    path.with_name("draft").write_text(text)
+    path.with_name("draft").replace(path)
+
+
+CHANGES = {
+    "shrinks": lambda path, text: path.write_text(text[: len(text) // 2]),
+    "grows": lambda path, text: path.write_text(text + '"more"\n'),
+    "is rewritten": lambda path, text: path.write_text(text.replace("row", "ROW")),
+    "is replaced": lambda path, text: replace_input(path, text.replace("row", "ROW")),
+}
+
+
+@pytest.mark.parametrize("change", CHANGES)
+@pytest.mark.parametrize(("as_array", "open_rows"), [(False, 2), (True, 2), (False, 100)])
+def test_an_input_that_changes_stops_the_job_and_spoils_no_result(
+    job, monkeypatch, change, as_array, open_rows
+):
+    rows = [{"prompt": f"row {index}", "id": "x" * 2000} for index in range(12)]
+    text = json.dumps(rows) if as_array else "".join(json.dumps(row) + "\n" for row in rows)
+    job.input.write_text(text)
+    os.utime(job.input, (0, 0))  # so that the change shows, however coarse the file system's clock is
+    write = output.JobOutput.write
+    with monkeypatch.context() as patch:
+        patch.setattr(scanner, "CHUNK", 100)
+        patch.setattr(job_module, "MIN_OPEN_ROWS", open_rows)
+        patch.setattr(output.JobOutput, "write", lambda *a: write(*a) or CHANGES[change](job.input, text))
+        code, _, err = job.run()
+    assert code == 2 and "changed while the job ran" in err and "0 failed" not in err
+    job.input.write_text(text)
+    assert job.run().code == 0
+    assert [record["prompt"] for record in job.records()] == [row["prompt"] for row in rows]
+
+
+def test_an_input_that_is_only_moved_is_finished(job, monkeypatch):
+    start = output.JobOutput.start
+    monkeypatch.setattr(output.JobOutput, "start", lambda o: start(o) or job.input.rename(f"{job.input}.old"))
+    assert (job.run().code, len(job.records())) == (0, 5)
+
+
+def test_huge_rows_are_short_errors_and_the_job_resumes_past_them(job, expected):
+    huge = [
+        {"prompt": "x" * 25_000_000},
+        {"id": 7, "prompt": "x" * 100_000},
+        {"prompt": "a", "n": [0] * 50_000},
+    ]
+    job.write(["a", *huge, "z"])
+    code, _, err = job.run()
+    whole = job.output.read_bytes()
+    first, *failed, last = job.records()
+    assert (code, first["text"], last["text"]) == (1, expected("a").text, expected("z").text)
+    assert "more than 16,777,216 characters" in failed[0]["error"] and failed[1]["id"] == 7
+    assert all("error" in record for record in failed) and len(whole) + len(err) < 5000
+    job.output.write_bytes(whole[:-10])
+    assert (job.run().code, job.output.read_bytes()) == (1, whole)
+
+
+def test_large_rows_narrow_the_window(job, monkeypatch):
+    monkeypatch.setattr(job_module, "MAX_OPEN_CHARACTERS", 2500)
+    written, stream = [], LLM.stream
+    monkeypatch.setattr(LLM, "stream", lambda *a: written.append(len(job.records())) or stream(*a))
+    job.write([{"prompt": "a", "id": "x" * 1000}] * 6)
+    assert (job.run().code, written) == (0, [0, 0, 0, 1, 2, 3])
+
+
+def test_long_results_resume_without_being_parsed_even_if_their_rows_are_now_too_long(job, monkeypatch):
+    job.write([{"prompt": "a", "id": "x" * 3000}, {"prompt": "", "id": "x" * 3000}, "z"])
+    job.run()
+    whole = job.output.read_bytes()
+    monkeypatch.setattr(output, "MAX_PARSED_BYTES", 500)
+    job.output.write_bytes(whole[:5000])
+    assert "3 rows, 1 failed" in job.run().err and job.output.read_bytes() == whole
+    monkeypatch.setattr(scanner, "MAX_ROW_SIZE", 1000)
+    job.output.write_bytes(whole[:-10])
+    assert "3 rows, 1 failed" in job.run().err and job.output.read_bytes() == whole
+    job.output.write_text("my notes" * 1000)
+    assert "line 1 is not a result" in job.run().err
+
+
+def test_no_depth_of_nesting_ends_the_job(job):
+    depths = range(sys.getrecursionlimit() - 200, sys.getrecursionlimit() + 1)
+    job.input.write_text("".join(f'{{"prompt": "", "deep": {"[" * n}{"]" * n}}}\n' for n in depths))
+    assert f"{len(depths)} rows, {len(depths)} failed" in job.run().err
+    assert f"already has {len(depths)} of" in job.run().err
 
 
 def test_a_full_disk_is_one_message(job):

@@ -9,8 +9,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from ascend_llm import InvalidInputError
-from ascend_llm.cli.jobs import input as job_input
-from ascend_llm.cli.jobs.input import JobInput
+from ascend_llm.cli.jobs import scanner
+from ascend_llm.cli.jobs.input import TOO_LONG, JobInput
 
 PROMPTS = ["你好，世界", "  a\u2028b\x0cc, [d] {e}", "1 + 1 ="]
 OBJECTS = [{"prompt": prompt} for prompt in PROMPTS]
@@ -63,6 +63,27 @@ def test_the_format_is_told_from_the_content(name, text, values):
     assert [row.value for row in read(text, name)] == values
 
 
+@pytest.mark.parametrize("input_format", ["auto", "json", "jsonl"])
+@pytest.mark.parametrize("indent", [None, 1])
+@pytest.mark.parametrize(
+    "rows",
+    [
+        [{"content": "doc 1", "prompt": "a"}, {"content": "doc 2", "prompt": "b"}],
+        [{"role": "editor", "content": "x" * 100_000, "messages": CONVERSATION}],
+        [{"role": "editor", "content": "doc 1"}, {"role": "editor", "prompt_token_ids": [1]}],
+        [{"content": "doc 1"}, {"content": "doc 2"}],
+    ],
+    ids=["content first", "a late prompt key", "a later row's prompt", "no role"],
+)
+def test_objects_with_a_messages_keys_are_still_rows(rows, indent, input_format):
+    assert [row.value for row in read(json.dumps(rows, indent=indent), "a.json", input_format)] == rows
+
+
+def test_a_conversation_is_told_whatever_the_order_of_its_keys():
+    messages = [{"name": "Ann", "content": "Hi", "role": "user", "prompt": None}]
+    assert [row.value for row in read(f"{json.dumps(messages)}\n" * 2)] == [messages] * 2
+
+
 def test_the_format_and_the_encoding_can_be_stated():
     assert [row.value for row in read("\n".join(LINES), "a.csv", "text")] == LINES
     assert [row.value for row in read("你好\n".encode("gbk"), encoding="gbk")] == ["你好"]
@@ -85,6 +106,7 @@ def test_a_bad_line_does_not_hide_its_neighbours():
         ('[\n"a",\n"b"\n"c"]', "a.json", r"a\.json, line 4: .*Expecting ','"),
         ('[\n"a",\n{"prompt":\n}]', "a.json", r"a\.json, line 4: .*Expecting value"),
         ('[\n"a",\n', "a.json", r"a\.json, line 3"),
+        ('[\n"a",\n{"prompt": "b},\n"c"]', "a.json", "line 3: .*never closed"),
         ('["a"]\n["b"]', "a.json", "line 2: .*more after the array"),
         ('// rows\n[\n"a"\n]', "a.json", "line 2: a JSON array begins here"),
         ("prompt,id\nHi,1", "a.CSV", "--input-format text"),
@@ -108,7 +130,7 @@ VALUES = st.recursive(
 @given(st.lists(VALUES, max_size=5), st.integers(1, 50), st.sampled_from([None, 1]))
 def test_an_array_reads_the_same_wherever_its_chunks_end(values, chunk, indent):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(job_input, "CHUNK", chunk)
+        patch.setattr(scanner, "CHUNK", chunk)
         assert [row.value for row in read(json.dumps(values, indent=indent), "a.json")] == values
 
 
@@ -122,3 +144,36 @@ def test_a_large_file_is_never_held_whole(pattern):
         assert tracemalloc.get_traced_memory()[1] < 1 << 20  # an eighth of the file
     finally:
         tracemalloc.stop()
+
+
+LAYOUTS = {
+    "text": (str, "\n".join),
+    "lines": (lambda text: {"prompt": text}, lambda rows: "\n".join(map(json.dumps, rows))),
+    "array": (lambda text: {"content": "", "prompt": text}, json.dumps),
+    "array of strings": (str, json.dumps),
+    "indented": (lambda text: {"prompt": text}, lambda rows: "".join(json.dumps(r, indent=1) for r in rows)),
+    "conversations": (
+        lambda text: [{"role": "user", "content": text}],
+        lambda rows: "\n".join(map(json.dumps, rows)),
+    ),
+}
+
+
+@pytest.mark.parametrize("place", [0, 1, 2])
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_a_row_that_is_too_long_is_one_error_and_is_never_held(monkeypatch, layout, place):
+    monkeypatch.setattr(scanner, "MAX_ROW_SIZE", 10_000)
+    make_row, write = LAYOUTS[layout]
+    values = [make_row("a"), make_row("b")]
+    long_row = make_row(("x" * 200 + '"]}\\') * 20_000)
+    source = JobInput(
+        "rows", io.BytesIO(write([*values[:place], long_row, *values[place:]]).encode()), "auto", None
+    )
+    tracemalloc.start()
+    try:
+        rows = list(source)
+        assert tracemalloc.get_traced_memory()[1] < 1 << 20  # a quarter of the row
+    finally:
+        tracemalloc.stop()
+    assert rows.pop(place).error == TOO_LONG
+    assert [row.value for row in rows] == values

@@ -6,15 +6,14 @@ import os
 import time
 from collections import deque
 from collections.abc import Iterator
-from itertools import islice
 from typing import Any
 
 from rich.progress import MofNCompleteColumn
 
 from ascend_llm import LLM, StreamDelta
-from ascend_llm.cli.jobs.input import InputRow, JobInput
+from ascend_llm.cli.jobs.input import TOO_LONG, InputRow, JobInput
 from ascend_llm.cli.jobs.output import JobOutput
-from ascend_llm.cli.jobs.rows import copied_fields, describe_unknown, result_fields, start_row
+from ascend_llm.cli.jobs.rows import copied_fields, describe_unknown, result_fields, start_row, unknown_keys
 from ascend_llm.cli.options import Options
 from ascend_llm.cli.requests import RequestOptions
 from ascend_llm.cli.terminal import note
@@ -23,8 +22,13 @@ from ascend_llm.util.progress import progress_bar
 
 # Rows begun and not yet written. Far more than run at once, so that the batch stays full behind a long row.
 MIN_OPEN_ROWS, OPEN_ROWS_FOR_EACH_SEQUENCE = 1024, 16
+MAX_OPEN_CHARACTERS = 1 << 25  # of those rows together
+MAX_ECHO = 1 << 16  # characters of a failed row that its result repeats
+MAX_ERROR_LENGTH = 1000  # a message may quote a value of any size
 MAX_KEY_WARNINGS = 10
 SECONDS_BETWEEN_NOTES = 10  # where there is no terminal for a bar
+
+Begun = Iterator[StreamDelta] | str  # a row's stream, or what is wrong with the row
 
 
 class Job:
@@ -58,13 +62,18 @@ class Job:
                     self._output.start()
                     self._generate(llm, rows, total)
             except KeyboardInterrupt:
-                advice = (
-                    " Run the same command, without --overwrite, to go on."
-                    if overwrite
-                    else " Run the same command to go on."
-                )
-                note(f"Stopped after {self._done} of {total} rows.{advice if self._output.resumable else ''}")
+                advice = ""
+                if self._output.resumable:
+                    command = "the same command, without --overwrite," if overwrite else "the same command"
+                    advice = f" Run {command} to go on."
+                note(f"Stopped after {self._done} of {total} rows.{advice}")
                 raise
+        self._source.check_unchanged()
+        if self._done != total:  # some file systems are late to show that a file has changed
+            raise InvalidInputError(
+                f"{self._source.name} changed while the job ran: it had {total} rows, and then {self._done}. "
+                "The results are kept. Check the file, and run the command again."
+            )
         note(f"[{total} rows, {self._failed} failed; {self._tokens} new tokens]")
         return not self._failed
 
@@ -72,7 +81,7 @@ class Job:
         total, warned = 0, set[str]()
         for row in self._source:
             total += 1
-            for key in copied_fields(row.value).get("extra", ()):
+            for key in unknown_keys(row.value):
                 if key not in warned and len(warned) < MAX_KEY_WARNINGS:
                     warned.add(key)
                     note(f"warning: {self._source.name}, line {row.line}: {describe_unknown(key)}")
@@ -85,7 +94,9 @@ class Job:
             row = next(rows, None)
             if row is None:
                 raise self._output.conflict(f"it has more rows than {self._source.name}")
-            if record["fingerprint"] != self._fingerprint(row):
+            # Earlier releases read rows of any length, and hashed what cannot be read now.
+            is_unverifiable = row.error == TOO_LONG and ("error" in record or "is_long" in record)
+            if record["fingerprint"] != self._fingerprint(row) and not is_unverifiable:
                 raise self._output.conflict(
                     f"its result for line {row.line} of {self._source.name} came from another prompt, "
                     "model or options"
@@ -94,38 +105,48 @@ class Job:
             self._failed += "error" in record
 
     def _fingerprint(self, row: InputRow) -> str:
-        return hashlib.sha256(json.dumps([self._settings, row.value], sort_keys=True).encode()).hexdigest()[
-            :16
-        ]
+        text = json.dumps([self._settings, row.value], sort_keys=True)
+        return hashlib.sha256(text.encode()).hexdigest()[:16]
 
     def _generate(self, llm: LLM, rows: Iterator[InputRow], total: int) -> None:
-        most = max(MIN_OPEN_ROWS, OPEN_ROWS_FOR_EACH_SEQUENCE * self._engine.get("max_num_seqs", 0))
-        begun: deque[tuple[InputRow, Iterator[StreamDelta] | str]] = deque()
         last_note = time.monotonic()
         # A bar would tear the results apart if they went to the same terminal.
         with progress_bar(MofNCompleteColumn(), shown=self._output.resumable or not os.isatty(1)) as bar:
             task = bar.add_task("Generating", total=total, completed=self._done)
-            while True:
-                begun.extend((row, self._begin(llm, row)) for row in islice(rows, most - len(begun)))
-                if not begun:
-                    return
-                self._finish(*begun.popleft())
+            for row, stream in self._begun_ahead(llm, rows):
+                self._finish(row, stream)
                 bar.advance(task)
                 if bar.disable and time.monotonic() - last_note >= SECONDS_BETWEEN_NOTES:
                     note(f"{self._done} of {total} rows")
                     last_note = time.monotonic()
 
-    def _begin(self, llm: LLM, row: InputRow) -> Iterator[StreamDelta] | str:
-        """The row's stream, or what is wrong with it."""
+    def _begun_ahead(self, llm: LLM, rows: Iterator[InputRow]) -> Iterator[tuple[InputRow, Begun]]:
+        """Gives each row once the rows behind it, as many as may be open, have been begun too."""
+        most = max(MIN_OPEN_ROWS, OPEN_ROWS_FOR_EACH_SEQUENCE * self._engine.get("max_num_seqs", 0))
+        open_rows: deque[tuple[InputRow, Begun]] = deque()
+        characters = 0
+        for row in rows:
+            open_rows.append((row, self._begin(llm, row)))
+            characters += row.size
+            while len(open_rows) >= most or characters > MAX_OPEN_CHARACTERS:
+                characters -= open_rows[0][0].size
+                yield open_rows.popleft()
+        while open_rows:
+            yield open_rows.popleft()
+
+    def _begin(self, llm: LLM, row: InputRow) -> Begun:
         try:
             return row.error or start_row(llm, row.value, self._options)
         except InvalidInputError as error:
-            return str(error)
+            return str(error)[:MAX_ERROR_LENGTH]
 
-    def _finish(self, row: InputRow, stream: Iterator[StreamDelta] | str) -> None:
+    def _finish(self, row: InputRow, stream: Begun) -> None:
         outcome = {"error": stream} if isinstance(stream, str) else self._wait_for(stream)
         place = {"index": self._done, "line": row.line, "fingerprint": self._fingerprint(row)}
-        self._output.write(place | ({} if row.error else copied_fields(row.value)) | outcome)
+        copied = {} if row.error else copied_fields(row.value)
+        if "error" in outcome and row.size > MAX_ECHO:
+            copied = {key: value for key, value in copied.items() if len(str(value)) <= MAX_ECHO}
+        self._output.write(place | copied | outcome)
         self._done += 1
         if "error" in outcome:
             self._failed += 1

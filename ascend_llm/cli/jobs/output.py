@@ -15,6 +15,7 @@ from ascend_llm.util.files import check_writable
 
 FORMAT_VERSION = 1
 START_OF_LINE = b'{"version": '
+MAX_PARSED_BYTES = 1 << 22  # of a longer result, only the two ends are looked at
 # JSON allows these raw, but terminals obey them, str.splitlines breaks at them, or UTF-8 cannot hold them.
 _UNSAFE = re.compile("[\x7f-\x9f\u2028\u2029\ud800-\udfff]")
 
@@ -31,18 +32,31 @@ class JobOutput:
         if not self.resumable:
             return
         self._file.seek(0)
-        count = 0
-        for number, line in enumerate(self._file, 1):
-            text = line.decode("utf-8-sig", "replace").strip()
-            # After a power cut, a file can end in zeros.
-            if not line.endswith(b"\n") and START_OF_LINE.startswith(
-                line.rstrip(b"\0")[: len(START_OF_LINE)]
-            ):
+        index = 0
+        for number, line in enumerate(iter(self._read_line, b""), 1):
+            start = line.rstrip(b"\0")[: len(START_OF_LINE)]  # after a power cut, a file can end in zeros
+            if not line.endswith(b"\n") and START_OF_LINE.startswith(start):
                 return
-            if text:
-                yield self._parse(text, number, count)
-                count += 1
-            self._kept_bytes += len(line)
+            if text := line.decode("utf-8-sig", "replace").strip():
+                yield self._parse(text, number, index)
+                index += 1
+            self._kept_bytes = self._file.tell()
+
+    def _read_line(self) -> bytes:
+        """A long result is cut down to what resuming needs: its first keys, and whether it failed."""
+        head = piece = self._file.readline(MAX_PARSED_BYTES)
+        if len(head) < MAX_PARSED_BYTES:
+            return head
+        tail = head
+        while piece and not piece.endswith(b"\n"):
+            piece = self._file.readline(MAX_PARSED_BYTES)
+            tail = tail[-8:] + piece
+        first_keys = re.match(rb'.{0,200}"fingerprint": ?"\w*"', head)
+        if not first_keys or not piece:
+            return head
+        # An error's text is the only string that can end a result.
+        error = b', "error": ""' if tail.rstrip().endswith(b'"}') else b""
+        return first_keys[0] + error + b', "is_long": true}\n'
 
     def start(self) -> None:
         """Drops all but what `finished` has yielded."""

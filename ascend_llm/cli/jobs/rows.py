@@ -7,12 +7,12 @@ from collections.abc import Generator
 from typing import Any
 
 from ascend_llm import LLM, CompletionOutput, LookaheadConfig, RequestOutput, SamplingParams, StreamDelta
+from ascend_llm.cli.jobs.input import PROMPT_KEYS
 from ascend_llm.cli.options import parse_lookahead
 from ascend_llm.cli.requests import RequestOptions
 from ascend_llm.engine.outputs import TokenLogprobs
 from ascend_llm.errors import InvalidInputError
 
-PROMPT_KEYS = ("prompt", "messages", "prompt_token_ids")
 CHAT_KEYS = ("tools", "chat_template_kwargs")
 PARAMETERS = tuple(field.name for field in dataclasses.fields(SamplingParams))
 ALIASES = {"max_new_tokens": "max_tokens", "max_completion_tokens": "max_tokens"}
@@ -25,9 +25,13 @@ def copied_fields(value: object) -> dict[str, Any]:
     if not isinstance(value, dict):
         value = {"messages" if isinstance(value, list) else "prompt": value}
     copied = {key: value[key] for key in ("id", "prompt", "messages") if value.get(key) is not None}
-    if extra := {key: item for key, item in value.items() if key not in KNOWN_KEYS}:
+    if extra := {key: value[key] for key in unknown_keys(value)}:
         copied["extra"] = extra
     return dict(json.loads(json.dumps(copied), parse_constant=lambda name: None))  # 1e999 is read as inf
+
+
+def unknown_keys(value: object) -> list[str]:
+    return [key for key in value if key not in KNOWN_KEYS] if isinstance(value, dict) else []
 
 
 def describe_unknown(key: str) -> str:
