@@ -8,12 +8,40 @@ import transformers
 from ascend_llm import LLM, LookaheadConfig, SamplingParams
 from tests.conftest import GRANITE, SMOLLM
 from tests.engine.checks import assert_same_bits, greedy
-from tests.tiny import reference_logits
 
 pytestmark = pytest.mark.real_model
 
-QUESTION = [{"role": "user", "content": "Why is the sky blue?"}]
+# Without a system message, granite's template writes today's date into the prompt.
+SYSTEM = {"role": "system", "content": "You are a helpful assistant."}
+QUESTION = [SYSTEM, {"role": "user", "content": "Why is the sky blue?"}]
 EDIT = json.loads((Path(__file__).parents[1] / "data/decode.jsonl").read_text().splitlines()[0])["messages"]
+EDIT = [SYSTEM, *EDIT]
+OPENINGS = [
+    "Why is the sky blue?",
+    "def reverse(text):",
+    "Il était une fois",
+    "17 times 23 equals",
+    "Once a hungry fox",
+    "Three uses of copper are",
+    "Hamlet is a play about",
+    "To boil an egg,",
+    "SELECT name FROM",
+    "北京是中国的",
+    "Dear customer,",
+    "Photosynthesis turns",
+    "#include <stdio.h>",
+    "Der Rhein fließt",
+    "In 1969, astronauts",
+    "A prime number is",
+    "My favourite song",
+    '{"city": "Lima",',
+    "La capital de España",
+    "Symptoms of flu include",
+    "Inflation rises when",
+    "git rebase is used",
+    "Rain fell all night, and",
+    "Chess openings such as",
+]
 
 
 @pytest.fixture(scope="module", params=[SMOLLM, GRANITE], ids=["SmolLM2", "granite"])
@@ -22,15 +50,31 @@ def real(request):
         yield request.param, llm
 
 
+def test_a_real_model_answers_a_question(real):
+    _, llm = real
+    assert "scatter" in llm.chat(QUESTION, greedy(40))[0].outputs[0].text
+
+
+@torch.no_grad()
+def logits_of_transformers(name, dtype, results):
+    """[texts, output tokens, vocab_size], from one pass. No real token sees the padding on the right."""
+    texts = [torch.tensor(r.prompt_token_ids + r.outputs[0].token_ids[:-1]) for r in results]
+    model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=dtype)
+    logits = model(torch.nn.utils.rnn.pad_sequence(texts, batch_first=True)).logits
+    spans = [slice(len(r.prompt_token_ids) - 1, len(text)) for r, text in zip(results, texts, strict=True)]
+    return torch.stack([rows[span] for rows, span in zip(logits, spans, strict=True)]).float()
+
+
 def test_our_error_is_no_larger_than_that_of_transformers_in_bfloat16(real, record_property):
+    """Most of granite's error, ours and theirs, comes from experts that rounding swaps at a near-tie. That
+    is luck, and it lasts for the rest of a text, so many short texts are judged together."""
     name, llm = real
-    (result,) = llm.chat(QUESTION, greedy(40))
-    assert "scatter" in result.outputs[0].text
+    results = llm.generate(OPENINGS, greedy(12))
+    logits = torch.stack([result.outputs[0].logits for result in results])
     exact, rounded = (
-        reference_logits(transformers.AutoModelForCausalLM.from_pretrained(name, dtype=dtype), result)
-        for dtype in (torch.float32, torch.bfloat16)
+        logits_of_transformers(name, dtype, results) for dtype in (torch.float32, torch.bfloat16)
     )
-    ours, theirs = (float((x - exact).norm() / exact.norm()) for x in (result.outputs[0].logits, rounded))
+    ours, theirs = (float(((x - exact).norm(dim=-1) / exact.norm(dim=-1)).mean()) for x in (logits, rounded))
     record_property("relative_errors", f"{ours:.2e} against {theirs:.2e}")
     assert ours <= theirs
 
