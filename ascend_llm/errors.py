@@ -2,10 +2,13 @@
 
 import math
 import os
+import reprlib
 from collections.abc import Collection
 from numbers import Integral, Real
 
 CLOSED = "This LLM is closed. Create a new one."
+# Far beyond any use. Python cannot print much longer integers, and messages and seeds have to be printed.
+MAX_INTEGER_BITS = 4096
 
 
 class InvalidInputError(ValueError):
@@ -28,11 +31,37 @@ class DeviceError(RuntimeError):
     """A device or a worker cannot be used, fails its self-check or has stopped responding."""
 
 
+class _ShortRepr(reprlib.Repr):
+    def __init__(self) -> None:
+        super().__init__()
+        self.maxlevel, self.maxstring, self.maxother = 3, 60, 60
+
+    def repr_int(self, x: int, level: int) -> str:
+        if x.bit_length() > MAX_INTEGER_BITS:
+            return f"an integer too large to use ({x.bit_length()} bits)"
+        return super().repr_int(x, level)
+
+
+def quote(value: object) -> str:
+    """A caller's value, for a message. Unlike `repr`, it is short and quick whatever the value is."""
+    return _ShortRepr().repr(value)[:200]
+
+
 def check_integer(name: str, value: object, low: float = -math.inf, high: float = math.inf) -> int:
-    if isinstance(value, bool) or not isinstance(value, Integral) or not low <= int(value) <= high:
-        limits = _describe_range(low, high)
-        raise InvalidInputError(f"{name} must be an integer{limits}, got {value!r}.", argument=name)
-    return int(value)
+    if isinstance(value, Integral) and not isinstance(value, bool):
+        number = int(value)
+        if low <= number <= high and number.bit_length() <= MAX_INTEGER_BITS:
+            return number
+    limits = _describe_range(low, high)
+    raise InvalidInputError(f"{name} must be an integer{limits}, got {quote(value)}.", argument=name)
+
+
+def check_flag(name: str, value: object) -> bool:
+    """The value's truth, which an array of several values does not have."""
+    try:
+        return bool(value)
+    except (ValueError, RuntimeError):
+        raise InvalidInputError(f"{name} must be True or False, got {quote(value)}.", argument=name) from None
 
 
 def check_number(
@@ -44,13 +73,13 @@ def check_number(
         number = math.nan
     if not math.isfinite(number) or not low <= number <= high or (above_low and number == low):
         limits = _describe_range(low, high, above_low)
-        raise InvalidInputError(f"{name} must be a finite number{limits}, got {value!r}.", argument=name)
+        raise InvalidInputError(f"{name} must be a finite number{limits}, got {quote(value)}.", argument=name)
     return number
 
 
 def check_choice(name: str, value: object, choices: Collection[str]) -> None:
     if not isinstance(value, str) or value not in choices:
-        raise InvalidInputError(f"{name} must be one of {', '.join(choices)}; got {value!r}.")
+        raise InvalidInputError(f"{name} must be one of {', '.join(choices)}; got {quote(value)}.")
 
 
 def seconds_from_environment(name: str, default: float) -> float:

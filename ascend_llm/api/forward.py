@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ascend_llm.api.forward_rows import Row
 from ascend_llm.backends.torch_ops.attention import join
-from ascend_llm.errors import InvalidInputError, check_integer
+from ascend_llm.errors import InvalidInputError, check_integer, quote
 from ascend_llm.models.rope import Rope
 from ascend_llm.runtime.executor import FORWARD, Executor, most_cache_pages
 from ascend_llm.runtime.steps import Segment
@@ -141,7 +141,7 @@ class ForwardRunner:
             for value in (min(values, default=0), max(values, default=0)):
                 if not 0 <= value < end:
                     raise InvalidInputError(
-                        f"Row {index} has the {name} {value}, outside this model's 0 to {end - 1}. "
+                        f"Row {index} has the {name} {quote(value)}, outside this model's 0 to {end - 1}. "
                         "If it is padding, give it 0 in attention_mask."
                     )
         return positions

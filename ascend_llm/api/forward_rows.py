@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ascend_llm.errors import InvalidInputError
+from ascend_llm.errors import InvalidInputError, quote
 
 
 @dataclass(frozen=True)
@@ -28,10 +28,10 @@ def read_rows(input_ids: object, attention_mask: object, position_ids: object) -
     for index, ids in enumerate(id_rows):
         mask = [1] * len(ids) if masks is None else masks[index]
         past = len(mask) - len(ids)
-        if past < 0 or not all(value in (0, 1) for value in mask):
+        if past < 0 or not all(_as_list(value) in (0, 1) for value in mask):
             raise InvalidInputError(
                 f"Row {index} of attention_mask must have a 1 (a token) or a 0 (padding) for each of the "
-                f"row's {len(ids)} ids, got {mask!r:.60}."
+                f"row's {len(ids)} ids, got {quote(mask)}."
             )
         if places is not None and len(places[index]) != len(ids):
             raise InvalidInputError(
@@ -67,7 +67,7 @@ def _rows(name: str, value: object, count: int | None = None) -> list[Sequence[A
     if not rows or not all(isinstance(row, list | tuple | range) for row in rows):
         raise InvalidInputError(
             f"{name} must be a [batch, tokens] tensor or a list of rows, such as [[1, 2, 3]]; "
-            f"got {value!r:.60}."
+            f"got {quote(value)}."
         )
     if count is not None and len(rows) != count:
         raise InvalidInputError(f"{name} has {len(rows)} rows and input_ids {count}. Give one for each.")
@@ -78,5 +78,5 @@ def _integers(name: str, row: Sequence[Any], columns: list[int]) -> list[int]:
     values = [_as_list(row[column]) for column in columns]
     kinds: set[type] = set(map(type, values))
     if bool in kinds or not all(issubclass(kind, Integral) for kind in kinds):
-        raise InvalidInputError(f"{name} must hold integers, got {row!r:.60}.")
+        raise InvalidInputError(f"{name} must hold integers, got {quote(row)}.")
     return list(map(int, values))

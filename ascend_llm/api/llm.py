@@ -8,6 +8,7 @@ from collections import deque
 from collections.abc import Callable, Generator, Mapping, Sequence
 from typing import Any, cast
 
+import numpy as np
 import torch
 from rich.progress import MofNCompleteColumn, Progress, TaskID
 
@@ -25,7 +26,15 @@ from ascend_llm.engine.inputs import is_list
 from ascend_llm.engine.outputs import RequestOutput, StreamDelta
 from ascend_llm.engine.params import SamplingParams
 from ascend_llm.engine.request import Completion, request_output
-from ascend_llm.errors import CLOSED, GenerationError, InvalidInputError, check_choice, check_integer
+from ascend_llm.errors import (
+    CLOSED,
+    GenerationError,
+    InvalidInputError,
+    check_choice,
+    check_flag,
+    check_integer,
+    quote,
+)
 from ascend_llm.lookahead.config import LookaheadSetting
 from ascend_llm.models.layout import Rank
 from ascend_llm.models.stored import StoredModel
@@ -100,12 +109,15 @@ class LLM:
         device_map: Mapping[str, int] | None = None,
     ) -> None:
         rank = Rank(
-            0, check_integer("tensor_parallel_size", tensor_parallel_size, 1), bool(enable_expert_parallel)
+            0,
+            check_integer("tensor_parallel_size", tensor_parallel_size, 1),
+            check_flag("enable_expert_parallel", enable_expert_parallel),
         )
         if rank.world_size > 1 and device_map is not None:
             raise InvalidInputError("Give tensor_parallel_size or device_map, not both.")
         if own_rank := torchrun.rank_under_torchrun(rank.world_size):
             torchrun.follow(own_rank)
+        with_tokenizer = not check_flag("skip_tokenizer_init", skip_tokenizer_init)
         check_choice("load_format", load_format, ("auto", "safetensors", "dummy"))
         config = EngineConfig(
             max_model_len=max_model_len,
@@ -113,18 +125,18 @@ class LLM:
             max_num_batched_tokens=max_num_batched_tokens,
             kv_cache_memory_bytes=kv_cache_memory_bytes,
             lookahead=lookahead,
-            enable_prefix_caching=enable_prefix_caching,
+            enable_prefix_caching=check_flag("enable_prefix_caching", enable_prefix_caching),
             seed=seed,
         )
         settings = LoadSettings(
             backend=backend,
-            device=None if device is None else str(device),
+            device=None if device is None else _as_name(device),
             device_map=dict(device_map) if isinstance(device_map, Mapping) else device_map,
-            dtype=str(dtype),
+            dtype=_as_name(dtype),
             threads=threads,
             self_check=self_check,
-            manual_finalize=bool(manual_finalize),
-            enforce_eager=bool(enforce_eager),
+            manual_finalize=check_flag("manual_finalize", manual_finalize),
+            enforce_eager=check_flag("enforce_eager", enforce_eager),
             gpu_memory_utilization=gpu_memory_utilization,
             step_tokens=config.max_num_batched_tokens,
             least_cache_tokens=0 if kv_cache_memory_bytes else config.max_model_len or 1,
@@ -137,7 +149,7 @@ class LLM:
         folder = stored.source.folder
         self._defaults = GenerationDefaults.read(folder, stored.fields)
         self._prompter = Prompter(
-            folder, self._defaults, stored.family.chat_format, with_tokenizer=not skip_tokenizer_init
+            folder, self._defaults, stored.family.chat_format, with_tokenizer=with_tokenizer
         )
         with contextlib.ExitStack() as loading:
             advance = _progress_on_first_use(loading, stored.config.num_layers)
@@ -186,6 +198,7 @@ class LLM:
         completion that fails later has the finish reason "error", and the others go on.
         """
         engine = engine_of(self)
+        use_tqdm = check_flag("use_tqdm", use_tqdm)
         prompt_list = list(prompts) if is_list(prompts) else [prompts]
         params_list = sampling_params if is_list(sampling_params) else [sampling_params] * len(prompt_list)
         if len(params_list) != len(prompt_list):
@@ -282,6 +295,7 @@ class LLM:
         """
         engine, runner = engine_of(self), self._forward
         assert runner is not None
+        last_only = check_flag("last_only", last_only)
         rows = read_rows(input_ids, attention_mask, position_ids)
         with engine.exclusive():
             logits = runner.run(rows, caches, last_only)
@@ -292,7 +306,7 @@ class LLM:
         """Gives back the weights, the cache, the threads and the workers."""
         engine, self._engine, self._forward = self._engine, None, None
         if engine:
-            engine.executor.close()
+            engine.close()
 
     def __enter__(self) -> "LLM":
         return self
@@ -333,6 +347,11 @@ def engine_of(llm: LLM) -> Engine:
     if llm._engine is None:
         raise InvalidInputError(CLOSED)
     return llm._engine
+
+
+def _as_name(value: object) -> str:
+    """Of a device or a dtype. Any other value is kept in a form that the later refusal can show."""
+    return str(value) if isinstance(value, str | torch.device | torch.dtype | np.dtype) else quote(value)
 
 
 def _progress_on_first_use(stack: contextlib.ExitStack, layers: int) -> Callable[[], None]:

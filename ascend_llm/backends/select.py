@@ -10,7 +10,7 @@ from ascend_llm.backends.ascend.environment import USE_THE_CPU, has_bfloat16
 from ascend_llm.backends.cpu import CpuBackend
 from ascend_llm.backends.interface import Backend
 from ascend_llm.backends.reference import ReferenceBackend
-from ascend_llm.errors import InvalidInputError, check_choice
+from ascend_llm.errors import InvalidInputError, check_choice, quote
 
 logger = logging.getLogger(__name__)
 
@@ -37,7 +37,9 @@ def resolve(backend: str, device: str | torch.device | None) -> tuple[str, torch
     try:
         place = torch.device(device)
     except (RuntimeError, TypeError):
-        raise InvalidInputError(f'device must be like "npu:0", "cpu" or "cuda:0", got {device!r}.') from None
+        raise InvalidInputError(
+            f'device must be like "npu:0", "cpu" or "cuda:0", got {quote(device)}.'
+        ) from None
     if backend == "auto":
         backend = next((name for name, kind in OWN_DEVICE_TYPES.items() if kind == place.type), "reference")
     if OWN_DEVICE_TYPES.get(backend, place.type) != place.type:

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from ascend_llm.checkpoint.fields import read_text
 from ascend_llm.checkpoint.hubs import Repository, repository
-from ascend_llm.errors import CheckpointError
+from ascend_llm.errors import CheckpointError, quote
 
 SMALL_FILES = [
     "config.json",
@@ -42,7 +42,7 @@ class ModelSource:
     def find(cls, model: str | os.PathLike[str], revision: str | None = None) -> "ModelSource":
         if not isinstance(model, str | os.PathLike) or not str(model).strip():
             raise CheckpointError(
-                f"model must be a folder or a hub name such as 'Qwen/Qwen3-0.6B', got {model!r}."
+                f"model must be a folder or a hub name such as 'Qwen/Qwen3-0.6B', got {quote(model)}."
             )
         folder = Path(os.path.expanduser(model))
         if os.path.isdir(folder):

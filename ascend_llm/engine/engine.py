@@ -4,10 +4,14 @@ import contextlib
 import functools
 import itertools
 import logging
+import os
 import threading
+import weakref
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
+
+import torch
 
 from ascend_llm.checkpoint.text.prompts import Prompter
 from ascend_llm.engine.config import EngineConfig
@@ -16,7 +20,7 @@ from ascend_llm.engine.loop import StepLoop
 from ascend_llm.engine.outputs import StreamDelta
 from ascend_llm.engine.request import Completion
 from ascend_llm.errors import DeviceError
-from ascend_llm.runtime.executor import Executor
+from ascend_llm.runtime.executor import Executor, LocalExecutor
 from ascend_llm.util.interrupts import DeferredInterrupts
 
 logger = logging.getLogger(__name__)
@@ -47,6 +51,9 @@ class Engine:
         self._suspects: list[Completion] = []  # those that the last failed step may have held
         self._lock = threading.RLock()  # only its owner can release it
         self._owner: int | None = None
+        self._can_fork = isinstance(executor, LocalExecutor) and executor.traits.on_host
+        self._is_lost_to_fork = False
+        _engines.add(self)
 
     @property
     def has_work(self) -> bool:
@@ -71,6 +78,7 @@ class Engine:
                 completion.request.on_delta = functools.partial(tell, place)
 
     def submit(self, completions: Iterable[Completion]) -> None:
+        self._check_process()
         self._arrivals.extend(completions)
 
     def abort(self, completions: Iterable[Completion]) -> None:
@@ -88,6 +96,7 @@ class Engine:
 
         If the step raises, so does this. The open completions then stay queued, to be computed again.
         """
+        self._check_process()
         with self._turn(seconds=0.005) as granted:
             if not granted:
                 return
@@ -129,7 +138,31 @@ class Engine:
 
     def exclusive(self) -> contextlib.AbstractContextManager[bool]:
         """For other users of the executor: no step runs meanwhile."""
+        self._check_process()
         return self._turn(seconds=-1)
+
+    def close(self) -> None:
+        _engines.discard(self)
+        if not self._is_lost_to_fork:  # the devices and the workers are the parent's
+            self.executor.close()
+
+    def _check_process(self) -> None:
+        if self._is_lost_to_fork:
+            raise DeviceError(
+                "This LLM was made before the process forked, and its devices and workers stay with the "
+                'parent. Create the LLM in the child, and start children with the "spawn" method.'
+            )
+
+    def _enter_child(self) -> None:
+        """After a fork. Of the parent's threads, only the one that forked is here."""
+        if self._owner != threading.get_ident():  # the fork did not wait for this engine's turn
+            self._is_lost_to_fork = True
+            self._lock, self._owner = threading.RLock(), None
+            return
+        torch.set_num_threads(1)  # OpenMP would wait for ever for the parent's threads
+        # A stream may still be read here, but the callers that waited in `generate` are gone.
+        held = (*self._scheduler.running, *self._scheduler.waiting, *self._arrivals)
+        self.abort(completion for completion in held if completion.request.on_delta is None)
 
     def _update_queue(self) -> None:
         if self._arrivals:
@@ -163,3 +196,30 @@ class Engine:
                 self._lock.release()
             except RuntimeError:
                 pass
+
+
+_engines = weakref.WeakSet[Engine]()
+_forking = threading.local()  # `turns`: those that this thread holds while it forks
+
+
+def _before_fork() -> None:
+    """Waits for running steps to end, so that the child inherits none that is half done."""
+    _forking.turns = contextlib.ExitStack()
+    for engine in list(_engines):
+        if engine._can_fork and not engine._is_lost_to_fork:
+            _forking.turns.enter_context(engine.exclusive())
+
+
+def _after_fork_in_parent() -> None:
+    _forking.turns.close()
+
+
+def _after_fork_in_child() -> None:
+    with _forking.turns:
+        for engine in list(_engines):
+            engine._enter_child()
+
+
+os.register_at_fork(
+    before=_before_fork, after_in_parent=_after_fork_in_parent, after_in_child=_after_fork_in_child
+)

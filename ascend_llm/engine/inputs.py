@@ -11,7 +11,7 @@ from ascend_llm.engine.config import EngineConfig
 from ascend_llm.engine.detokenizer import OutputText
 from ascend_llm.engine.params import SamplingParams
 from ascend_llm.engine.request import Completion, Request
-from ascend_llm.errors import InvalidInputError
+from ascend_llm.errors import InvalidInputError, quote
 from ascend_llm.models.config import ModelConfig
 
 
@@ -23,7 +23,8 @@ class InputProcessor:
     ) -> None:
         self.model, self.config, self.max_model_len = model, config, max_model_len
         self._prompter, self.tokenizer = prompter, prompter.tokenizer
-        self._seeds = random.Random(config.seed)
+        # The system's generator has no state for a forked child to inherit.
+        self._seeds = random.SystemRandom() if config.seed is None else random.Random(config.seed)
 
     def prepare(self, prompt: object, params: object) -> list[Completion]:
         """The request's completions, not yet submitted."""
@@ -35,16 +36,18 @@ class InputProcessor:
             token_ids = self._prompter.require_tokenizer().encode(text) if text else []
         elif token_ids is None:
             raise InvalidInputError(
-                f'A prompt must be a string or {{"prompt_token_ids": [...]}}, got {prompt!r:.60}. '
+                f'A prompt must be a string or {{"prompt_token_ids": [...]}}, got {quote(prompt)}. '
                 "For messages, use chat()."
             )
         token_ids = token_ids.tolist() if hasattr(token_ids, "tolist") else token_ids
         kinds: set[type] = set(map(type, token_ids)) if is_list(token_ids) else {object}
         if bool in kinds or not all(issubclass(kind, Integral) for kind in kinds):
             raise InvalidInputError(
-                f"prompt_token_ids must be a flat list of integers, got {token_ids!r:.60}."
+                f"prompt_token_ids must be a flat list of integers, got {quote(token_ids)}."
             )
-        if fields.get("stop") and not params.ignore_eos:  # a chat format's own way to end an answer
+        if (
+            fields.get("stop") is not None and not params.ignore_eos
+        ):  # a chat format's own way to end an answer
             stops = [
                 text
                 for stop in (params.stop, fields["stop"])
@@ -86,8 +89,8 @@ class InputProcessor:
             for token in (min(tokens), max(tokens)):
                 if not 0 <= token < self.model.vocab_size:
                     raise InvalidInputError(
-                        f"{name or 'The prompt'} holds the token id {token}, outside this model's vocabulary "
-                        f"(0 to {self.model.vocab_size - 1}). Use ids from its own tokenizer.",
+                        f"{name or 'The prompt'} holds the token id {quote(token)}, outside this model's "
+                        f"vocabulary (0 to {self.model.vocab_size - 1}). Use ids from its own tokenizer.",
                         argument=name,
                     )
         if params.stop and not self.tokenizer:

@@ -2,15 +2,18 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, TypeVar
+from itertools import islice
+from typing import Any
 
-from ascend_llm.errors import InvalidInputError, check_integer, check_number
+from ascend_llm.errors import InvalidInputError, check_flag, check_integer, check_number, quote
 from ascend_llm.lookahead.config import LookaheadSetting, check_setting
-
-T = TypeVar("T")
 
 MAX_SAMPLES = 1024
 MAX_LOGPROBS = 1024
+# The step looks for stop strings after each token, so every request in the batch waits for that.
+MAX_STOPS = 4096
+MAX_STOP_CHARACTERS = 65_536  # of all stop strings together
+MAX_STOP_TOKENS = 1 << 20  # more than any vocabulary has
 
 
 @dataclass(kw_only=True, slots=True)
@@ -80,19 +83,12 @@ class SamplingParams:
             if getattr(self, name) is not None:
                 setattr(self, name, check_integer(name, getattr(self, name), *limits))
         for name in ("ignore_eos", "output_logits", "skip_special_tokens"):
-            if getattr(self, name) not in (True, False):
-                raise InvalidInputError(f"{name} must be True or False, got {getattr(self, name)!r}.")
-
-        self.stop = [self.stop] if isinstance(self.stop, str) else _as_list("stop", self.stop)
-        if not all(isinstance(text, str) and text for text in self.stop):
-            raise InvalidInputError(
-                f"stop must be a string or a list of strings, none empty; got {self.stop!r}."
-            )
-        tokens = _as_list("stop_token_ids", self.stop_token_ids)
-        try:
-            self.stop_token_ids = [check_integer("stop_token_ids", token, 0) for token in tokens]
-        except InvalidInputError as error:
-            raise InvalidInputError(f"Each of {error}", argument=error.argument) from None
+            given = getattr(self, name)
+            if check_flag(name, given) != given:  # such as "false"
+                raise InvalidInputError(f"{name} must be True or False, got {quote(given)}.", argument=name)
+            setattr(self, name, bool(given))
+        self.stop = _check_stops(self.stop)
+        self.stop_token_ids = _check_stop_tokens(self.stop_token_ids)
 
 
 def over_defaults(defaults: SamplingParams, given: Mapping[str, Any]) -> SamplingParams:
@@ -104,7 +100,33 @@ def over_defaults(defaults: SamplingParams, given: Mapping[str, Any]) -> Samplin
     return params
 
 
-def _as_list(name: str, values: Iterable[T] | None) -> list[T]:
-    if values is not None and (not isinstance(values, Iterable) or isinstance(values, Mapping)):
-        raise InvalidInputError(f"{name} must be a list, got {values!r}.")
-    return [] if values is None else list(values)
+def _check_stops(given: object) -> list[str]:
+    stops = [given] if isinstance(given, str) else _as_list("stop", given, MAX_STOPS)
+    if not all(isinstance(text, str) and text for text in stops):
+        message = f"stop must be a string or a list of strings, none empty; got {quote(stops)}."
+        raise InvalidInputError(message, argument="stop")
+    if sum(map(len, stops)) > MAX_STOP_CHARACTERS:
+        message = f"stop may hold at most {MAX_STOP_CHARACTERS} characters in all. Give shorter strings."
+        raise InvalidInputError(message, argument="stop")
+    return stops
+
+
+def _check_stop_tokens(given: object) -> list[int]:
+    tokens = _as_list("stop_token_ids", given, MAX_STOP_TOKENS)
+    try:
+        return [check_integer("stop_token_ids", token, 0) for token in tokens]
+    except InvalidInputError as error:
+        raise InvalidInputError(f"Each of {error}", argument=error.argument) from None
+
+
+def _as_list(name: str, values: Any, most: int) -> list[Any]:
+    if values is None:
+        return []
+    if hasattr(values, "tolist"):  # an array or a tensor
+        values = values.tolist()
+    if not isinstance(values, Iterable) or isinstance(values, Mapping):
+        raise InvalidInputError(f"{name} must be a list, got {quote(values)}.", argument=name)
+    entries = list(islice(values, most + 1))
+    if len(entries) > most:
+        raise InvalidInputError(f"{name} may have at most {most} entries. Give fewer.", argument=name)
+    return entries

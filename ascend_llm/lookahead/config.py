@@ -3,7 +3,7 @@
 from dataclasses import dataclass, fields
 from typing import Literal
 
-from ascend_llm.errors import InvalidInputError, check_integer
+from ascend_llm.errors import InvalidInputError, check_integer, quote
 
 MASK_WORD_BITS = 32
 
@@ -95,5 +95,6 @@ def check_setting(setting: object) -> None:
         or (isinstance(setting, str) and setting == "auto")
     ):
         raise InvalidInputError(
-            f'lookahead must be "auto", None or LookaheadConfig(window, ngram, guesses), got {setting!r}.'
+            f'lookahead must be "auto", None or LookaheadConfig(window, ngram, guesses), '
+            f"got {quote(setting)}."
         )

@@ -13,7 +13,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from ascend_llm.errors import InvalidInputError, check_integer
+from ascend_llm.errors import InvalidInputError, check_integer, quote
 from ascend_llm.lookahead.config import LookaheadConfig
 from ascend_llm.lookahead.jacobi import JacobiDrafter
 from ascend_llm.lookahead.tree import ROOT, DraftTree
@@ -267,7 +267,7 @@ def _write_padded(row: NDArray[np.int32], values: list[int], padding: int = 0) -
 
 def _check_config(config: object) -> LookaheadConfig:
     if not isinstance(config, LookaheadConfig):
-        raise InvalidInputError(f"Expected a LookaheadConfig(window, ngram, guesses), got {config!r}.")
+        raise InvalidInputError(f"Expected a LookaheadConfig(window, ngram, guesses), got {quote(config)}.")
     return config
 
 
@@ -282,7 +282,7 @@ def _from_array(value: object) -> object:
 def _as_list(name: str, values: object, count: int | None = None) -> list[object]:
     values = _from_array(values)
     if not isinstance(values, Sequence) or isinstance(values, str):
-        raise InvalidInputError(f"{name} must be a list, got {values!r}.")
+        raise InvalidInputError(f"{name} must be a list, got {quote(values)}.")
     if count is not None and len(values) != count:
         raise InvalidInputError(
             f"{name} has {len(values)} entries for {count} slots. Give one for each slot."

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from rich import filesize
 
-from ascend_llm.errors import CheckpointError, InvalidInputError
+from ascend_llm.errors import CheckpointError, InvalidInputError, quote
 from ascend_llm.models.stored import StoredModel
 from ascend_llm.quantize.projections import ROLES, group_name
 from ascend_llm.util.host import host_memory
@@ -28,7 +28,7 @@ def check_source(stored: StoredModel, name: str) -> None:
 
 def named_groups(patterns: Sequence[str], layers: int) -> set[str]:
     if isinstance(patterns, str) or not all(isinstance(pattern, str) for pattern in patterns):
-        raise InvalidInputError(f"keep_float must be a list of names, got {patterns!r:.60}.")
+        raise InvalidInputError(f"keep_float must be a list of names, got {quote(patterns)}.")
     names, found = [group_name(index, role) for index in range(layers) for role in ROLES], set()
     for pattern in patterns:
         if not (matches := fnmatch.filter(names, pattern)):

@@ -9,7 +9,7 @@ from fractions import Fraction
 from torch import Tensor
 
 from ascend_llm.backends.interface import Backend, LayerCache
-from ascend_llm.errors import InvalidInputError, check_integer
+from ascend_llm.errors import InvalidInputError, check_integer, quote
 from ascend_llm.models.decoder import Hidden
 from ascend_llm.runtime.runners import EagerRunner
 from ascend_llm.runtime.steps import Segment, build_step
@@ -33,7 +33,7 @@ def assign_layers(device_map: Mapping[str, int], layers: int) -> list[str]:
 
 def check_device_map(device_map: object) -> None:
     if not isinstance(device_map, Mapping) or not all(isinstance(name, str) for name in device_map):
-        raise InvalidInputError(f'device_map must be like {{"npu:0": 3, "cpu": 1}}, got {device_map!r}.')
+        raise InvalidInputError(f'device_map must be like {{"npu:0": 3, "cpu": 1}}, got {quote(device_map)}.')
     if not sum(check_integer(f"The share of {name}", share, 0) for name, share in device_map.items()):
         raise InvalidInputError("device_map gives no device a share. Give one a share above 0.")
 

@@ -9,7 +9,7 @@ import shutil
 from collections.abc import Iterator
 from pathlib import Path
 
-from ascend_llm.errors import InvalidInputError
+from ascend_llm.errors import InvalidInputError, quote
 
 TOKEN_DIGITS = 16
 
@@ -42,7 +42,7 @@ def write_whole(path: Path, content: str | bytes) -> None:
 
 def check_new_folder(path: object) -> Path:
     if not path or not isinstance(path, str | os.PathLike):
-        raise InvalidInputError(f"out must be a folder's name, got {path!r}.")
+        raise InvalidInputError(f"out must be a folder's name, got {quote(path)}.")
     folder = Path(os.path.expanduser(path))
     with _reported(folder):
         if os.path.exists(folder) and (not folder.is_dir() or any(folder.iterdir())):

@@ -1,7 +1,10 @@
+import dataclasses
+import itertools
 import math
 
 import numpy as np
 import pytest
+import torch
 from safetensors.torch import load_file, save_file
 
 from ascend_llm import LLM, GenerationError, InvalidInputError, LookaheadConfig, SamplingParams
@@ -148,3 +151,44 @@ def test_a_non_finite_guess_does_not_end_its_request(target, poisoned, monkeypat
     (result,) = llm.generate(random_prompt(3, seed=1), greedy(6))
     assert result.outputs[0].finish_reason == "length"
     target.assert_logits_close(result.outputs[0].logits, reference_logits(model, result))
+
+
+UNPRINTABLE = [10**5000, -(10**5000), [10**5000], np.ones((2, 2)), torch.ones(2, 2)]
+
+
+@pytest.mark.parametrize("name", [field.name for field in dataclasses.fields(SamplingParams)])
+def test_a_huge_integer_or_an_array_is_refused_as_any_sampling_parameter(name):
+    for value in UNPRINTABLE:
+        with pytest.raises(InvalidInputError, match=name) as refusal:
+            SamplingParams(**{name: value})
+        assert len(str(refusal.value)) < 300
+
+
+@pytest.mark.parametrize(
+    "name", ["model", "backend", "device", "dtype", "max_model_len", "seed", "lookahead", "device_map"]
+)
+def test_a_huge_integer_or_an_array_is_refused_as_a_setting(tiny_moe, name):
+    for value in UNPRINTABLE:
+        with pytest.raises(InvalidInputError, match=name):
+            LLM(**{"model": tiny_moe[0], name: value})
+
+
+def test_a_huge_integer_or_an_array_is_refused_as_a_prompt(plain):
+    for value in UNPRINTABLE:
+        for prompt in (value, {"prompt_token_ids": value}, {"prompt": "a", "stop": value}):
+            with pytest.raises(InvalidInputError):
+                plain.generate(prompt)
+    with pytest.raises(InvalidInputError, match="token id"):
+        plain.forward([[10**5000]])
+
+
+def test_stops_may_come_as_arrays_but_not_without_end():
+    assert SamplingParams(stop_token_ids=torch.tensor([3, 4])).stop_token_ids == [3, 4]
+    assert SamplingParams(stop=np.array(["a", "bc"])).stop == ["a", "bc"]
+    for name, value in (
+        ("stop_token_ids", itertools.count()),
+        ("stop", ["a"] * 4097),
+        ("stop", "a" * 65_537),
+    ):
+        with pytest.raises(InvalidInputError, match=f"{name} may .* at most"):
+            SamplingParams(**{name: value})

@@ -8,7 +8,7 @@ from ascend_llm.checkpoint.generation import GenerationDefaults
 from ascend_llm.checkpoint.text import qwen_chat
 from ascend_llm.checkpoint.text.chat import ChatFormat, Message, check_messages
 from ascend_llm.checkpoint.text.tokenizer import Tokenizer
-from ascend_llm.errors import InvalidInputError, check_integer
+from ascend_llm.errors import InvalidInputError, check_integer, quote
 
 
 class Prompter:
@@ -91,4 +91,4 @@ def _check_options(template: object, add_generation_prompt: object, tools: objec
         ("chat_template_kwargs", variables, isinstance(variables, Mapping), "a dict"),
     ):
         if value is not None and not right:
-            raise InvalidInputError(f"{name} must be {wanted}, got {value!r:.60}.")
+            raise InvalidInputError(f"{name} must be {wanted}, got {quote(value)}.")
