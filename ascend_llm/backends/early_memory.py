@@ -8,6 +8,9 @@ import ctypes
 import mmap
 import threading
 
+from ascend_llm.errors import InvalidInputError
+from ascend_llm.util.host import memory_advice
+
 STEP_BYTES = 32 << 20  # after each step the thread waits for the GIL
 
 
@@ -40,7 +43,13 @@ waiting: list[EarlyMemory] = []  # for the first backend that loads weights
 
 
 def map_anonymous(size: int, *, huge_pages: bool) -> mmap.mmap:
-    region = mmap.mmap(-1, max(size, 1), flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+    try:
+        region = mmap.mmap(-1, max(size, 1), flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+    except OSError as error:
+        raise InvalidInputError(
+            f"The system refused {size / 2**20:.1f} MiB more memory ({error.strerror}). {memory_advice()}, "
+            "lower kv_cache_memory_bytes or max_model_len, or use a smaller model."
+        ) from None
     with contextlib.suppress(AttributeError, OSError):  # a system without transparent huge pages
         region.madvise(mmap.MADV_HUGEPAGE if huge_pages else mmap.MADV_NOHUGEPAGE)
     return region

@@ -12,6 +12,8 @@ from torch import Tensor
 from ascend_llm.checkpoint.fields import Fields, missing_file, refuse_lfs_pointer
 from ascend_llm.checkpoint.source import ModelSource
 from ascend_llm.errors import CheckpointError
+from ascend_llm.util.host import is_out_of_memory, memory_advice
+from ascend_llm.util.interrupts import DeferredInterrupts
 
 SINGLE_FILE = "model.safetensors"
 MAX_MAPPED_BYTES = 32 << 20
@@ -112,8 +114,10 @@ class Shards:
         gone, so a mapping is dropped once a little has been read through it."""
         file_name = self.files[piece.name]
         if self._mapped is None or self._mapped[0] != file_name or self._mapped_bytes > MAX_MAPPED_BYTES:
+            self.unmap()  # first, because two mappings may not fit under `ulimit -v`
             self._mapped, self._mapped_bytes = (file_name, self._open(file_name)), 0
-        tensor: Tensor = self._mapped[1].get_tensor(piece.name)[piece.index]
+        with DeferredInterrupts():  # torch would turn one into a ValueError about the tensor's shape
+            tensor: Tensor = self._mapped[1].get_tensor(piece.name)[piece.index]
         self._mapped_bytes += len(tensor) * tensor.stride(0) * tensor.element_size() if tensor.ndim else 0
         return tensor
 
@@ -160,9 +164,15 @@ class Shards:
             return safe_open(str(path), framework="pt")
         except FileNotFoundError:
             raise missing_file(path) from None
-        except OSError as error:
-            raise CheckpointError(f"Cannot read {path}: {error.strerror or error}.") from None
-        except RuntimeError as error:  # from torch, which opens the file again to map it
+        except (OSError, RuntimeError, MemoryError) as error:
+            if is_out_of_memory(error):
+                raise CheckpointError(
+                    f"There is too little memory to map {path}, which takes twice its size in addresses. "
+                    f"{memory_advice()}, or save the model in smaller shards."
+                ) from None
+            if isinstance(error, OSError):
+                raise CheckpointError(f"Cannot read {path}: {error.strerror or error}.") from None
+            # This is from torch, which opens the file again to map it.
             raise CheckpointError(f"Cannot map {path}: {error}. Is it being replaced or removed?") from None
         except SafetensorError as error:
             raise CheckpointError(f"{path} is truncated or damaged ({error}). Download it again.") from None
@@ -188,10 +198,8 @@ def _weights_hint(folder: Path) -> str:
         return "ModelSlim's weights need their quant_model_description.json: download it too."
     if any(folder.glob("*.safetensors")):
         return "Shards need their index: download it too."
-    if pickled := min(
-        (path for end in ("bin", "pt", "pth") for path in folder.glob(f"*.{end}")), default=None
-    ):
-        return f"Pickled weights ({pickled.name}) can run code, so are never loaded. Convert to safetensors."
+    if pickled := [path.name for end in ("bin", "pt", "pth") for path in folder.glob(f"*.{end}")]:
+        return f"Pickled weights ({min(pickled)}) can run code, so are never loaded. Convert to safetensors."
     return "Download the weights in safetensors form: pickled ones (.bin) are never loaded."
 
 

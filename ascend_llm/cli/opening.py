@@ -5,7 +5,6 @@ import gc
 import importlib
 import math
 import sys
-from collections import defaultdict
 from pathlib import Path
 
 from safetensors import SafetensorError, safe_open
@@ -14,7 +13,8 @@ import ascend_llm
 from ascend_llm.backends import early_memory
 from ascend_llm.backends.ascend.environment import hardware_sign
 from ascend_llm.cli.options import Options
-from ascend_llm.util.host import host_memory
+from ascend_llm.util.host import host_memory, ulimits
+from ascend_llm.util.interrupts import DeferredInterrupts
 
 MOST_EARLY_BYTES = 4 << 30  # about what the imports leave time for
 HEAD = "lm_head.weight"
@@ -23,7 +23,8 @@ HEAD = "lm_head.weight"
 def open_llm(model: str, engine: Options) -> "ascend_llm.LLM":
     try:
         if "torch" not in sys.modules:
-            if sys.platform == "linux" and _loads_as_stored_on_the_cpu(engine):
+            # Under a ulimit, the early memory could leave torch no room to be imported.
+            if sys.platform == "linux" and not ulimits() and _loads_as_stored_on_the_cpu(engine):
                 # LLM reports a bad name or file.
                 with contextlib.suppress(OSError, ValueError, RuntimeError, SafetensorError):
                     _prepare_memory(_weight_files(model))
@@ -37,14 +38,15 @@ def _import_engine() -> None:
     """What imports make lives until the end, and walking it for garbage would take a tenth of their time."""
     gc.disable()
     try:
-        importlib.import_module("ascend_llm.api.llm")
+        with DeferredInterrupts():  # extension modules would report one as a broken installation
+            importlib.import_module("ascend_llm.api.llm")
         gc.freeze()
     finally:
         gc.enable()
 
 
 def _prepare_memory(files: list[Path]) -> None:
-    size = _size_of(files)
+    size = sum(path.stat().st_size for path in files)
     if 0 < size < host_memory()[0] / 2:
         ready = min(size - sum(map(_head_bytes, files)), MOST_EARLY_BYTES)  # a tied head is never loaded
         early_memory.waiting.append(early_memory.EarlyMemory(size, ready))
@@ -58,21 +60,16 @@ def _loads_as_stored_on_the_cpu(engine: Options) -> bool:
 
 
 def _weight_files(model: str) -> list[Path]:
-    """Only those that are already here."""
-    folder = Path(model).expanduser()
-    if not folder.is_dir():
-        from huggingface_hub import constants
+    """Those that are here, if there is one set of them. Choosing among several is the loader's job."""
+    from huggingface_hub import constants
 
-        entry = Path(constants.HF_HUB_CACHE, f"models--{model.replace('/', '--')}")
-        folder = entry / "snapshots" / (entry / "refs/main").read_text().strip()
-    by_naming_scheme = defaultdict(list)  # a folder may hold both one file and older shards
-    for path in folder.glob("*model*.safetensors"):
-        by_naming_scheme[path.name.partition("-")[0]].append(path)
-    return min(by_naming_scheme.values(), key=_size_of, default=[])
+    from ascend_llm.checkpoint.source import ModelSource
 
-
-def _size_of(files: list[Path]) -> int:
-    return sum(path.stat().st_size for path in files)
+    place = Path(model).expanduser()
+    if not place.is_dir():
+        place = Path(constants.HF_HUB_CACHE, f"models--{model.replace('/', '--')}")
+    files = list(ModelSource.find(place).folder.glob("*model*.safetensors"))
+    return files if len({path.name.partition("-")[0] for path in files}) == 1 else []
 
 
 def _head_bytes(path: Path) -> int:

@@ -111,9 +111,8 @@ def _hardware(device: str, memory_gib: float | None, gb_s: float | None) -> tupl
     if gb_s:
         return Hardware(on_host, memory, gb_s * 1e9), "given"
     if on_host:
-        return Hardware(
-            True, memory, measure_bandwidth(CpuBackend(torch.bfloat16)).bytes_per_second
-        ), "measured"
+        measured = measure_bandwidth(CpuBackend(torch.bfloat16))
+        return Hardware(True, memory, measured.bytes_per_second), "measured"
     return Hardware(False, memory, A2_BANDWIDTH_GB_S * 1e9), "assumed"
 
 
@@ -150,7 +149,8 @@ def _verdict(report: dict[str, Any]) -> str:
     fitting = [split for split in report["splits"] if split["fits"]]
     split = fitting[0] if fitting else max(report["splits"], key=lambda split: int(split["kv_cache_bytes"]))
     flags = f"--tensor-parallel-size {split['tensor_parallel_size']}"
-    flags += " --enable-expert-parallel" * split["enable_expert_parallel"]
+    if split["enable_expert_parallel"]:
+        flags += " --enable-expert-parallel"
     if fitting:
         shortened = f" (of {report['context']})" if split["context"] < report["context"] else ""
         return f"It fits with {flags}, and a context of {split['context']}{shortened}."

@@ -1,8 +1,11 @@
-"""What this process may use of the machine, container limits included."""
+"""What this process may use of the machine, within the limits of its container and of `ulimit`."""
 
 import math
 import os
 import platform
+import re
+import resource
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -10,12 +13,20 @@ import psutil
 
 INSTRUCTION_SET_VARIABLE = "ASCEND_LLM_CPU_ISA"
 MAX_DEFAULT_THREADS = 64  # beyond this, handing out a decode step's small tasks costs more than it gains
+# `ulimit` counts memory that is only reserved too. Each thread of ours, of torch and of the tokenizer
+# reserves a stack and a 64 MiB heap.
+ULIMIT_BYTES_PER_THREAD = 512 << 20
+MAX_ULIMIT_HEADROOM = 2 << 30
+_ULIMITS = {"-v": (resource.RLIMIT_AS, "vms"), "-d": (resource.RLIMIT_DATA, "data")}  # with psutil's name
+_OUT_OF_MEMORY = re.compile(r"allocate memory|failed to map|cannot map zero-fill|bad_alloc", re.IGNORECASE)
+_NO_THREAD = re.compile("can't start new thread|Resource temporarily unavailable")
 
 
 def default_threads(root: Path = Path("/")) -> int:
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    affordable = min(ulimits().values(), default=sys.maxsize) // ULIMIT_BYTES_PER_THREAD
     # Threads spin between kernels, so one that has only part of a core would get the others throttled.
-    return max(1, math.floor(min(cores, cpu_quota(root), MAX_DEFAULT_THREADS)))
+    return max(1, math.floor(min(cores, cpu_quota(root), affordable, MAX_DEFAULT_THREADS)))
 
 
 def cpu_quota(root: Path = Path("/")) -> float:
@@ -42,7 +53,29 @@ def host_memory(root: Path = Path("/")) -> tuple[int, int]:
             usage = dict(zip(words[::2], words[1::2], strict=False))
             used = int(usage.get("anon") or usage.get("total_rss") or 0)
             free, total = min(free, int(limit[0]) - used), min(total, int(limit[0]))
+    for flag, limit in ulimits().items():
+        room = max(0, limit - getattr(psutil.Process().memory_info(), _ULIMITS[flag][1], 0))
+        # The headroom is for what reserves far more than it uses: threads, and mapped weight files.
+        free, total = min(free, room - min(room // 2, MAX_ULIMIT_HEADROOM)), min(total, limit)
     return free, total
+
+
+def ulimits() -> dict[str, int]:
+    """This process's limits on memory, in bytes, by their flag in the shell."""
+    limits = {flag: resource.getrlimit(kind)[0] for flag, (kind, _) in _ULIMITS.items()}
+    return {flag: limit for flag, limit in limits.items() if limit != resource.RLIM_INFINITY}
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """Libraries report it under many types, so this goes by their words."""
+    if isinstance(error, MemoryError) or _OUT_OF_MEMORY.search(str(error)):
+        return True
+    return bool(ulimits() and _NO_THREAD.search(str(error)))
+
+
+def memory_advice() -> str:
+    limits = [f"`ulimit {flag}` (now {limit >> 10})" for flag, limit in ulimits().items()]
+    return f"Raise {' and '.join(limits)}" if limits else "Free some memory"
 
 
 def cpu_name() -> str:

@@ -20,10 +20,8 @@ class KeptResult:
         self._key = json.loads(json.dumps(key))
         home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
         folder = Path(os.environ.get("ASCEND_LLM_CACHE") or Path(home, "ascend_llm"))
-        self.path = (
-            folder
-            / f"{kind}-{hashlib.sha256(json.dumps(key, sort_keys=True).encode()).hexdigest()[:16]}.json"
-        )
+        digest = hashlib.sha256(json.dumps(key, sort_keys=True).encode()).hexdigest()
+        self.path = folder / f"{kind}-{digest[:16]}.json"
 
     def read(self) -> Any:
         """None if there is none, or none that can be used."""
