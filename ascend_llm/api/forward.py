@@ -12,7 +12,8 @@ from ascend_llm.api.forward_rows import Row
 from ascend_llm.backends.torch_ops.attention import join
 from ascend_llm.errors import InvalidInputError, check_integer, quote
 from ascend_llm.models.rope import Rope
-from ascend_llm.runtime.executor import FORWARD, Executor, most_cache_pages
+from ascend_llm.runtime.cache import max_pages
+from ascend_llm.runtime.executor import FORWARD, Executor
 from ascend_llm.runtime.steps import Segment
 
 # Host pages cost nothing until they are written.
@@ -173,7 +174,7 @@ class ForwardRunner:
         first = FIRST_HOST_TOKENS if self._executor.traits.on_host else FIRST_DEVICE_TOKENS
         free_pages = self._executor.free_tokens() // self._page_size
         most = max(self._books.count, int(MEMORY_SHARE * (free_pages + self._books.count)))
-        most = min(most, most_cache_pages(self._model, self._page_size))
+        most = min(most, max_pages(self._model, self._page_size))
         if needed > most:
             raise InvalidInputError(
                 f"These rows need a cache of {needed * self._page_size} tokens, but the free memory holds "

@@ -36,7 +36,7 @@ from ascend_llm.errors import (
     quote,
 )
 from ascend_llm.lookahead.config import LookaheadSetting
-from ascend_llm.models.layout import Rank
+from ascend_llm.models.rank import Rank
 from ascend_llm.models.stored import StoredModel
 from ascend_llm.runtime.executor import Executor
 from ascend_llm.runtime.loading import LoadSettings, load
@@ -144,7 +144,7 @@ class LLM:
         settings.places(1)  # a missing device is refused before any download
 
         stored = StoredModel(ModelSource.find(model, revision), rank, random_weights=load_format == "dummy")
-        rank.check(stored.config)
+        stored.config.check_split(rank)
         settings = dataclasses.replace(settings, step_tokens=config.step_tokens(stored.config))
         folder = stored.source.folder
         self._defaults = GenerationDefaults.read(folder, stored.fields)

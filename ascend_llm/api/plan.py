@@ -10,10 +10,10 @@ from ascend_llm.backends.ascend.kernels import NPU_PAGE_SIZE
 from ascend_llm.backends.cpu import CpuBackend
 from ascend_llm.engine.config import EngineConfig
 from ascend_llm.errors import check_integer, check_number
-from ascend_llm.models.layout import Rank
+from ascend_llm.models.rank import Rank
 from ascend_llm.models.stored import StoredModel
+from ascend_llm.runtime.cache import padding_pages
 from ascend_llm.runtime.footprint import Footprint
-from ascend_llm.runtime.graphs import GraphRunner
 
 
 @dataclass(frozen=True)
@@ -81,12 +81,13 @@ def ranks_to_plan(stored: StoredModel, size: int | None, expert_parallel: bool) 
     if size is not None:
         check_integer("tensor_parallel_size", size, 1)
     asked = Rank(0, size or 1, expert_parallel)
-    asked.check(stored.config)
+    stored.config.check_split(asked)
     if size is not None:
         return [asked]
-    ranks = [] if expert_parallel else [Rank(0, n) for n in Rank().legal_sizes(stored.config)]
-    if stored.config.operator_shapes().experts:
-        sizes = Rank(splits_experts=True).legal_sizes(stored.config)
+    config = stored.config
+    ranks = [] if expert_parallel else [Rank(0, n) for n in config.legal_world_sizes(splits_experts=False)]
+    if config.moe:
+        sizes = config.legal_world_sizes(splits_experts=True)
         ranks += [Rank(0, n, True) for n in sizes if n > 1 or expert_parallel]
     return sorted(ranks, key=lambda rank: rank.world_size)
 
@@ -110,7 +111,7 @@ def plan_split(stored: StoredModel, rank: Rank, hardware: Hardware, settings: Pl
     cache_bytes = footprint.cache_bytes(memory, reserve)
     page_size = CpuBackend.page_size if on_host else NPU_PAGE_SIZE
     pages = cache_bytes // (footprint.kv_per_token * page_size)
-    tokens = max(0, pages if on_host else pages - GraphRunner.spare_pages(page_size)) * page_size
+    tokens = max(0, pages if on_host else pages - padding_pages(page_size)) * page_size
     context = min(wanted, tokens)
     batch = tokens // (math.ceil(context / page_size) * page_size) if context else 0
 

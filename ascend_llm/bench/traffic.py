@@ -15,7 +15,7 @@ def step_bytes(llm: LLM, run: Run) -> int | None:
     """The mean over the run's decode steps. None if drafts reached experts, which is not recorded."""
     decoder, last = decoder_of(llm), run.results[-1]
     moe, experts = decoder.config.moe, 0.0
-    if moe and moe.layers:
+    if moe:
         if any(result.metrics.draft_tokens for result in run.results):
             return None
         experts = moe.top_k if len(run.results) == 1 else experts_in_use(llm, run)

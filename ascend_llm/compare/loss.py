@@ -24,7 +24,7 @@ from ascend_llm.compare.run.workload import Workload
 from ascend_llm.compare.stages import EXPERT_IDS, HEAD, Sizes, Taps
 from ascend_llm.errors import InvalidInputError
 from ascend_llm.models.decoder import Hidden
-from ascend_llm.models.layout import Pieces
+from ascend_llm.models.pieces import Pieces
 from ascend_llm.models.stored import StoredModel
 from ascend_llm.models.weights import StoredExperts
 

@@ -96,7 +96,7 @@ class Sizes:
             num_experts=moe.num_experts if moe else 0,
             top_k=moe.top_k if moe else 0,
             expert_size=moe.expert_size if moe else 0,
-            moe_layers=tuple(sorted(moe.layers)) if moe else (),
+            moe_layers=tuple(sorted(config.moe_layers)),
             qk_norm=config.qk_norm,
         )
 

@@ -7,7 +7,8 @@ from dataclasses import dataclass
 from ascend_llm.errors import CheckpointError, InvalidInputError, check_integer
 from ascend_llm.lookahead.config import LookaheadConfig, LookaheadSetting, check_setting
 from ascend_llm.models.config import ModelConfig
-from ascend_llm.runtime.executor import Executor, most_cache_pages
+from ascend_llm.runtime.cache import max_pages
+from ascend_llm.runtime.executor import Executor
 from ascend_llm.runtime.footprint import GIB
 
 logger = logging.getLogger(__name__)
@@ -82,7 +83,7 @@ class EngineConfig:
         pages = min(
             pages,
             self.max_num_seqs * (math.ceil((context + draft) / traits.page_size) + 1),
-            most_cache_pages(model, traits.page_size),
+            max_pages(model, traits.page_size),
         )
 
         capacity = pages * traits.page_size

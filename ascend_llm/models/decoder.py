@@ -1,15 +1,15 @@
 """The forward pass. It only takes views of tensors and calls the backend, so it can be recorded."""
 
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
 
 from torch import Tensor
 
 from ascend_llm.backends.group import ALONE, ProcessGroup
 from ascend_llm.backends.interface import Backend, LayerCache, PreparedStep
 from ascend_llm.backends.step import Step
-from ascend_llm.models.blocks import Attention, Mlp, Moe, with_norm_bias
-from ascend_llm.models.config import ModelConfig
+from ascend_llm.models.blocks.block import Block, Loaded
+from ascend_llm.models.pieces import Pieces
 from ascend_llm.models.stored import StoredModel
 from ascend_llm.models.taps import Observer, Tap, tap_for
 
@@ -20,82 +20,120 @@ class Hidden(NamedTuple):
     residual: Tensor  # [tokens, hidden_size]
     branch: Tensor | None = None
 
+    def moved_to(self, backend: Backend) -> "Hidden":
+        """Also makes that backend's device the current one."""
 
-def add_and_norm(
-    backend: Backend,
-    config: ModelConfig,
-    hidden: Hidden,
-    weights: dict[str, Any],
-    role: str,
-    tap: Tap,
-    names: tuple[str, str],
-) -> tuple[Tensor, Tensor]:
-    """Returns the normed stream and the stream. `names` are the taps of the stream and of its norm."""
-    normed, stream, weight = None, hidden.residual, weights[role]
-    if hidden.branch is not None:
-        normed, stream = backend.add_rms_norm(
-            stream, hidden.branch, config.residual_scale, weight, config.norm_epsilon
-        )
-    observed = tap(names[0], stream)
-    if normed is None or observed is not stream:
-        normed = backend.rms_norm(observed, weight, config.norm_epsilon)
-    return tap(names[1], with_norm_bias(backend, normed, weights, role)), observed
+        def move(rows: Tensor) -> Tensor:
+            if rows.device == backend.device:
+                return rows
+            # Through the host, because not every pair of cards can copy directly.
+            return rows.cpu().to(backend.activation_dtype).to(backend.device)
+
+        moved = Hidden(move(self.residual), None if self.branch is None else move(self.branch))
+        backend.activate()
+        return moved
 
 
-class Layer:
-    """Needs only its own tensors, and has its own backend."""
+class _Module:
+    """A part of the model that can be loaded and run by itself, on its own backend."""
 
+    def __init__(self, stored: StoredModel, pieces: Pieces, backend: Backend, group: ProcessGroup) -> None:
+        self.config, self.backend, self.group = stored.config, backend, group
+        self.weights = stored.load(pieces, backend)
+        self.loaded = Loaded(backend, self.weights, stored.rank, self.config.norm_epsilon)
+
+    def _add_and_norm(
+        self, hidden: Hidden, role: str, tap: Tap, stream_tap: str, norm_tap: str
+    ) -> tuple[Tensor, Tensor]:
+        """Returns the normed stream and the stream."""
+        normed, stream = None, hidden.residual
+        if hidden.branch is not None:
+            normed, stream = self.backend.add_rms_norm(
+                stream,
+                hidden.branch,
+                self.config.residual_scale,
+                self.weights[role],
+                self.config.norm_epsilon,
+            )
+        observed = tap(stream_tap, stream)
+        if normed is None or observed is not stream:
+            return tap(norm_tap, self.loaded.norm(observed, role)), observed
+        return tap(norm_tap, self.loaded.with_norm_bias(normed, role)), stream
+
+
+class Layer(_Module):
     def __init__(
         self, stored: StoredModel, index: int, backend: Backend, group: ProcessGroup = ALONE
     ) -> None:
-        self.config, self.backend = stored.config, backend
+        super().__init__(stored, stored.layout.layer(index), backend, group)
         self.prefix = f"layers.{index}."
-        self.weights = stored.load(stored.layout.layer(index), backend)
-        self.attention = Attention(self.config, stored.rank, self.weights, backend, group)
-        moe = self.config.moe_in(index)
-        self.feed_forward = (
-            Moe(moe, stored.rank, self.weights, backend, group) if moe else Mlp(self.weights, backend, group)
-        )
+        self.blocks = self.config.blocks(index)
+        self.cache_spec = self.blocks[0].cache(stored.rank)
 
     def new_cache(self, pages: int) -> LayerCache:
-        return self.backend.new_cache(pages, self.attention.kv_heads, self.config.head_size)
+        return self.cache_spec.allocate(self.backend, pages)
 
     def __call__(
         self, hidden: Hidden, step: PreparedStep, cache: LayerCache, observer: Observer | None = None
     ) -> Hidden:
-        backend, config, tap = self.backend, self.config, tap_for(observer, self.prefix)
-        x, stream = add_and_norm(
-            backend, config, hidden, self.weights, "attention_norm", tap, ("input", "attn_norm")
-        )
-        hidden = Hidden(stream, self.attention(x, step, cache, tap))
-        x, stream = add_and_norm(
-            backend, config, hidden, self.weights, "ffn_norm", tap, ("ffn_input", "ffn_norm")
-        )
+        tap = tap_for(observer, self.prefix)
+        x, stream = self._add_and_norm(hidden, "attention_norm", tap, "input", "attn_norm")
+        hidden = Hidden(stream, self.mix(x, step, cache, tap))
+        x, stream = self._add_and_norm(hidden, "ffn_norm", tap, "ffn_input", "ffn_norm")
         return Hidden(stream, self.feed_forward(x, tap))
 
+    def mix(self, x: Tensor, step: PreparedStep, cache: LayerCache, tap: Tap) -> Tensor:
+        mixer, _ = self.blocks
+        return self._sum_over_ranks(mixer, mixer.forward(x, self.loaded, step, cache, tap), tap)
 
-class Ends:
+    def feed_forward(self, x: Tensor, tap: Tap) -> Tensor:
+        _, block = self.blocks
+        return self._sum_over_ranks(block, block.forward(x, self.loaded, tap), tap)
+
+    def _sum_over_ranks(self, block: Block, term: Tensor, tap: Tap) -> Tensor:
+        if self.group.size > 1:
+            term = self.group.sum(self.backend, tap(f"{block.name}.partial", term))
+        return tap(f"{block.name}.out", term)
+
+
+class Ends(_Module):
     """What comes before the first layer and after the last."""
 
     def __init__(self, stored: StoredModel, backend: Backend, group: ProcessGroup = ALONE) -> None:
-        self.config, self.backend, self.rank, self.group = stored.config, backend, stored.rank, group
-        self.weights = stored.load(stored.layout.ends(), backend)
+        super().__init__(stored, stored.layout.ends(), backend, group)
 
     def embed(self, step: Step, observer: Observer | None = None) -> Hidden:
         rows = self.backend.embed(self.weights["embedding"], step.token_ids, self.config.embedding_scale)
         return Hidden(tap_for(observer)("embed", self._joined(rows, self.config.hidden_size)))
 
     def logits(self, hidden: Hidden, step: Step, observer: Observer | None = None) -> Tensor:
-        backend, config, weights, tap = self.backend, self.config, self.weights, tap_for(observer)
-        x, _ = add_and_norm(
-            backend, config, hidden, weights, "final_norm", tap, ("final_input", "final_norm")
-        )
-        head = weights.get("head", weights["embedding"])
-        logits = backend.logits(x, step.logit_rows, head, config.logits_divisor)
-        return tap("logits", self._joined(logits, config.vocab_size))
+        tap = tap_for(observer)
+        x, _ = self._add_and_norm(hidden, "final_norm", tap, "final_input", "final_norm")
+        head = self.weights.get("head", self.weights["embedding"])
+        logits = self.backend.logits(x, step.logit_rows, head, self.config.logits_divisor)
+        return tap("logits", self._joined(logits, self.config.vocab_size))
 
     def _joined(self, part: Tensor, columns: int) -> Tensor:
-        return self.group.join_columns(self.backend, part, self.rank.share(columns), columns)
+        return self.group.join_columns(self.backend, part, self.loaded.rank.share(columns), columns)
+
+
+def run_layers(
+    layers: Sequence[Layer],
+    caches: Sequence[LayerCache],
+    hidden: Hidden,
+    steps: Mapping[Backend, Step],
+    observer: Observer | None = None,
+) -> Hidden:
+    """`steps` has the same step for each backend that the layers are on."""
+    backend = prepared = None
+    for layer, cache in zip(layers, caches, strict=True):
+        if layer.backend is not backend:
+            backend = layer.backend
+            if len(steps) > 1:
+                hidden = hidden.moved_to(backend)
+            prepared = backend.prepare(steps[backend])
+        hidden = layer(hidden, prepared, cache, observer)
+    return hidden
 
 
 class Decoder:
@@ -111,7 +149,6 @@ class Decoder:
         self.config, self.backend, self.group = stored.config, backend, group
         self.layout = stored.layout
         self.backends = list(dict.fromkeys([backend, *layer_backends]))
-        self.page_size = max(each.page_size for each in self.backends)
         backend.activate()
         self.ends = Ends(stored, backend, group)  # first, so that its large mapping comes before the layers
         self.layers = []
@@ -120,17 +157,12 @@ class Decoder:
             self.layers.append(Layer(stored, index, own, group))
             on_layer()
 
-    def kv_bytes_per_token(self, backend: Backend) -> int:
-        kv_heads = sum(layer.attention.kv_heads for layer in self.layers if layer.backend is backend)
-        return 2 * kv_heads * self.config.head_size * backend.dtype.itemsize
-
-    def new_caches(self, pages: int) -> list[LayerCache]:
-        return [layer.new_cache(pages * self.page_size // layer.backend.page_size) for layer in self.layers]
-
-    def forward(self, step: Step, caches: Sequence[LayerCache], observer: Observer | None = None) -> Tensor:
+    def forward(
+        self, steps: Mapping[Backend, Step], caches: Sequence[LayerCache], observer: Observer | None = None
+    ) -> Tensor:
         """Returns float32 logits [len(step.logit_rows), vocab_size]."""
-        prepared = self.backend.prepare(step)
-        hidden = self.ends.embed(step, observer)
-        for layer, cache in zip(self.layers, caches, strict=True):
-            hidden = layer(hidden, prepared, cache, observer)
+        step = steps[self.backend]
+        hidden = run_layers(self.layers, caches, self.ends.embed(step, observer), steps, observer)
+        if len(steps) > 1:
+            hidden = hidden.moved_to(self.backend)
         return self.ends.logits(hidden, step, observer)

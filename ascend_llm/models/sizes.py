@@ -7,7 +7,8 @@ from dataclasses import dataclass
 
 from ascend_llm.checkpoint.formats.modelslim import Int8Piece
 from ascend_llm.checkpoint.shards import Piece
-from ascend_llm.models.layout import Layout, Pieces, is_uniform
+from ascend_llm.models.layout import Layout
+from ascend_llm.models.pieces import Pieces, is_uniform
 
 
 @dataclass(frozen=True)

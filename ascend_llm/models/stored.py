@@ -17,7 +17,9 @@ from ascend_llm.checkpoint.shards import SINGLE_FILE, Piece, Shards, first_prese
 from ascend_llm.checkpoint.source import ModelSource
 from ascend_llm.errors import CheckpointError
 from ascend_llm.models.families import family_of
-from ascend_llm.models.layout import Layout, Pieces, Rank, is_uniform
+from ascend_llm.models.layout import Layout
+from ascend_llm.models.pieces import Pieces, is_uniform
+from ascend_llm.models.rank import Rank
 from ascend_llm.models.sizes import WeightBytes, weight_bytes
 from ascend_llm.models.weights import load_weights
 
@@ -111,10 +113,8 @@ class StoredModel:
         export made on a CPU may hold float32 beside its int8."""
         if self.description and self._declared():
             return self.declared_dtype()
-        if self.description:
-            piece = self.layout.ends().matrices["embedding"].parts[0]
-        else:
-            piece = self.layout.layer(layer).matrices["qkv"].parts[0]
+        pieces = self.layout.ends() if self.description else self.layout.layer(layer)
+        piece = next(iter(pieces.matrices.values())).parts[0]
         self.shards.check([piece])
         return self.shards.dtype(piece.name)
 
@@ -147,18 +147,7 @@ class StoredModel:
 
     def operator_shapes(self) -> OperatorShapes:
         """On this rank."""
-        rank, moe, whole = self.rank, self.config.moe, self.config.operator_shapes()
-        own = (rank.experts(moe) if moe else None) or range(0)
-        return dataclasses.replace(
-            whole,
-            heads=len(rank.heads(whole.heads)),
-            kv_heads=len(rank.heads(whole.kv_heads)),
-            mlp_size=len(range(whole.mlp_size)[rank.share(whole.mlp_size)]),
-            expert_size=len(range(whole.expert_size)[rank.expert_width(moe)]) if moe else 0,
-            first_expert=own.start,
-            own_experts=len(own),
-            **self._int8_forms,
-        )
+        return dataclasses.replace(self.config.operator_shapes(self.rank), **self._int8_forms)
 
     def load(self, pieces: Pieces, backend: Backend) -> dict[str, Any]:
         return load_weights(self.shards, pieces, backend)

@@ -1,6 +1,9 @@
 """Named points at which an observer sees, and may replace, the decoder's intermediates."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
+from enum import Enum
+from typing import NamedTuple
 
 from torch import Tensor
 
@@ -8,6 +11,32 @@ from torch import Tensor
 # device, or None. To keep the tensor it must copy it: a later operation may work in place.
 Observer = Callable[[str, Tensor], Tensor | None]
 Tap = Callable[[str, Tensor], Tensor]
+
+
+class Split(Enum):
+    """What each rank has of a tap."""
+
+    COPIED = "copied"  # all of it
+    HEADS = "heads"  # its own heads, along the first axis after the token's
+    WIDTH = "width"  # its share of the last axis
+    GATE_UP = "gate_up"  # its share of each half of the last axis
+    TERMS = "terms"  # one term of a sum over the ranks
+    SUMMED = "summed"  # all of it, after an all-reduce
+
+
+class Product(NamedTuple):
+    """The matrix product that computes a tap."""
+
+    source: str  # the tap that is its input
+    role: str  # of its weight
+    parts: slice = slice(None)  # of that weight, if it joins several projections
+
+
+@dataclass(frozen=True)
+class TapSpec:
+    shape: tuple[int, ...]  # for one token, in the whole model
+    split: Split = Split.COPIED
+    product: Product | None = None
 
 
 def untapped(name: str, tensor: Tensor) -> Tensor:

@@ -11,7 +11,7 @@ from ascend_llm.backends.interface import Backend, Experts, Matrix
 from ascend_llm.backends.quantized import Part, as_float, like_runs
 from ascend_llm.checkpoint.formats.modelslim import read_part, static_input
 from ascend_llm.checkpoint.shards import Piece, Shards
-from ascend_llm.models.layout import MatrixPieces, Pieces, is_uniform
+from ascend_llm.models.pieces import MatrixPieces, Pieces, is_uniform
 
 logger = logging.getLogger(__name__)
 

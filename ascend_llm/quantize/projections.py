@@ -10,7 +10,9 @@ from torch import Tensor
 from ascend_llm.backends.quantized import Int8Part
 from ascend_llm.checkpoint.shards import Piece, Shards
 from ascend_llm.errors import CheckpointError
-from ascend_llm.models.layout import Layout, Pieces, Rank
+from ascend_llm.models.layout import Layout
+from ascend_llm.models.pieces import Pieces
+from ascend_llm.models.rank import Rank
 from ascend_llm.models.stored import StoredModel
 
 ROLES = ("qkv", "output", "gate_up", "down")

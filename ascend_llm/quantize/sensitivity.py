@@ -128,7 +128,7 @@ class _Trial:
             return x / divisors.view(x.shape[1:]) if (role, name) == ("output", "attn.context") else x
 
         x = self.taps["attn_norm"] / divisors if role == "qkv" else self.taps["attn_norm"]
-        return self.layer.attention(x, self.batch.prepared, self.batch.new_cache(self.layer), tap)
+        return self.layer.mix(x, self.batch.prepared, self.batch.new_cache(self.layer), tap)
 
     def _feed_forward(self, role: str, divisors: Tensor) -> Tensor:
         x, counts = self.taps["ffn_norm"], self.taps.get("moe.counts")

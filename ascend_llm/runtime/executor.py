@@ -14,7 +14,7 @@ from ascend_llm.errors import CLOSED, InvalidInputError
 from ascend_llm.models.config import ModelConfig
 from ascend_llm.models.decoder import Decoder
 from ascend_llm.models.sizes import weight_bytes
-from ascend_llm.runtime.device_map import MappedRunner
+from ascend_llm.runtime.cache import bytes_per_token, padding_pages, page_size_of
 from ascend_llm.runtime.footprint import Reserve
 from ascend_llm.runtime.graphs import GraphRunner
 from ascend_llm.runtime.runners import EagerRunner, RecordingRunner
@@ -44,12 +44,6 @@ class Traits:
     def pads(self) -> bool:
         """A recording with the same bits at any size needs no padding, and a device's graph does."""
         return self.replays and not self.batch_invariant
-
-
-def most_cache_pages(model: ModelConfig, page_size: int) -> int:
-    """Slots are int32, and vendor attention takes caches of under 2^31 elements, padding pages included."""
-    pages = (2**31 - 1) // (model.num_kv_heads * model.head_size * page_size)
-    return pages - GraphRunner.spare_pages(page_size)
 
 
 class Executor(Protocol):
@@ -98,8 +92,8 @@ class LocalExecutor:
             backend=self.backend.name,
             device=str(self.backend.device),
             dtype=str(description["dtype"]),
-            page_size=decoder.page_size,
-            kv_bytes_per_token=sum(map(decoder.kv_bytes_per_token, decoder.backends)),
+            page_size=page_size_of(decoder.layers),
+            kv_bytes_per_token=sum(map(self._cache_bytes_per_token, decoder.backends)),
             weight_bytes=weight_bytes(decoder.layout, self.backend.dtype.itemsize).total,
             batch_invariant=all(backend.batch_invariant for backend in decoder.backends),
             replays=replays and not self._is_mapped and self.backend.can_capture(),
@@ -118,7 +112,7 @@ class LocalExecutor:
     def open_cache(self, cache: str, pages: int, replay: bool) -> None:
         self.runners.pop(cache, None)
         self.backend.activate()
-        kind = MappedRunner if self._is_mapped else EagerRunner
+        kind = EagerRunner
         if replay:
             kind = GraphRunner if self.traits.pads else RecordingRunner
         self.runners[cache] = kind(self.decoder, pages)
@@ -131,10 +125,10 @@ class LocalExecutor:
         return self._runner(cache).run(segments)
 
     def move_kv(self, cache: str, sources: Sequence[int], targets: Sequence[int]) -> None:
-        self._runner(cache).move_kv(sources, targets)
+        self._runner(cache).cache.move(sources, targets)
 
     def clear_pages(self, cache: str, pages: Sequence[int]) -> None:
-        self._runner(cache).clear_pages(pages)
+        self._runner(cache).cache.clear(pages)
 
     def ping(self) -> None:
         """There is no worker to lose."""
@@ -155,9 +149,13 @@ class LocalExecutor:
         self.backend.activate()
         return self.runners[cache]
 
+    def _cache_bytes_per_token(self, backend: Backend) -> int:
+        specs = [layer.cache_spec for layer in self.decoder.layers if layer.backend is backend]
+        return bytes_per_token(specs, backend.dtype.itemsize)
+
     def _tokens_in(self, backend: Backend, size: int) -> int:
         sharers = self._ranks_on_host if backend.device.type == "cpu" else 1
-        return max(0, size) // (sharers * self.decoder.kv_bytes_per_token(backend))
+        return max(0, size) // (sharers * self._cache_bytes_per_token(backend))
 
     def _spare_bytes(self, backend: Backend, step_tokens: int) -> int:
         reserve = self._reserves[backend]
@@ -165,6 +163,6 @@ class LocalExecutor:
             return reserve.leaves(backend.memory()[0])
         reserved = workspace_bytes(self.decoder, backend, step_tokens)
         if self.traits.pads:  # graphs keep a pool of their own
-            padding = GraphRunner.spare_pages(backend.page_size) * backend.page_size
+            padding = padding_pages(backend.page_size) * backend.page_size
             reserved = 2 * reserved + padding * self.traits.kv_bytes_per_token
         return reserve.leaves(backend.memory()[0] - reserved)

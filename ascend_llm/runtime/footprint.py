@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from ascend_llm.backends.torch_ops.sampler import ROWS_AT_ONCE
 from ascend_llm.errors import InvalidInputError
 from ascend_llm.models.stored import StoredModel
+from ascend_llm.runtime.cache import bytes_per_token, cache_specs
 from ascend_llm.runtime.workspace import COPIES_OF_LOGITS
 
 GIB = 1 << 30
@@ -45,13 +46,10 @@ class Footprint:
         layers: Sequence[int] | None = None,
         ends: bool = True,
     ) -> "Footprint":
-        model, shapes = stored.config, stored.operator_shapes()
+        model, rank = stored.config, stored.rank
         layers = range(model.num_layers) if layers is None else layers
-        feed_forward = max(
-            3 * shapes.mlp_size, shapes.top_k * (2 * shapes.hidden_size + 3 * shapes.expert_size)
-        )
-        attention = 3 * (shapes.heads + shapes.kv_heads) * shapes.head_size
-        row = (4 * shapes.hidden_size + max(feed_forward, attention)) * (4 if on_host else itemsize)
+        widest = max(block.working_width(model.hidden_size, rank) for block in model.distinct_blocks)
+        row = (4 * model.hidden_size + widest) * (4 if on_host else itemsize)
         # The host allocates logits as they are needed. A device must have room for a step of nothing else.
         sampled = min(step_tokens, ROWS_AT_ONCE)
         logit_rows = sampled if on_host else COPIES_OF_LOGITS * step_tokens + SORTING_COPIES * sampled
@@ -59,10 +57,10 @@ class Footprint:
         if on_host:
             workspace += ends * model.vocab_size * TOKENIZER_BYTES
         else:  # graphs keep a pool of their own
-            workspace = 2 * workspace + (stored.rank.world_size > 1) * COLLECTIVE_BUFFERS
+            workspace = 2 * workspace + (rank.world_size > 1) * COLLECTIVE_BUFFERS
         return cls(
             weights=stored.own_bytes(itemsize, layers, ends=ends).total,
-            kv_per_token=2 * len(layers) * shapes.kv_heads * shapes.head_size * itemsize,
+            kv_per_token=bytes_per_token(cache_specs(model, rank, layers), itemsize),
             workspace=workspace,
         )
 

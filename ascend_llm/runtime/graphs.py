@@ -12,12 +12,12 @@ from torch import Tensor
 from ascend_llm.backends.interface import Graph
 from ascend_llm.errors import DeviceError
 from ascend_llm.models.decoder import Decoder
+from ascend_llm.runtime.cache import MAX_GRAPH_TOKENS, padding_pages
 from ascend_llm.runtime.runners import EagerRunner, next_power_of_two
 from ascend_llm.runtime.steps import Segment, StepBuffers, StepShape, slots_of
 
 logger = logging.getLogger(__name__)
 
-MAX_TOKENS = 256  # a larger step keeps the device busy for longer than its launches take
 MAX_GRAPHS = 32  # each takes streams, and an NPU runs out of those
 SHORTEST_CONTEXT = 1024
 MAX_DIFFERENCE = 0.02  # relative; a replay runs the same kernels, but some add in no fixed order
@@ -52,22 +52,18 @@ class GraphRunner(EagerRunner):
 
     def __init__(self, decoder: Decoder, pages: int) -> None:
         size = decoder.backend.page_size
-        super().__init__(decoder, pages + self.spare_pages(size))
+        super().__init__(decoder, pages + padding_pages(size))
         self._blank_page = pages
-        self._spare_slots = list(range((pages + 1) * size, (pages + 1) * size + MAX_TOKENS))
+        self._spare_slots = list(range((pages + 1) * size, (pages + 1) * size + MAX_GRAPH_TOKENS))
         self._pages = pages
-        self.backend.clear_pages(self.caches, [self._blank_page])
+        self.cache.clear([self._blank_page])
         self._graphs: dict[Bucket, tuple[StepBuffers, Graph]] = {}
         # One place for all results, or each graph would pin its own in the pool.
         self._logits = torch.empty(
-            MAX_TOKENS, decoder.config.vocab_size, dtype=torch.float32, device=self.backend.device
+            MAX_GRAPH_TOKENS, decoder.config.vocab_size, dtype=torch.float32, device=self.backend.device
         )
         self._enabled = True
         self._hang: DeviceError | None = None
-
-    @staticmethod
-    def spare_pages(page_size: int) -> int:
-        return 1 + math.ceil(MAX_TOKENS / page_size)
 
     def run(self, segments: Sequence[Segment]) -> Tensor:
         if self._hang:
@@ -108,7 +104,7 @@ class GraphRunner(EagerRunner):
         pages = [math.ceil((segment.cached + queries) / self.backend.page_size) for segment in segments]
         # The vendor's attention wants no more pages named, repeats included, than the cache has.
         named = sum(pages) + (sequences - len(segments)) * math.ceil(queries / self.backend.page_size)
-        if sequences * queries > MAX_TOKENS or named > self._pages:
+        if sequences * queries > MAX_GRAPH_TOKENS or named > self._pages:
             return None
         width = math.ceil(SHORTEST_CONTEXT / self.backend.page_size)
         while width < max(pages):
@@ -146,17 +142,17 @@ class GraphRunner(EagerRunner):
 
         # Capturing padding alone gives the first replay other lengths, so its check covers their update.
         blank_step = buffers.fill(self._pad([], bucket))
-        decoder, caches, result = self.decoder, self.caches, self._logits[: shape.tokens]
+        result = self._logits[: shape.tokens]
         graph, problem = None, None
         try:
-            graph, _ = self.backend.capture(lambda: result.copy_(decoder.forward(blank_step, caches)))
+            graph, _ = self.backend.capture(lambda: result.copy_(self._forward(blank_step)))
         except Exception as error:
             problem = str(error)
         self._agree(problem)
         assert graph is not None
         step = buffers.fill(padded, logit_rows)
         replayed = graph.replay(step).nan_to_num(0, 0, 0)
-        logits = self.decoder.forward(step, self.caches)
+        logits = self._forward(step)
         eager = logits.nan_to_num(0, 0, 0)
         difference = float(((replayed - eager).norm(dim=1) / eager.norm(dim=1).clamp(min=1e-6)).max())
         problem = f"the first replay of {bucket} differs from the eager step by {difference:.2g}"

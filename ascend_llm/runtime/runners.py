@@ -3,12 +3,15 @@
 import functools
 from collections import OrderedDict
 from collections.abc import Sequence
+from dataclasses import replace
 
 from torch import Tensor
 
-from ascend_llm.backends.interface import Graph
+from ascend_llm.backends.interface import Backend, Graph
+from ascend_llm.backends.step import Step
 from ascend_llm.models.decoder import Decoder
 from ascend_llm.models.taps import Observer
+from ascend_llm.runtime.cache import Cache
 from ascend_llm.runtime.steps import Segment, StepBuffers, StepShape, build_step
 
 
@@ -19,21 +22,24 @@ def next_power_of_two(count: int) -> int:
 class EagerRunner:
     def __init__(self, decoder: Decoder, pages: int) -> None:
         self.decoder, self.backend = decoder, decoder.backend
-        self.caches = decoder.new_caches(pages)
+        self.cache = Cache(decoder.layers, pages)
 
     def run(self, segments: Sequence[Segment]) -> Tensor:
         """Returns the segments' logits, [rows, vocab_size], valid until the next run."""
         return self.run_eagerly(segments)
 
     def run_eagerly(self, segments: Sequence[Segment], observer: Observer | None = None) -> Tensor:
-        step = build_step(segments, self.backend.page_size, self.backend.device)
-        return self.decoder.forward(step, self.caches, observer)
+        steps = {backend: self._step_on(backend, segments) for backend in self.decoder.backends}
+        return self.decoder.forward(steps, self.cache.tensors, observer)
 
-    def move_kv(self, sources: Sequence[int], targets: Sequence[int]) -> None:
-        self.backend.move_kv(self.caches, sources, targets)
+    def _forward(self, step: Step) -> Tensor:
+        """For a model on one backend."""
+        return self.decoder.forward({self.backend: step}, self.cache.tensors)
 
-    def clear_pages(self, pages: Sequence[int]) -> None:
-        self.backend.clear_pages(self.caches, pages)
+    def _step_on(self, backend: Backend, segments: Sequence[Segment]) -> Step:
+        if backend.page_size != self.cache.page_size:
+            segments = [replace(each, pages=self.cache.pages_on(backend, each.pages)) for each in segments]
+        return build_step(segments, backend.page_size, backend.device)
 
 
 class RecordingRunner(EagerRunner):
@@ -58,8 +64,7 @@ class RecordingRunner(EagerRunner):
             return graph.replay(buffers.fill(segments))
 
         buffers = StepBuffers(shape, self.backend.page_size, self.backend.device)
-        forward = functools.partial(self.decoder.forward, buffers.fill(segments), self.caches)
-        graph, logits = self.backend.capture(forward)
+        graph, logits = self.backend.capture(functools.partial(self._forward, buffers.fill(segments)))
         self._recordings[shape] = buffers, graph
         if len(self._recordings) > self.MAX_RECORDINGS:
             self._recordings.popitem(last=False)

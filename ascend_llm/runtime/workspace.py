@@ -8,7 +8,8 @@ import torch
 from ascend_llm.backends.interface import Backend
 from ascend_llm.backends.sampling import SamplingBatch
 from ascend_llm.backends.torch_ops.sampler import ROWS_AT_ONCE
-from ascend_llm.models.decoder import Decoder, Hidden
+from ascend_llm.models.decoder import Decoder, Hidden, run_layers
+from ascend_llm.runtime.cache import Cache
 from ascend_llm.runtime.steps import Segment, build_step
 
 COSTLIEST_DRAW = (1.0, 0, 0.9, 0.0, 0.5)  # top-p sorts the vocabulary
@@ -18,19 +19,19 @@ COPIES_OF_LOGITS = 3  # as computed, widened, and with penalties
 def workspace_bytes(decoder: Decoder, backend: Backend, tokens: int) -> int:
     """Layers free their intermediates, so one of each kind on this backend stands for all."""
     model, device = decoder.config, torch.get_device_module(backend.device)
-    layers = {type(layer.feed_forward): layer for layer in decoder.layers if layer.backend is backend}
+    kinds = {layer.blocks: layer for layer in decoder.layers if layer.backend is backend}
+    layers = list(kinds.values())
     pages, rows = math.ceil(tokens / backend.page_size), min(tokens, ROWS_AT_ONCE)
     segment = Segment([0] * tokens, 0, list(range(pages)), model.rope_for(tokens), rows)
-    cache = next(iter(layers.values())).new_cache(pages)
+    cache = Cache(layers, pages)
     noise = torch.randn(tokens, model.hidden_size, generator=torch.Generator().manual_seed(0), device="cpu")
 
     backend.activate()
     device.reset_peak_memory_stats(backend.device)
     before = device.memory_allocated(backend.device)
     step = build_step([segment], backend.page_size, backend.device)
-    hidden, prepared = Hidden(noise.to(backend.dtype).to(backend.device)), backend.prepare(step)
-    for layer in layers.values():
-        hidden = layer(hidden, prepared, cache)
+    hidden = Hidden(noise.to(backend.dtype).to(backend.device))
+    hidden = run_layers(layers, cache.tensors, hidden, {backend: step})
     unmeasured = 0
     if backend is decoder.backend:
         batch = SamplingBatch(np.array([COSTLIEST_DRAW] * rows, np.float32))

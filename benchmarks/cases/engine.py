@@ -10,7 +10,7 @@ from ascend_llm import LLM, SamplingParams
 from ascend_llm.api.plan import Hardware, PlanSettings, plan_split
 from ascend_llm.bench.internals import traits_of
 from ascend_llm.checkpoint.source import ModelSource
-from ascend_llm.models.layout import Rank
+from ascend_llm.models.rank import Rank
 from ascend_llm.models.stored import StoredModel
 from ascend_llm.util.host import host_memory
 from benchmarks.measuring import (

@@ -11,7 +11,7 @@ from ascend_llm.backends.quantized import int8_product
 from ascend_llm.backends.reference import ReferenceBackend
 from ascend_llm.checkpoint.formats.modelslim import read_part
 from ascend_llm.checkpoint.source import ModelSource
-from ascend_llm.models.layout import Rank
+from ascend_llm.models.rank import Rank
 from ascend_llm.models.stored import StoredModel
 from tests.engine.checks import assert_same_bits, greedy, one_by_one
 from tests.engine.test_lookahead import accepted

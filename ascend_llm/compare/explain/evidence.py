@@ -9,7 +9,7 @@ from torch import Tensor
 from ascend_llm.compare.run.w8a8 import Quantizer
 from ascend_llm.compare.run.workload import Workload
 from ascend_llm.compare.stages import Taps
-from ascend_llm.models.layout import Pieces
+from ascend_llm.models.pieces import Pieces
 from ascend_llm.models.stored import StoredModel
 
 Mistakes = Iterator[tuple[str, Tensor]]  # a description, and the output that it would give

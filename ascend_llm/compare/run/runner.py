@@ -56,7 +56,7 @@ class Runner:
     ) -> None:
         self.stored, self.backend, self.workload, self._group = stored, backend, workload, group
         self.dtype, self.describe = backend.dtype, backend.describe
-        self._own_experts = stored.rank.experts(stored.config.moe) if stored.config.moe else None
+        self._own_experts = stored.config.moe.own_experts(stored.rank) if stored.config.moe else None
         # Backwards, so that an operator which ignores the page table is found out.
         self._pages = list(range(math.ceil(len(workload) / backend.page_size)))[::-1]
         # A reference takes all tokens at once: it then reads each weight once, and relies on no earlier step.

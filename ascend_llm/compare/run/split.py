@@ -8,7 +8,7 @@ from ascend_llm.compare.judge.metrics import norm
 from ascend_llm.compare.judge.tolerance import in_order_of
 from ascend_llm.compare.run.workload import Workload
 from ascend_llm.compare.stages import COUNTS, EXPERT_IDS, EXPERT_ROWS, EXPERT_WEIGHTS, ROW_INDEX, Sizes, Taps
-from ascend_llm.models.layout import Rank
+from ascend_llm.models.rank import Rank
 
 QUERIES = ("attn.q", "attn.q_norm", "attn.q_rope", "attn.context")
 KEYS = ("attn.k", "attn.k_norm", "attn.k_rope", "attn.v")

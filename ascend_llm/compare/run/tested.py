@@ -13,7 +13,7 @@ from ascend_llm.compare.run.w8a8 import Quantizer
 from ascend_llm.compare.run.workload import Workload
 from ascend_llm.compare.stages import EMBED, Part, Sizes, parts_of
 from ascend_llm.errors import InvalidInputError, check_choice, check_integer
-from ascend_llm.models.layout import Rank
+from ascend_llm.models.rank import Rank
 from ascend_llm.models.stored import StoredModel
 
 
@@ -56,7 +56,7 @@ class Subject:
         self._backend_name, self._device = select.resolve(choice.backend, choice.device)
         share = Rank(rank or 0, choice.tensor_parallel_size, choice.enable_expert_parallel)
         self.stored = StoredModel(ModelSource.find(model, revision), Rank() if rank is None else share)
-        share.check(self.stored.config)
+        self.stored.config.check_split(share)
         self.name, self.sizes = os.fspath(model), Sizes.of(self.stored.config)
         self.layer = None if layer is None else check_integer("layer", layer, 0, self.sizes.num_layers - 1)
 

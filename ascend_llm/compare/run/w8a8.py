@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ascend_llm.backends.quantized import Int8Part, quantize_rows, scaled_sums
 from ascend_llm.compare.stages import PRODUCTS, Taps
-from ascend_llm.models.layout import Rank
+from ascend_llm.models.rank import Rank
 
 # What `quantize_rows` does, or a way to get it wrong.
 ToIntegers = Callable[[Tensor, Int8Part], tuple[Tensor, Tensor | None]]

@@ -14,7 +14,7 @@ from ascend_llm.backends.quantized import Int8Part, Part
 from ascend_llm.backends.reference import ReferenceBackend
 from ascend_llm.checkpoint.shards import Piece, Shards
 from ascend_llm.compare.run.w8a8 import Quantizer
-from ascend_llm.models.layout import Pieces
+from ascend_llm.models.pieces import Pieces
 from ascend_llm.models.stored import StoredModel
 from ascend_llm.models.weights import StoredExperts
 

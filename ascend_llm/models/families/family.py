@@ -1,53 +1,18 @@
 """What a family consists of."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from ascend_llm.checkpoint.fields import Fields
 from ascend_llm.models.config import ModelConfig
-
-
-@dataclass(frozen=True)
-class FusedExperts:
-    router: str  # [experts, hidden_size]
-    gate_up: str  # [experts, 2 * expert_size, hidden_size], gate rows first
-    down: str  # [experts, hidden_size, expert_size]
-
-
-@dataclass(frozen=True)
-class TensorNames:
-    """Module names, without ".weight" or ".bias". Those from `attention_norm` on follow a layer's prefix."""
-
-    embedding: str = "model.embed_tokens"
-    final_norm: str = "model.norm"
-    head: str = "lm_head"
-    layer: str = "model.layers.{}."
-    attention_norm: str = "input_layernorm"
-    query: str = "self_attn.q_proj"
-    key: str = "self_attn.k_proj"
-    value: str = "self_attn.v_proj"
-    fused_qkv: str | None = None  # in place of those three: all query rows, then key, then value
-    output: str = "self_attn.o_proj"
-    query_norm: str = "self_attn.q_norm"
-    key_norm: str = "self_attn.k_norm"
-    ffn_norm: str = "post_attention_layernorm"
-    gate: str = "mlp.gate_proj"
-    up: str = "mlp.up_proj"
-    down: str = "mlp.down_proj"
-    router: str = "mlp.gate"
-    expert_gate: str = "mlp.experts.{}.gate_proj"
-    expert_up: str = "mlp.experts.{}.up_proj"
-    expert_down: str = "mlp.experts.{}.down_proj"
-    # Whole tensor names. The first form that a checkpoint has replaces the four names above.
-    fused_experts: tuple[FusedExperts, ...] = ()
-    # Endings of stored buffers that do not change the result.
-    harmless: tuple[str, ...] = ("rotary_emb.inv_freq",)
+from ascend_llm.models.names import TensorNames
 
 
 @dataclass(frozen=True)
 class Family:
+    """A family with blocks of its own returns a subclass of `ModelConfig` that overrides `blocks`."""
+
     read_config: Callable[[Fields], ModelConfig]
-    names: TensorNames = TensorNames()
-    chat_format: str | None = (
-        None  # for a family without chat templates, unless generation_config.json differs
-    )
+    names: TensorNames = field(default_factory=TensorNames)
+    # For a family without chat templates. generation_config.json may name another format.
+    chat_format: str | None = None

@@ -2,8 +2,9 @@ from dataclasses import replace
 
 from ascend_llm.checkpoint.fields import Fields
 from ascend_llm.models.config import ModelConfig
-from ascend_llm.models.families.family import Family, FusedExperts, TensorNames
+from ascend_llm.models.families.family import Family
 from ascend_llm.models.families.llama import read_decoder, read_moe
+from ascend_llm.models.names import FusedExperts, TensorNames
 
 
 def _read_config(fields: Fields) -> ModelConfig:
@@ -11,7 +12,8 @@ def _read_config(fields: Fields) -> ModelConfig:
     return replace(
         config,
         # Granite takes the softmax of the top K logits, which equals renormalising the full softmax.
-        moe=read_moe(fields, config.mlp_size, renormalize=True, layers=frozenset(range(config.num_layers))),
+        moe=read_moe(fields, config.mlp_size, renormalize=True),
+        moe_layers=frozenset(range(config.num_layers)),
         attention_scale=fields.number("attention_multiplier", default=1.0),
         embedding_scale=fields.number("embedding_multiplier", default=1.0),
         residual_scale=fields.number("residual_multiplier", default=1.0),

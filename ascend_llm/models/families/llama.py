@@ -3,7 +3,8 @@
 from dataclasses import replace
 
 from ascend_llm.checkpoint.fields import Fields
-from ascend_llm.models.config import ModelConfig, MoeConfig
+from ascend_llm.models.blocks.moe import Moe
+from ascend_llm.models.config import ModelConfig
 from ascend_llm.models.families.family import Family
 from ascend_llm.models.rope import read_rope
 
@@ -44,11 +45,11 @@ def read_decoder(
     )
 
 
-def read_moe(fields: Fields, expert_size: int, renormalize: bool, layers: frozenset[int]) -> MoeConfig:
+def read_moe(fields: Fields, expert_size: int, renormalize: bool) -> Moe:
     experts, top_k = fields.integer("num_local_experts", "num_experts"), fields.integer("num_experts_per_tok")
     if top_k > experts:
         raise fields.error(f"num_experts_per_tok ({top_k}) exceeds the number of experts ({experts}).")
-    return MoeConfig(experts, top_k, expert_size, renormalize, layers)
+    return Moe(experts, top_k, expert_size, renormalize)
 
 
 LLAMA = Family(lambda fields: replace(read_decoder(fields), mlp_bias=fields.flag("mlp_bias")))

@@ -4,8 +4,9 @@ from dataclasses import replace
 
 from ascend_llm.checkpoint.fields import Fields
 from ascend_llm.models.config import ModelConfig
-from ascend_llm.models.families.family import Family, FusedExperts, TensorNames
+from ascend_llm.models.families.family import Family
 from ascend_llm.models.families.llama import read_decoder, read_moe
+from ascend_llm.models.names import FusedExperts, TensorNames
 
 
 def _read_qwen(
@@ -48,7 +49,9 @@ def _read_qwen3_moe(fields: Fields) -> ModelConfig:
     if not layers or not fields.integer("num_local_experts", "num_experts", low=0):
         return config
     expert_size = fields.integer("moe_intermediate_size")
-    return replace(config, moe=read_moe(fields, expert_size, fields.flag("norm_topk_prob"), layers))
+    return replace(
+        config, moe=read_moe(fields, expert_size, fields.flag("norm_topk_prob")), moe_layers=layers
+    )
 
 
 QWEN2 = Family(lambda fields: replace(_read_qwen(fields), qkv_bias=True, output_bias=False))

@@ -7,7 +7,8 @@ from numpy.typing import NDArray
 
 from ascend_llm.checkpoint.fields import Fields
 from ascend_llm.models.config import ModelConfig
-from ascend_llm.models.families.family import Family, TensorNames
+from ascend_llm.models.families.family import Family
+from ascend_llm.models.names import TensorNames
 from ascend_llm.models.rope import Rope, base_frequencies
 
 # How far the makers took dynamic NTK: 2,048 positions to 16,384, and 8,192 to 32,768.

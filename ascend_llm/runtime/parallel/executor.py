@@ -11,7 +11,7 @@ from ascend_llm.backends.sampling import NO_PENALTIES, Penalties, Sampled, Sampl
 from ascend_llm.checkpoint.source import ModelSource
 from ascend_llm.errors import InvalidInputError
 from ascend_llm.models.config import ModelConfig
-from ascend_llm.models.layout import Rank
+from ascend_llm.models.rank import Rank
 from ascend_llm.models.rope import Rope
 from ascend_llm.models.stored import StoredModel
 from ascend_llm.runtime import loading

@@ -18,7 +18,7 @@ from ascend_llm.backends.sampling import SamplingBatch
 from ascend_llm.checkpoint.formats.modelslim import DESCRIPTION_FILE
 from ascend_llm.checkpoint.source import ModelSource
 from ascend_llm.models.decoder import Decoder
-from ascend_llm.models.layout import Rank
+from ascend_llm.models.rank import Rank
 from ascend_llm.models.stored import StoredModel
 from ascend_llm.runtime.footprint import COLLECTIVE_BUFFERS, Footprint
 from ascend_llm.runtime.steps import Segment, build_step
@@ -100,7 +100,7 @@ class OneRank:
         step = build_step(segments, self.backend.page_size, self.backend.device)
         with npu_sim.record() as seen:
             self.group.calls, self.group.sums = seen.calls, []
-            logits = self.decoder.forward(step, caches)
+            logits = self.decoder.forward({self.backend: step}, caches)
         assert not seen.cpu_fallbacks and not seen.read_backs
         return logits, seen
 
@@ -154,7 +154,8 @@ def test_every_call_passes_with_two_all_reduces_a_layer(tmp_path, rank):
     model = OneRank(tmp_path, rank)
     footprint = Footprint.of(model.stored, 2, 512, on_host=False)
     assert model.weight_bytes == footprint.weights
-    assert model.decoder.kv_bytes_per_token(model.backend) == footprint.kv_per_token
+    page = model.decoder.layers[0].new_cache(1)
+    assert LAYERS * (page.keys.nbytes + page.values.nbytes) == NPU_PAGE_SIZE * footprint.kv_per_token
     assert model.backend.page_size == NPU_PAGE_SIZE
 
     expected = Counter({name: count * LAYERS for name, count in CALLS_IN_A_LAYER.items()})

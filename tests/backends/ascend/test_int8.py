@@ -13,7 +13,7 @@ from ascend_llm.backends.quantized import Int8Part, StaticInput
 from ascend_llm.backends.shapes import OperatorShapes
 from ascend_llm.checkpoint.source import ModelSource
 from ascend_llm.models.decoder import Layer
-from ascend_llm.models.layout import Rank
+from ascend_llm.models.rank import Rank
 from ascend_llm.models.stored import StoredModel
 from ascend_llm.models.taps import untapped
 from tests.backends.ascend.checks import one_decode_step, problem_of, warnings

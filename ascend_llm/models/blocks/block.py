@@ -1,0 +1,75 @@
+"""What a block declares. Loading, `plan`, `quantize`, `trace` and `compare` know it through this alone."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+from torch import Tensor
+
+from ascend_llm.backends.interface import Backend, LayerCache, PreparedStep
+from ascend_llm.models.cache import CacheSpec
+from ascend_llm.models.pieces import Pieces, Slicer
+from ascend_llm.models.rank import Rank
+from ascend_llm.models.taps import Tap, TapSpec
+
+
+@dataclass(frozen=True)
+class Loaded:
+    """A layer's weights on their backend, by role."""
+
+    backend: Backend
+    weights: dict[str, Any]
+    rank: Rank
+    norm_epsilon: float
+
+    def norm(self, x: Tensor, role: str) -> Tensor:
+        return self.with_norm_bias(self.backend.rms_norm(x, self.weights[role], self.norm_epsilon), role)
+
+    def with_norm_bias(self, normed: Tensor, role: str) -> Tensor:
+        bias = self.weights.get(f"{role}_bias")
+        return normed if bias is None else self.backend.add_bias(normed, bias)
+
+
+class Block(ABC):
+    """A branch of a layer. Subclasses are frozen dataclasses of the whole model's sizes, and hold no tensors.
+
+    `forward` takes the normed stream, [tokens, hidden_size], and returns this rank's term of the branch in
+    the same shape. The layer sums the terms, and taps the sum as "NAME.out".
+    """
+
+    name: ClassVar[str]  # starts the name of each of its taps
+    input_roles: ClassVar[tuple[str, ...]]  # the weights that multiply the normed stream
+
+    @abstractmethod
+    def weights(self, slicer: Slicer) -> Pieces:
+        """One rank's weights. The two blocks of a layer must use different roles."""
+
+    @abstractmethod
+    def taps(self, hidden_size: int) -> dict[str, TapSpec]:
+        """In the order in which they are computed, ending with "NAME.out"."""
+
+    @abstractmethod
+    def can_split(self, rank: Rank) -> bool: ...
+
+    @abstractmethod
+    def working_width(self, hidden_size: int, rank: Rank) -> int:
+        """About how many numbers `forward` holds at once for each token, for estimates of memory."""
+
+
+class Mixer(Block):
+    """The block in which a token reads earlier tokens. Its input is the tap "attn_norm"."""
+
+    @abstractmethod
+    def cache(self, rank: Rank) -> CacheSpec: ...
+
+    @abstractmethod
+    def forward(
+        self, x: Tensor, layer: Loaded, step: PreparedStep, cache: LayerCache, tap: Tap
+    ) -> Tensor: ...
+
+
+class FeedForward(Block):
+    """The block that takes each token by itself. Its input is the tap "ffn_norm"."""
+
+    @abstractmethod
+    def forward(self, x: Tensor, layer: Loaded, tap: Tap) -> Tensor: ...
