@@ -117,7 +117,7 @@ def plan_split(stored: StoredModel, rank: Rank, hardware: Hardware, settings: Pl
 
     limit = None
     if hardware.bytes_per_second:
-        limit = hardware.bytes_per_second / (sharers * _read_for_a_token(fullest, itemsize))
+        limit = hardware.bytes_per_second / (sharers * _read_for_a_token(fullest, itemsize, on_host))
     return Split(
         tensor_parallel_size=rank.world_size,
         enable_expert_parallel=rank.splits_experts,
@@ -134,8 +134,9 @@ def plan_split(stored: StoredModel, rank: Rank, hardware: Hardware, settings: Pl
     )
 
 
-def _read_for_a_token(stored: StoredModel, itemsize: int) -> int:
+def _read_for_a_token(stored: StoredModel, itemsize: int, on_host: bool) -> int:
     """The bytes that a rank reads to decode one request. Whole experts are taken to spread evenly."""
     shapes = stored.operator_shapes()
     used = math.ceil(shapes.top_k / stored.rank.world_size) if shapes.own else shapes.top_k
-    return stored.own_bytes(itemsize).read_in_a_step(used / (shapes.own_experts or shapes.experts or 1))
+    sizes = stored.own_bytes(itemsize, formats=select.planned_formats(on_host))
+    return sizes.read_in_a_step(used / (shapes.own_experts or shapes.experts or 1))

@@ -34,33 +34,31 @@ class ProcessGroup:
             library, store=store, rank=self.index, world_size=self.size, timeout=timeout
         )
         self._on_host = None if library == "gloo" else distributed.new_group(backend="gloo", timeout=timeout)
-        self._all_reduce(ones := torch.ones(8, device=device))
+        ones = torch.ones(8, device=device)
+        self._all_reduce(ones)
         if ones.tolist() != [self.size] * 8:
             raise RuntimeError(f"{library} summed a 1 from each of {self.size} ranks to {ones.tolist()}.")
 
     def sum(self, backend: Backend, x: Tensor) -> Tensor:
         """In place."""
-        if self.size > 1:
-            # A ring adds in an order that depends on an element's place in the buffer, so on the batch.
-            in_order = backend.batch_invariant and self.size > 2
-            backend.between_kernels(
-                functools.partial(self._sum_in_order if in_order else self._all_reduce, x)
-            )
-        return x
+        if self.size == 1:
+            return x
+        # A ring adds in an order that depends on an element's place in the buffer, so on the batch.
+        in_order = backend.batch_invariant and self.size > 2
+        return backend.run_torch(self._sum_in_order if in_order else self._all_reduce, x)
 
     def join_columns(self, backend: Backend, part: Tensor, own: slice, columns: int) -> Tensor:
         """Each rank has the columns `own` of [rows, columns], and gets them all. Adding zeros is exact."""
         if self.size == 1:
             return part
-        whole = backend.new_rows(part, columns)
+        if not len(part):
+            return part.new_empty(0, columns)
 
-        def join() -> None:
+        def join(whole: Tensor) -> None:
             whole.zero_()[:, own].copy_(part)
             self._all_reduce(whole)
 
-        if len(part):
-            backend.between_kernels(join)
-        return whole
+        return backend.run_torch(join, part, columns)
 
     def all_agree(self, passed: bool) -> bool:
         """On the host, so that the ranks take the same way after one of them met a problem."""

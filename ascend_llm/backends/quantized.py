@@ -8,10 +8,14 @@ Rounding is to the nearest even integer.
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import pairwise
 
 import torch
 from torch import Tensor
+
+from ascend_llm.backends.weights import QuantizedWeight, Weight
+from ascend_llm.backends.weights import as_float as as_float
+
+DYNAMIC, STATIC = "w8a8_dynamic", "w8a8_static"
 
 
 @dataclass(frozen=True)
@@ -21,7 +25,7 @@ class StaticInput:
 
 
 @dataclass(frozen=True)
-class Int8Part:
+class Int8Weight(QuantizedWeight):
     """One stored projection, or a rank's slice of it."""
 
     values: Tensor  # int8 [out, in]
@@ -30,40 +34,19 @@ class Int8Part:
     integer_bias: Tensor | None = None  # int32 [out], if static
 
     @property
+    def format(self) -> str:
+        return STATIC if self.static else DYNAMIC
+
+    @property
     def shape(self) -> torch.Size:
         return self.values.shape
 
-    def __len__(self) -> int:
-        return len(self.values)
-
     def dequantized(self) -> Tensor:
-        """The float32 weights that it stands for."""
-        return self.values * (self.scale / self.static.scale if self.static else self.scale)[:, None]
+        scale = self.scale / self.static.scale if self.static else self.scale
+        return self.values * scale[:, None]
 
-
-Part = Tensor | Int8Part
-
-
-def as_float(part: Part) -> Tensor:
-    return part.dequantized() if isinstance(part, Int8Part) else part
-
-
-def floats(parts: Sequence[Part]) -> list[Tensor]:
-    """Parts that are known to be float."""
-    assert not any(isinstance(part, Int8Part) for part in parts)
-    return [part for part in parts if isinstance(part, Tensor)]
-
-
-def int8s(parts: Sequence[Part]) -> list[Int8Part]:
-    """All of a run of like parts, or none."""
-    return [part for part in parts if isinstance(part, Int8Part)]
-
-
-def like_runs(parts: Sequence[Part]) -> list[slice]:
-    """Runs of neighbouring parts that treat their input alike, and so can be one matrix."""
-    kinds = [(part.static,) if isinstance(part, Int8Part) else None for part in parts]
-    starts = [index for index, kind in enumerate(kinds) if index == 0 or kind != kinds[index - 1]]
-    return [slice(*ends) for ends in pairwise([*starts, len(parts)])]
+    def product(self, x: Tensor) -> Tensor:
+        return scaled_sums(*quantize_rows(x, self.static), self)
 
 
 def quantize_rows(x: Tensor, static: StaticInput | None = None) -> tuple[Tensor, Tensor | None]:
@@ -75,15 +58,22 @@ def quantize_rows(x: Tensor, static: StaticInput | None = None) -> tuple[Tensor,
     return (wide / scale.clamp(min=torch.finfo(torch.float32).tiny)).round(), scale
 
 
-def int8_product(x: Tensor, part: Int8Part) -> Tensor:
-    """[rows, in] to float32 [rows, out]. float32 holds the integer sums exactly up to 2**24."""
-    return scaled_sums(*quantize_rows(x, part.static), part)
-
-
-def scaled_sums(values: Tensor, row_scale: Tensor | None, part: Int8Part) -> Tensor:
-    """The same for what `quantize_rows` returned."""
-    chunks = part.values.split(max(1, (1 << 22) // values.shape[1]))  # widened a little at a time
+def scaled_sums(values: Tensor, row_scale: Tensor | None, weight: Int8Weight) -> Tensor:
+    """The product of what `quantize_rows` returned. float32 holds the integer sums exactly up to 2**24."""
+    chunks = weight.values.split(max(1, (1 << 22) // values.shape[1]))  # widened a little at a time
     sums = torch.cat([values @ chunk.float().T for chunk in chunks], 1)
-    if part.integer_bias is not None:
-        sums = sums + part.integer_bias
-    return sums * part.scale if row_scale is None else sums * part.scale * row_scale
+    if weight.integer_bias is not None:
+        sums = sums + weight.integer_bias
+    return sums * weight.scale if row_scale is None else sums * weight.scale * row_scale
+
+
+# Old names, until their last users have moved.
+Part, Int8Part = Weight, Int8Weight
+
+
+def int8_product(x: Tensor, weight: Int8Weight) -> Tensor:
+    return weight.product(x)
+
+
+def int8s(parts: Sequence[Weight]) -> list[Int8Weight]:
+    return [part for part in parts if isinstance(part, Int8Weight)]

@@ -2,11 +2,13 @@
 
 import importlib.util
 import logging
+from collections.abc import Container
 
 import torch
 
 from ascend_llm.backends.ascend import device as ascend
 from ascend_llm.backends.ascend.environment import USE_THE_CPU, has_bfloat16
+from ascend_llm.backends.ascend.kernels import LINEAR_OPERATORS
 from ascend_llm.backends.cpu import CpuBackend
 from ascend_llm.backends.interface import Backend
 from ascend_llm.backends.reference import ReferenceBackend
@@ -58,6 +60,11 @@ def resolve(backend: str, device: str | torch.device | None) -> tuple[str, torch
 
 def device_count(kind: str) -> int:
     return int(getattr(getattr(torch, kind, None), "device_count", lambda: 0)())
+
+
+def planned_formats(on_host: bool) -> Container[str]:
+    """The weight formats that the cpu or the Ascend backend has kernels for. It needs no NPU."""
+    return CpuBackend.formats if on_host else LINEAR_OPERATORS
 
 
 def open_device(device: torch.device) -> None:

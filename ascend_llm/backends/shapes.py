@@ -17,11 +17,9 @@ class OperatorShapes:
     expert_size: int = 0
     first_expert: int = 0  # with expert parallelism, this rank's run of experts
     own_experts: int = 0  # 0 if it has them all
-    # The W8A8 products that it uses.
-    dynamic_linear: bool = False
-    static_linear: bool = False
-    dynamic_experts: bool = False
-    static_experts: bool = False
+    # The quantised weight formats of its dense matrices, and of its experts.
+    linear_formats: tuple[str, ...] = ()
+    expert_formats: tuple[str, ...] = ()
 
     @property
     def own(self) -> range | None:

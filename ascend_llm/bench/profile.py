@@ -1,7 +1,6 @@
 """Where a step's time goes: by operator, and between the kernels and the Python around them."""
 
 import contextlib
-import inspect
 import time
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
@@ -15,14 +14,14 @@ from ascend_llm.api.forward import KVCache
 from ascend_llm.api.llm import LLM
 from ascend_llm.backends.cpu.backend import RecordedStep
 from ascend_llm.backends.graphs import DeviceGraph
-from ascend_llm.backends.interface import Backend
+from ascend_llm.backends.interface import Backend, Operators
 from ascend_llm.bench.internals import decoder_of, replaced, synchronize
 from ascend_llm.bench.prompts import Prompts
 from ascend_llm.bench.results import OperatorTime, PhaseProfile
 from ascend_llm.bench.timing import run_batch
 
-NOT_OPERATORS = {"activate", "can_capture", "capture", "clear_pages", "describe", "memory", "new_cache"}
-COMPOSITES = {"routed_matmul"}  # their stages are timed
+OPERATORS = [name for name in vars(Operators) if not name.startswith("_")]
+TIMED = [*OPERATORS, "prepare", "move_kv", "sample"]
 BY_SHAPE = {"linear", "grouped_matmul"}
 OPERATOR_STEPS = 8
 TRACED_TOKENS = 4
@@ -44,9 +43,8 @@ class Clock:
     def running(self) -> Iterator[None]:
         backend = self._backend
         with contextlib.ExitStack() as stack:
-            for name, method in inspect.getmembers(backend, inspect.ismethod):
-                if not name.startswith("_") and name not in NOT_OPERATORS | COMPOSITES:
-                    stack.enter_context(replaced(backend, name, self._operator(name, method)))
+            for name in TIMED:
+                stack.enter_context(replaced(backend, name, self._operator(name, getattr(backend, name))))
             # Recordings hold their own references, so these are replaced on the classes.
             for graph in (DeviceGraph, RecordedStep):
                 stack.enter_context(replaced(graph, "rerun", self._kernel(graph.rerun)))

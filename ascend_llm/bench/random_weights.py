@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from ascend_llm.checkpoint.fields import Fields, read_text
+from ascend_llm.checkpoint.formats import declared_quant_config
 from ascend_llm.checkpoint.formats.modelslim import DESCRIPTION_PATTERN
 from ascend_llm.checkpoint.source import ModelSource
 from ascend_llm.errors import check_integer
@@ -21,8 +22,10 @@ def config_folder(model: str, layers: int | None = None, revision: str | None = 
     path = path if path.is_file() else ModelSource.find(model, revision).folder / "config.json"
     fields = Fields.read(path)
     descriptions = list(path.parent.glob(DESCRIPTION_PATTERN)) if path.name == "config.json" else []
-    family = family_of(fields, from_modelslim=bool(descriptions))
-    depth = family.read_config(fields).num_layers  # errors name the user's file, not our copy
+    # These run here so that errors name the user's file, not our copy.
+    depth = family_of(fields).read_config(fields).num_layers
+    if not descriptions:
+        declared_quant_config(fields)
     config = json.loads(read_text(path))
     if layers is not None:
         config["num_hidden_layers"] = check_integer("--layers", layers, 1, depth)

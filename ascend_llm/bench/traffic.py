@@ -20,7 +20,7 @@ def step_bytes(llm: LLM, run: Run) -> int | None:
             return None
         experts = moe.top_k if len(run.results) == 1 else experts_in_use(llm, run)
     context = len(last.prompt_token_ids) + len(last.outputs[0].token_ids) / 2
-    sizes = weight_bytes(decoder.layout, decoder.backend.dtype.itemsize)
+    sizes = weight_bytes(decoder.layout, decoder.backend.dtype.itemsize, formats=decoder.backend.formats)
     weights = sizes.read_in_a_step(experts / moe.num_experts if moe else 0)
     return round(weights + len(run.results) * context * traits_of(llm).kv_bytes_per_token)
 

@@ -30,9 +30,9 @@ class Piece:
     stored_as: tuple[str, ...] = tuple(FLOAT_TYPES)
 
     @property
-    def companions(self) -> list["Piece"]:
-        """Other tensors that are read with it."""
-        return []
+    def tensors(self) -> list["Piece"]:
+        """What is stored for it. A quantised matrix takes several tensors."""
+        return [self]
 
     @property
     def spare_names(self) -> list[str]:
@@ -76,7 +76,7 @@ class Shards:
 
     def check_listed(self, pieces: list[Piece]) -> None:
         """Needs only the index."""
-        for piece in with_companions(pieces):
+        for piece in stored_tensors(pieces):
             if piece.name not in self.files:
                 raise CheckpointError(
                     f"{self._listing} lacks the tensor {piece.name}. "
@@ -86,7 +86,7 @@ class Shards:
     def check(self, pieces: list[Piece]) -> None:
         """Fetches what the pieces need, and checks their headers without reading any weights."""
         self.check_listed(pieces)
-        pieces = with_companions(pieces)
+        pieces = stored_tensors(pieces)
         self._source.fetch(sorted({self.files[piece.name] for piece in pieces}))
         for piece in pieces:
             stored_as, shape = self._entry(piece.name)
@@ -189,8 +189,8 @@ def first_present(source: ModelSource, single_files: list[str]) -> str:
     return single_files[0]
 
 
-def with_companions(pieces: list[Piece]) -> list[Piece]:
-    return [each for piece in pieces for each in (piece, *piece.companions)]
+def stored_tensors(pieces: list[Piece]) -> list[Piece]:
+    return [each for piece in pieces for each in piece.tensors]
 
 
 def _weights_hint(folder: Path) -> str:

@@ -9,8 +9,9 @@ import typer
 from rich.console import Console
 from rich.table import Table
 
-from ascend_llm.backends.ascend.check.self_check import passing_form
+from ascend_llm.backends.ascend.check.self_check import passing_kernel
 from ascend_llm.backends.ascend.doctor import diagnosis
+from ascend_llm.backends.ascend.kernels import QWEN3_30B
 from ascend_llm.backends.shapes import OperatorShapes
 from ascend_llm.cli.terminal import printable
 from ascend_llm.errors import check_choice
@@ -32,7 +33,7 @@ def doctor(
         check_choice("--dtype", dtype, ("bfloat16", "float16"))
     if json_file:
         check_writable(json_file)
-    report = diagnosis.diagnose(_shapes_of(model) if model else diagnosis.QWEN3_30B, dtype, npu)
+    report = diagnosis.diagnose(_shapes_of(model) if model else QWEN3_30B, dtype, npu)
     _print(report)
     if json_file:
         write_whole(json_file, json.dumps(dataclasses.asdict(report), indent=2) + "\n")
@@ -65,10 +66,8 @@ def _print(report: diagnosis.Diagnosis) -> None:
     rows += [(f"link {link.device}", link.describe()) for link in report.links]
     rows += report.settings.items()
     for operator, trials in (report.self_check or {}).get("operators", {}).items():
-        form = passing_form(trials)
-        rows.append(
-            (operator, "FAILED" if not form else f"{'ok' if len(trials) == 1 else 'REPLACED'}: {form}")
-        )
+        kernel, outcome = passing_kernel(trials), "ok" if len(trials) == 1 else "REPLACED"
+        rows.append((operator, f"{outcome}: {kernel}" if kernel else "FAILED"))
 
     console = Console(markup=False, emoji=False, highlight=False)
     table = Table.grid(padding=(0, 2))

@@ -54,11 +54,12 @@ class _Module:
                 self.config.residual_scale,
                 self.weights[role],
                 self.config.norm_epsilon,
+                self.weights.get(f"{role}_bias"),
             )
         observed = tap(stream_tap, stream)
         if normed is None or observed is not stream:
             return tap(norm_tap, self.loaded.norm(observed, role)), observed
-        return tap(norm_tap, self.loaded.with_norm_bias(normed, role)), stream
+        return tap(norm_tap, normed), stream
 
 
 class Layer(_Module):

@@ -3,7 +3,7 @@
 from collections.abc import Container, Hashable
 from dataclasses import replace
 
-from ascend_llm.checkpoint.formats.modelslim import Description, Int8Piece
+from ascend_llm.checkpoint.formats.base import UNQUANTIZED, QuantConfig, QuantizedPiece
 from ascend_llm.models.config import ModelConfig
 from ascend_llm.models.names import TensorNames
 from ascend_llm.models.pieces import ALL, MatrixPieces, Pieces, Rows, Slicer
@@ -17,17 +17,15 @@ class Layout:
         names: TensorNames,
         stored: Container[str],
         rank: Rank,
-        description: Description | None = None,
+        quant_config: QuantConfig = UNQUANTIZED,
     ) -> None:
         config.check_split(rank)
         self.config, self.names, self.rank = config, names, rank
-        self._slicer = Slicer(names, config.hidden_size, rank, stored, description)
+        self._slicer = Slicer(names, config.hidden_size, rank, stored, quant_config)
 
     def kind_of_layer(self, index: int) -> Hashable:
         """Equal for layers that differ only in their values."""
-        description = self._slicer.description
-        types = description.types_under(self.names.layer.format(index)) if description else None
-        return self.config.blocks(index), types
+        return self.config.blocks(index), self._slicer.quant_config.layer_key(self.names.layer.format(index))
 
     def ends(self) -> Pieces:
         """The embedding, the final norm and, unless it is the same matrix, the head."""
@@ -35,7 +33,7 @@ class Layout:
         head = slicer.weight(names.head, ())
         pieces = slicer.norm("final_norm", names.final_norm, config.hidden_size, [head])
         embedding_module, head_module = names.embedding, names.head
-        is_tied = config.tied_embeddings and not isinstance(head, Int8Piece)
+        is_tied = config.tied_embeddings and not isinstance(head, QuantizedPiece)
         if is_tied:  # a tied pair may be saved under either name
             only_head = slicer.has(f"{names.head}.weight") and not slicer.has(f"{names.embedding}.weight")
             embedding_module = head_module = names.head if only_head else names.embedding

@@ -4,7 +4,7 @@ from collections.abc import Container, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from ascend_llm.checkpoint.formats.modelslim import Description, Int8Piece, NormPiece
+from ascend_llm.checkpoint.formats.base import QuantConfig, QuantizedPiece, format_name
 from ascend_llm.checkpoint.shards import Piece
 from ascend_llm.models.names import TensorNames
 from ascend_llm.models.rank import Rank
@@ -45,10 +45,8 @@ class Pieces:
         return [piece for parts in self.experts[role] for piece in parts]
 
 
-def is_uniform(stack: list[list[Piece]]) -> bool:
-    """Whether all the experts' parts are float, or all dynamic, or all static."""
-    kinds = {piece.static if isinstance(piece, Int8Piece) else None for parts in stack for piece in parts}
-    return len(kinds) == 1
+def has_one_format(stack: list[list[Piece]]) -> bool:
+    return len({format_name(piece) for parts in stack for piece in parts}) == 1
 
 
 class Rows(NamedTuple):
@@ -70,7 +68,7 @@ class Slicer:
     hidden_size: int
     rank: Rank
     stored: Container[str]  # the names of the checkpoint's tensors
-    description: Description | None
+    quant_config: QuantConfig
     prefix: str = ""
 
     def has(self, name: str) -> bool:
@@ -82,9 +80,7 @@ class Slicer:
 
     def weight(self, module: str, shape: tuple[int, ...], *index: slice) -> Piece:
         """A projection's matrix, which may be quantised."""
-        if self.description:
-            return self.description.piece(self.prefix + module, shape, index)
-        return self.tensor(f"{module}.weight", shape, *index)
+        return self.quant_config.piece(self.prefix + module, shape, index)
 
     def column_parallel(self, *projections: Rows, bias: bool = False) -> MatrixPieces:
         """Projections from the hidden state, joined. Each rank computes some of their outputs."""
@@ -97,28 +93,15 @@ class Slicer:
         return MatrixPieces([weight], [self._bias(weight, bias) if self.rank.index == 0 else None])
 
     def norm(self, role: str, module: str, size: int, readers: Sequence[Piece] = ()) -> Pieces:
-        """`readers` are the projections of the norm's output. Smoothing can give a norm a bias."""
-        vectors = {role: self.tensor(f"{module}.weight", (size,))}
-        if self.description and self.has(f"{module}.module.weight"):
-            is_int8 = {isinstance(reader, Int8Piece) for reader in readers}
-            has_both, twin = self.has(f"{module}.weight"), f"{module}.module"
-            if any(is_int8) or not has_both:
-                module, twin = twin, module
-            vectors[role] = NormPiece(
-                f"{self.prefix}{module}.weight",
-                (size,),
-                twin=self.prefix + twin,
-                serves_both=has_both and len(is_int8) > 1,
-            )
-        if self.description and self.has(f"{module}.bias"):
-            vectors[f"{role}_bias"] = self.tensor(f"{module}.bias", (size,))
-        return Pieces(vectors)
+        """`readers` are the projections of the norm's output."""
+        weight = self.quant_config.norm(self.prefix + module, size, readers, self.stored)
+        bias = self._bias(weight, declared=False)
+        return Pieces({role: weight, f"{role}_bias": bias} if bias else {role: weight})
 
     def _bias(self, weight: Piece, declared: bool) -> Piece | None:
-        """Smoothing can give a projection a bias that the config does not declare."""
         name = weight.name.removesuffix("weight") + "bias"
-        if isinstance(weight, Int8Piece) and weight.static:  # its integer bias includes this one
+        if isinstance(weight, QuantizedPiece) and weight.format.holds_bias:
             return None
-        if declared or (self.description and name in self.stored):
+        if declared or self.quant_config.adds_bias(name, self.stored):
             return Piece(name, weight.shape[:1], weight.index[:1])
         return None

@@ -2,13 +2,13 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Hashable, Iterable
+from collections.abc import Container, Hashable, Iterable
 from dataclasses import dataclass
 
-from ascend_llm.checkpoint.formats.modelslim import Int8Piece
+from ascend_llm.checkpoint.formats.base import QuantizedPiece, format_name
 from ascend_llm.checkpoint.shards import Piece
 from ascend_llm.models.layout import Layout
-from ascend_llm.models.pieces import Pieces, is_uniform
+from ascend_llm.models.pieces import Pieces, has_one_format
 
 
 @dataclass(frozen=True)
@@ -16,11 +16,6 @@ class WeightBytes:
     dense: int = 0  # every token reads these
     experts: int = 0
     embedding: int = 0  # unless it is also the head
-
-    def __add__(self, other: "WeightBytes") -> "WeightBytes":
-        return WeightBytes(
-            self.dense + other.dense, self.experts + other.experts, self.embedding + other.embedding
-        )
 
     @property
     def total(self) -> int:
@@ -31,38 +26,38 @@ class WeightBytes:
 
 
 def weight_bytes(
-    layout: Layout, itemsize: int, layers: Iterable[int] | None = None, *, ends: bool = True
+    layout: Layout,
+    itemsize: int,
+    layers: Iterable[int] | None = None,
+    *,
+    ends: bool = True,
+    formats: Container[str] | None = None,
 ) -> WeightBytes:
-    """`itemsize` is that of the float weights."""
-    total = _of_ends(layout.ends(), itemsize) if ends else WeightBytes()
+    """`itemsize` is that of the float weights. `formats` are those that the backend keeps as they are, by
+    default all. It widens the others."""
+
+    def size_of(pieces: Iterable[Piece], widened: bool = False) -> int:
+        size = 0
+        for piece in pieces:
+            shape = piece.sliced_shape
+            has_kernels = formats is None or format_name(piece) in formats
+            if isinstance(piece, QuantizedPiece) and has_kernels and not widened:
+                size += piece.format.nbytes(*shape)
+            else:
+                size += math.prod(shape) * itemsize
+        return size
+
+    dense = experts = embedding = 0
+    if ends:
+        pieces = layout.ends()
+        embedding = size_of(pieces.parts_of("embedding")) if "head" in pieces.matrices else 0
+        dense = size_of(pieces) - embedding
     alike: defaultdict[Hashable, list[int]] = defaultdict(list)
     for index in range(layout.config.num_layers) if layers is None else layers:
         alike[layout.kind_of_layer(index)].append(index)
     for indices in alike.values():
-        size = _of_layer(layout.layer(indices[0]), itemsize)
-        total += WeightBytes(len(indices) * size.dense, len(indices) * size.experts)
-    return total
-
-
-def _of_ends(pieces: Pieces, itemsize: int) -> WeightBytes:
-    table = _bytes(pieces.matrices["embedding"].parts, itemsize) if "head" in pieces.matrices else 0
-    return WeightBytes(_bytes(pieces, itemsize) - table, embedding=table)
-
-
-def _of_layer(pieces: Pieces, itemsize: int) -> WeightBytes:
-    experts = sum(
-        _bytes((piece for parts in stack for piece in parts), itemsize, widened=not is_uniform(stack))
-        for stack in pieces.experts.values()
-    )
-    return WeightBytes(_bytes(Pieces(pieces.vectors, pieces.matrices), itemsize), experts)
-
-
-def _bytes(pieces: Iterable[Piece], itemsize: int, *, widened: bool = False) -> int:
-    total = 0
-    for piece in pieces:
-        shape = piece.sliced_shape
-        if isinstance(piece, Int8Piece) and not widened:
-            total += math.prod(shape) + shape[0] * (8 if piece.static else 4)  # a scale, and perhaps a bias
-        else:
-            total += math.prod(shape) * itemsize
-    return total
+        pieces = layout.layer(indices[0])
+        dense += len(indices) * size_of(Pieces(pieces.vectors, pieces.matrices))
+        for role, stack in pieces.experts.items():
+            experts += len(indices) * size_of(pieces.parts_of(role), widened=not has_one_format(stack))
+    return WeightBytes(dense, experts, embedding)

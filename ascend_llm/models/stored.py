@@ -11,14 +11,15 @@ import torch
 from ascend_llm.backends.interface import Backend
 from ascend_llm.backends.shapes import OperatorShapes
 from ascend_llm.checkpoint.fields import Fields
-from ascend_llm.checkpoint.formats.modelslim import Description, Int8Piece, NormPiece
+from ascend_llm.checkpoint.formats import read_quant_config
+from ascend_llm.checkpoint.formats.base import UNQUANTIZED, QuantizedPiece, WeightFormat
 from ascend_llm.checkpoint.random_shards import RandomShards
-from ascend_llm.checkpoint.shards import SINGLE_FILE, Piece, Shards, first_present, with_companions
+from ascend_llm.checkpoint.shards import Piece, Shards, first_present, stored_tensors
 from ascend_llm.checkpoint.source import ModelSource
 from ascend_llm.errors import CheckpointError
 from ascend_llm.models.families import family_of
 from ascend_llm.models.layout import Layout
-from ascend_llm.models.pieces import Pieces, is_uniform
+from ascend_llm.models.pieces import Pieces, has_one_format
 from ascend_llm.models.rank import Rank
 from ascend_llm.models.sizes import WeightBytes, weight_bytes
 from ascend_llm.models.weights import load_weights
@@ -30,10 +31,12 @@ class StoredModel:
     def __init__(self, source: ModelSource, rank: Rank = Rank(), *, random_weights: bool = False) -> None:  # noqa: B008
         self.source, self.rank, self.random_weights = source, rank, random_weights
         self.fields = Fields.read(source.folder / "config.json")
-        self.description = Description.find(source.folder)
-        self.family = family_of(self.fields, from_modelslim=self.description is not None)
+        self.family = family_of(self.fields)
+        self.quant_config = read_quant_config(self.fields, source.folder)
+        self.is_quantized = self.quant_config is not UNQUANTIZED
+        self.description = self.is_quantized or None  # an old name, until its last user has moved
         self.config = self.family.read_config(self.fields)
-        self._weights_files = self.description.weights_files() if self.description else [SINGLE_FILE]
+        self._weights_files = self.quant_config.weights_files()
 
     def for_rank(self, rank: Rank) -> "StoredModel":
         other = copy.copy(self)
@@ -45,8 +48,8 @@ class StoredModel:
     def shards(self) -> Shards:
         if not self.random_weights:
             return Shards(self.source, first_present(self.source, self._weights_files))
-        pieces = self._pieces(self._layout(self.description.types if self.description else (), Rank()))
-        return RandomShards((piece.name for piece in with_companions(pieces)), self.declared_dtype())
+        pieces = self._pieces(self._listed_layout(Rank()))
+        return RandomShards((piece.name for piece in stored_tensors(pieces)), self.declared_dtype())
 
     @cached_property
     def layout(self) -> Layout:
@@ -58,9 +61,11 @@ class StoredModel:
             self.shards.check([piece for index in layers for piece in self.layout.layer(index)])
             return
         self.check_names()
-        self.shards.check(self._pieces(self.layout))
+        pieces = self._pieces(self.layout)
+        self.shards.check(pieces)
         self._refuse_false_tie()
-        self._refuse_unequal_norms()
+        if not self.random_weights:
+            self.quant_config.check(self.shards, pieces)
 
     def check_index(self) -> None:
         """Refuses what it can of a hub model before any shard is downloaded."""
@@ -72,7 +77,7 @@ class StoredModel:
         names = self.family.names
         pieces = self._pieces(self._layout(self.shards.files, Rank()))
         self.shards.check_listed(pieces)
-        expected = {piece.name for piece in with_companions(pieces)} | {f"{names.head}.weight"}
+        expected = {piece.name for piece in stored_tensors(pieces)} | {f"{names.head}.weight"}
         expected |= {name for piece in pieces for name in piece.spare_names}
         unused = sorted(
             name for name in self.shards.files.keys() - expected if not name.endswith(names.harmless)
@@ -96,24 +101,12 @@ class StoredModel:
                 f"{embedding}. Set it to false to use both."
             )
 
-    def _refuse_unequal_norms(self) -> None:
-        for piece in self._pieces(self.layout) if self.description and not self.random_weights else ():
-            if isinstance(piece, NormPiece) and piece.serves_both:
-                twin = Piece(f"{piece.twin}.weight", piece.shape)
-                self.shards.check([twin])
-                if not torch.equal(self.shards.read(piece).float(), self.shards.read(twin).float()):
-                    raise CheckpointError(
-                        f"{twin.name} in {self.shards.path(twin.name)} differs from {piece.name}: this old "
-                        "export needs one for float projections and the other for int8 ones beside them, "
-                        "which is not supported. Export it again with a current ModelSlim."
-                    )
-
     def dtype(self, layer: int = 0) -> torch.dtype:
         """As stored. The tensors' headers are trusted over config.json, unless they are quantised: an
-        export made on a CPU may hold float32 beside its int8."""
-        if self.description and self._declared():
+        export made on a CPU may hold float32 beside its integers."""
+        if self.is_quantized and self._declared():
             return self.declared_dtype()
-        pieces = self.layout.ends() if self.description else self.layout.layer(layer)
+        pieces = self.layout.ends() if self.is_quantized else self.layout.layer(layer)
         piece = next(iter(pieces.matrices.values())).parts[0]
         self.shards.check([piece])
         return self.shards.dtype(piece.name)
@@ -127,53 +120,55 @@ class StoredModel:
 
     def quantization(self) -> str | None:
         """Its name, if any of the model is quantised."""
-        return "W8A8" if self._int8_forms else None
+        linear, experts = self._formats
+        return "+".join(sorted({each.scheme for each in (*linear, *experts)})) or None
 
     def parameter_count(self) -> int:
         """Of the whole model, without its weights."""
         return weight_bytes(Layout(self.config, self.family.names, (), Rank()), 1).total
 
     def own_bytes(
-        self, itemsize: int, layers: Iterable[int] | None = None, *, ends: bool = True
+        self,
+        itemsize: int,
+        layers: Iterable[int] | None = None,
+        *,
+        ends: bool = True,
+        formats: Container[str] | None = None,
     ) -> WeightBytes:
-        """This rank's share of those parts, without its weights."""
-        return weight_bytes(self._described_layout(), itemsize, layers, ends=ends)
+        """This rank's share of those parts, without its weights. See `weight_bytes`."""
+        return weight_bytes(self._listed_layout(self.rank), itemsize, layers, ends=ends, formats=formats)
 
-    def _described_layout(self) -> Layout:
-        return self._layout(self.description.types if self.description else (), self.rank)
+    def _listed_layout(self, rank: Rank) -> Layout:
+        """As far as it is known without the weights' files."""
+        return self._layout(self.quant_config.listed_tensors(), rank)
 
     def _layout(self, stored: Container[str], rank: Rank) -> Layout:
-        return Layout(self.config, self.family.names, stored, rank, self.description)
+        return Layout(self.config, self.family.names, stored, rank, self.quant_config)
 
     def operator_shapes(self) -> OperatorShapes:
-        """On this rank."""
-        return dataclasses.replace(self.config.operator_shapes(self.rank), **self._int8_forms)
+        """On this rank. The formats are the whole model's, so that all ranks check the same operators."""
+        linear, experts = (tuple(sorted({each.name for each in formats})) for formats in self._formats)
+        shapes = self.config.operator_shapes(self.rank)
+        return dataclasses.replace(shapes, linear_formats=linear, expert_formats=experts)
 
     def load(self, pieces: Pieces, backend: Backend) -> dict[str, Any]:
         return load_weights(self.shards, pieces, backend)
 
     @cached_property
-    def _int8_forms(self) -> dict[str, bool]:
-        """Of the whole model, so that all ranks check the same operators."""
-        if not self.description:
-            return {}
-        layout = self._layout(self.description.types, Rank())
-        kinds = {layout.kind_of_layer(index): index for index in range(self.config.num_layers)}
-        parts = [layout.ends(), *map(layout.layer, kinds.values())]
-        used = {
-            "linear": [
-                piece for part in parts for matrix in part.matrices.values() for piece in matrix.parts
-            ],
-            "experts": [
-                stack[0][0] for part in parts for stack in part.experts.values() if is_uniform(stack)
-            ],
-        }
-        return {
-            f"{'static' if piece.static else 'dynamic'}_{use}": True
-            for use, pieces in used.items()
-            for piece in pieces
-            if isinstance(piece, Int8Piece)
-        }
+    def _formats(self) -> tuple[list[WeightFormat], list[WeightFormat]]:
+        """The quantised formats of the dense matrices, and of the experts."""
+        if not self.is_quantized:
+            return [], []
+        layout = self._listed_layout(Rank())
+        one_of_each = {layout.kind_of_layer(index): index for index in range(self.config.num_layers)}
+        dense, experts = list[Piece](), list[Piece]()
+        for pieces in (layout.ends(), *map(layout.layer, one_of_each.values())):
+            dense += (part for matrix in pieces.matrices.values() for part in matrix.parts)
+            experts += (stack[0][0] for stack in pieces.experts.values() if has_one_format(stack))
+        return (
+            [piece.format for piece in dense if isinstance(piece, QuantizedPiece)],
+            [piece.format for piece in experts if isinstance(piece, QuantizedPiece)],
+        )
 
     def _pieces(self, layout: Layout) -> list[Piece]:
         return [*layout.ends(), *(piece for i in range(self.config.num_layers) for piece in layout.layer(i))]

@@ -1,5 +1,6 @@
 """Hands a checkpoint's pieces to a backend, and multiplies by what comes back."""
 
+import itertools
 import logging
 from collections.abc import Sequence
 from typing import Any
@@ -8,15 +9,15 @@ import torch
 from torch import Tensor
 
 from ascend_llm.backends.interface import Backend, Experts, Matrix
-from ascend_llm.backends.quantized import Part, as_float, like_runs
-from ascend_llm.checkpoint.formats.modelslim import read_part, static_input
+from ascend_llm.backends.weights import Weight, as_float
+from ascend_llm.checkpoint.formats.base import join_key, read_weight
 from ascend_llm.checkpoint.shards import Piece, Shards
-from ascend_llm.models.pieces import MatrixPieces, Pieces, is_uniform
+from ascend_llm.models.pieces import MatrixPieces, Pieces, has_one_format
 
 logger = logging.getLogger(__name__)
 
 
-class UnlikeMatrices(list[Matrix]):
+class MixedMatrix(list[Matrix]):
     """Projections of one input that are quantised differently, such as an int8 query beside a float key."""
 
 
@@ -34,53 +35,49 @@ def load_weights(shards: Shards, pieces: Pieces, backend: Backend) -> dict[str, 
 
 
 def project(backend: Backend, x: Tensor, matrix: Matrix) -> Tensor:
-    if type(matrix) is not UnlikeMatrices:
+    """`backend.linear` for a matrix that joins several projections."""
+    if type(matrix) is not MixedMatrix:
         return backend.linear(x, matrix)
     products = [backend.linear(x, each) for each in matrix]
-    joined = backend.new_rows(products[0], sum(product.shape[1] for product in products))
-
-    def join() -> None:
-        torch.cat(products, 1, out=joined)
-
-    backend.between_kernels(join)
-    return joined
+    columns = sum(product.shape[1] for product in products)
+    return backend.run_torch(lambda out: torch.cat(products, 1, out=out), products[0], columns)
 
 
 def _load_matrix(shards: Shards, pieces: MatrixPieces, backend: Backend) -> Matrix:
-    parts = [read_part(shards, piece) for piece in pieces.parts]
-    matrices = [
-        backend.load_matrix(parts[run], _joined_bias(shards, parts[run], pieces.biases[run]))
-        for run in like_runs(parts)
-    ]
-    return matrices[0] if len(matrices) == 1 else UnlikeMatrices(matrices)
+    matrices = MixedMatrix()
+    with_biases = itertools.zip_longest(pieces.parts, pieces.biases)
+    for _, run in itertools.groupby(with_biases, lambda pair: join_key(shards, pair[0])):
+        parts, biases = zip(*run, strict=True)
+        weights = [read_weight(shards, part) for part in parts]
+        matrices.append(backend.load_matrix(weights, _joined_bias(shards, weights, biases)))
+    return matrices[0] if len(matrices) == 1 else matrices
 
 
-def _joined_bias(shards: Shards, parts: Sequence[Part], biases: Sequence[Piece | None]) -> Tensor | None:
+def _joined_bias(shards: Shards, weights: Sequence[Weight], biases: Sequence[Piece | None]) -> Tensor | None:
     if not any(biases):
         return None
-    return torch.cat(
-        [
-            shards.read(bias).float() if bias else torch.zeros(len(part))
-            for part, bias in zip(parts, biases, strict=True)
-        ]
-    )
+    parts = [
+        shards.read(bias).float() if bias else torch.zeros(len(weight))
+        for weight, bias in zip(weights, biases, strict=True)
+    ]
+    return torch.cat(parts)
 
 
-class StoredExperts(Sequence[list[Part]]):
-    """Reads an expert when it is asked for. One grouped product takes one type, so a stack that mixes types
-    is widened to float."""
+class StoredExperts(Sequence[list[Weight]]):
+    """Reads an expert when it is asked for. One grouped product takes one format, so a stack that mixes
+    formats is widened to float."""
 
     def __init__(self, shards: Shards, stack: list[list[Piece]]) -> None:
         self._shards, self._stack = shards, stack
-        self.is_widened = not is_uniform(stack) or any(
-            len({static_input(shards, piece) for piece in parts}) > 1 for parts in stack
+        self.is_widened = not has_one_format(stack) or any(
+            len({join_key(shards, piece) for piece in parts}) > 1 for parts in stack
         )
 
     def __len__(self) -> int:
         return len(self._stack)
 
     def __getitem__(self, expert: Any) -> Any:
-        parts = [read_part(self._shards, piece) for piece in self._stack[expert]]
+        parts = [read_weight(self._shards, piece) for piece in self._stack[expert]]
         return [as_float(part) for part in parts] if self.is_widened else parts
 
 

@@ -17,7 +17,7 @@ SMALL_FILES_BYTES = 64 << 20
 
 
 def check_source(stored: StoredModel, name: str) -> None:
-    if stored.description:
+    if stored.is_quantized:
         raise CheckpointError(f"{name} is already quantised. Start from the model's float release.")
     if not any((stored.source.folder / file).exists() for file in TOKENIZER_FILES):
         raise CheckpointError(

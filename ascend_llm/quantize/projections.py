@@ -7,7 +7,7 @@ from itertools import zip_longest
 import torch
 from torch import Tensor
 
-from ascend_llm.backends.quantized import Int8Part
+from ascend_llm.backends.quantized import Int8Weight
 from ascend_llm.checkpoint.shards import Piece, Shards
 from ascend_llm.errors import CheckpointError
 from ascend_llm.models.layout import Layout
@@ -82,11 +82,11 @@ def _stack(source: Pieces, target: Pieces, role: str) -> list[list[Projection]]:
     return [joined(matrix.parts, target.matrices[role].parts, matrix.biases)]
 
 
-def to_int8(weight: Tensor, module: str) -> Int8Part:
+def to_int8(weight: Tensor, module: str) -> Int8Weight:
     """Symmetric, with a scale for each output. Overwrites `weight`, which is float32 [out, in]."""
     peaks = torch.maximum(weight.amax(1), -weight.amin(1))
     if not peaks.isfinite().all():
         raise CheckpointError(f"{module} has weights that are not finite. Download the model again.")
     # Padding rows are all zero. Runtimes may hold a scale in 16 bits or divide by it, so theirs is 1.
     scale = torch.where(peaks > 1e-30, peaks / 127, 1.0)
-    return Int8Part(weight.div_(scale[:, None]).round_().to(torch.int8), scale)
+    return Int8Weight(weight.div_(scale[:, None]).round_().to(torch.int8), scale)

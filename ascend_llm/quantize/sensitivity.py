@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from ascend_llm.backends.quantized import Int8Part
+from ascend_llm.backends.quantized import Int8Weight
 from ascend_llm.errors import CheckpointError
 from ascend_llm.models.decoder import Ends, Layer
 from ascend_llm.models.stored import StoredModel
@@ -114,7 +114,7 @@ class _Trial:
     def _load(self, group: Group, smoothing: Smoothing) -> object:
         shards, backend = self.stored.shards, self.layer.backend
 
-        def parts(expert: int) -> list[Int8Part]:
+        def parts(expert: int) -> list[Int8Weight]:
             divisors = smoothing.of(expert)
             return [to_int8(part.read(shards).mul_(divisors), part.module) for part in group.stack[expert]]
 

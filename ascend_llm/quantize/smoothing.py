@@ -9,7 +9,6 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from ascend_llm.backends.quantized import int8_product
 from ascend_llm.checkpoint.shards import Shards
 from ascend_llm.quantize.projections import Group, Projection, to_int8
 
@@ -96,7 +95,7 @@ def choose_smoothing(
         total = 0.0
         for expert, x, weight, exact in cases:
             divisors = smoothing.of(expert)
-            product = int8_product(x / divisors, to_int8(weight * divisors, group.name))
+            product = to_int8(weight * divisors, group.name).product(x / divisors)
             total += relative_error(product, exact, exact)
         return total
 

@@ -96,7 +96,7 @@ class LocalExecutor:
             kv_bytes_per_token=sum(map(self._cache_bytes_per_token, decoder.backends)),
             weight_bytes=weight_bytes(decoder.layout, self.backend.dtype.itemsize).total,
             batch_invariant=all(backend.batch_invariant for backend in decoder.backends),
-            replays=replays and not self._is_mapped and self.backend.can_capture(),
+            replays=replays and not self._is_mapped and self.backend.can_capture,
             description=description,
         )
 

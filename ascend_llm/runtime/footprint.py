@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from ascend_llm.backends.select import planned_formats
 from ascend_llm.backends.torch_ops.sampler import ROWS_AT_ONCE
 from ascend_llm.errors import InvalidInputError
 from ascend_llm.models.stored import StoredModel
@@ -59,7 +60,7 @@ class Footprint:
         else:  # graphs keep a pool of their own
             workspace = 2 * workspace + (rank.world_size > 1) * COLLECTIVE_BUFFERS
         return cls(
-            weights=stored.own_bytes(itemsize, layers, ends=ends).total,
+            weights=stored.own_bytes(itemsize, layers, ends=ends, formats=planned_formats(on_host)).total,
             kv_per_token=bytes_per_token(cache_specs(model, rank, layers), itemsize),
             workspace=workspace,
         )

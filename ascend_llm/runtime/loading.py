@@ -87,7 +87,7 @@ def load(
         reserves[backend] = _check_memory(stored, settings, backend, layers, backend is main, ranks_on_host)
     stored.check()
     for backend in backends.values():
-        backend.fit(stored.operator_shapes(), settings.self_check)
+        backend.choose_kernels(stored.operator_shapes(), settings.self_check)
     decoder = Decoder(stored, main, on_layer, group, layer_backends)
     return LocalExecutor(decoder, reserves, replays=not settings.enforce_eager, ranks_on_host=ranks_on_host)
 

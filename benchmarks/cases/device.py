@@ -64,7 +64,7 @@ def measure_ours(folder: Path, options: argparse.Namespace, *, eager: bool) -> R
         )
         found = vars(result) | {
             "hardware": backend.describe(),
-            "replays": not eager and backend.can_capture(),
+            "replays": not eager and backend.can_capture,
             "bandwidth": bandwidth,
         }
         if not eager:

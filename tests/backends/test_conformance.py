@@ -9,6 +9,7 @@ from torch.nn import functional
 from transformers.models.llama.modeling_llama import rotate_half
 
 from ascend_llm.backends.sampling import NOT_FINITE, Penalties, SamplingBatch
+from ascend_llm.backends.shapes import OperatorShapes
 from ascend_llm.lookahead.tree import DraftTree
 from ascend_llm.models.rope import Rope, base_frequencies
 from ascend_llm.runtime.steps import Segment, build_step
@@ -39,6 +40,9 @@ class Rig:
         assert ours.shape == expected.shape
         assert ((ours.cpu().double() - expected).norm(dim=-1) <= allowed * expected.norm(dim=-1)).all()
 
+    def choose_kernels(self, heads, kv_heads, head_size):
+        self.backend.choose_kernels(OperatorShapes(64, heads, kv_heads, head_size), "off")
+
     def step(self, segments):
         return self.backend.prepare(build_step(segments, self.backend.page_size, self.backend.device))
 
@@ -66,11 +70,20 @@ def test_norms_and_swiglu(rig, tokens):
     normed, total = backend.add_rms_norm(rig.up(x), rig.up(branch), 0.25, loaded, 0.3)
     rig.check(total, x + branch / 4)
     rig.check(normed, functional.rms_norm(x + branch / 4, [64], weight, 0.3))
+    bias = rig.noise(64)
+    biased = backend.add_rms_norm(rig.up(x), rig.up(branch), 0.25, loaded, 0.3, backend.load_vector(bias))
+    rig.check(biased[0], functional.rms_norm(x + branch / 4, [64], weight, 0.3) + bias)
+    rig.check(biased[1], x + branch / 4)
+    rig.check(
+        backend.rms_norm(rig.up(heads), loaded, 0.3, backend.load_vector(bias)),
+        functional.rms_norm(heads, [64], weight, 0.3) + bias,
+    )
     rig.check(backend.swiglu(rig.up(x)), functional.silu(x[:, :32]) * x[:, 32:])
 
 
 @pytest.mark.parametrize("head_size", [64, 128])
 def test_rope_turns_each_token_by_its_position(rig, head_size):
+    rig.choose_kernels(6, 2, head_size)
     frequencies = base_frequencies(1e4, head_size)
     rope, query, key = Rope(frequencies), rig.noise(4, 6, head_size), rig.noise(4, 2, head_size)
     step = rig.step(
@@ -107,6 +120,7 @@ LAYOUTS = {
 @pytest.mark.parametrize("head_size", [64, 128])
 def test_paged_attention(rig, layout, head_size):
     backend, rope = rig.backend, Rope(base_frequencies(1e4, head_size))
+    rig.choose_kernels(6, 2, head_size)
     count = 3200 // backend.page_size
     cache, free = backend.new_cache(count, 2, head_size), torch.randperm(count).tolist()
     segments, inputs, expected = [], [], []
@@ -134,6 +148,7 @@ def test_paged_attention(rig, layout, head_size):
 
 
 def test_moved_slots_are_read_at_their_new_places(rig):
+    rig.choose_kernels(1, 1, 64)
     backend, rope, size = rig.backend, Rope(base_frequencies(1e4, 64)), rig.backend.page_size
     cache, query, (key, value) = (
         backend.new_cache(2, 1, 64),
@@ -190,6 +205,23 @@ def test_each_ranks_experts_add_up_to_the_mixture(rig, tokens):
         shares = weights * ((chosen >= own.start) & (chosen < own.stop))
         expected = torch.einsum("tk,tkoi,ti->to", shares, experts[chosen], x)
         rig.check(backend.finalize(rows, row_index, rig.up(weights), expert_ids, own), expected)
+
+
+def test_a_replay_runs_torch_code_again_between_its_kernels(target):
+    backend = target.backend()
+    if not backend.can_capture:
+        pytest.skip("it records nothing")
+    rig = Rig(backend)
+    x, weight, later = rig.up(rig.noise(3, 64)), rig.noise(48, 128), rig.noise(3, 64)
+    matrix = backend.load_matrix([weight])
+
+    def forward():
+        both = backend.run_torch(lambda out: torch.cat([x.sin(), x.cos()], 1, out=out), x, 128)
+        return backend.run_torch(torch.abs_, backend.linear(both, matrix))
+
+    graph, _ = backend.capture(forward)
+    x.copy_(rig.up(later))
+    rig.check(graph.rerun(), (torch.cat([later.sin(), later.cos()], 1) @ weight.T).abs())
 
 
 def test_sampling_draws_by_the_uniform_number(target):

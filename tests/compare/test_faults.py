@@ -28,23 +28,23 @@ def transpose_square(load, parts, bias=None):
     return load([parts[0].T.contiguous()] if is_square else parts, bias)
 
 
-def slot_major_index(route, x, ids, experts):
-    rows, index, counts = route(x, ids, experts)
+def slot_major_index(route, x, ids, *rest):
+    rows, index, counts = route(x, ids, *rest)
     return rows, index.view(ids.shape).T.flatten(), counts
 
 
-def scatter_index(route, x, ids, experts):
-    rows, index, counts = route(x, ids, experts)
+def scatter_index(route, x, ids, *rest):
+    rows, index, counts = route(x, ids, *rest)
     return rows, index.cpu().argsort().to(index), counts
 
 
-def index_out_of_range(route, x, ids, experts):
-    rows, index, counts = route(x, ids, experts)
+def index_out_of_range(route, x, ids, *rest):
+    rows, index, counts = route(x, ids, *rest)
     return rows, index + 1, counts
 
 
-def running_sums(route, x, ids, experts):
-    rows, index, counts = route(x, ids, experts)
+def running_sums(route, x, ids, *rest):
+    rows, index, counts = route(x, ids, *rest)
     return rows, index, counts.cumsum(0)
 
 
@@ -123,7 +123,7 @@ FAULTS = {
     "running sums read": ("grouped_matmul", counts_read_as_running_sums, "moe.gate_up", "as running sums"),
     "finalize slot-major": ("finalize", finalize_slot_major, "moe.out", "as gather, slot-major"),
     "rope pairing": ("rope", interleaved_rope, "attn.q_rope", "interleaved"),
-    "epsilon": ("add_rms_norm", lambda f, *arguments: f(*arguments[:-1], 0.1), "attn_norm", "about 1.0e-01"),
+    "epsilon": ("add_rms_norm", lambda f, *arguments: f(*arguments[:4], 0.1), "attn_norm", "about 1.0e-01"),
     "kv slot off by one": ("write_kv", kv_slot_off_by_one, "attn.context", "off by one"),
     "leaking tree mask": ("attention", leaking_tree_mask, "attn.context", "tree mask leaks"),
     "branch not moved": ("move_kv", lambda *_: None, "attn.context", "not moved"),
@@ -211,7 +211,7 @@ def test_swapped_experts_are_found_even_if_no_token_chose_them(model, plant):
 
 
 def test_float32_shows_an_epsilon_of_1e_5_for_1e_6(model, plant):
-    plant("rms_norm", lambda norm, x, weight, _: norm(x, weight, 1e-5), layer=0)
+    plant("rms_norm", lambda norm, x, weight, *_: norm(x, weight, 1e-5), layer=0)
     report = compare_on(CPU, model, dtype="float32")
     assert report.first_divergence == "layers.0.attn_norm"
     assert "about 1.0e-05" in report.cause

@@ -31,7 +31,8 @@ class Rerun:
 def graphed(tiny_moe, monkeypatch):
     def make(graph_class=Rerun, **options):
         monkeypatch.setattr(Rerun, "replays", 0)
-        monkeypatch.setattr(ReferenceBackend, "can_capture", lambda _: True)
+        monkeypatch.setattr(ReferenceBackend, "can_capture", True)
+        monkeypatch.setattr(ReferenceBackend, "choose_kernels", lambda *_: None)
         monkeypatch.setattr(ReferenceBackend, "capture", lambda _, forward: (graph_class(forward), forward()))
         return LLM(tiny_moe[0], backend="reference", **({"lookahead": None} | options))
 

@@ -7,9 +7,8 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from ascend_llm import LLM, CheckpointError, LookaheadConfig
-from ascend_llm.backends.quantized import int8_product
 from ascend_llm.backends.reference import ReferenceBackend
-from ascend_llm.checkpoint.formats.modelslim import read_part
+from ascend_llm.checkpoint.formats.base import read_weight
 from ascend_llm.checkpoint.source import ModelSource
 from ascend_llm.models.rank import Rank
 from ascend_llm.models.stored import StoredModel
@@ -146,8 +145,8 @@ def test_each_rank_takes_off_the_offset_of_its_own_columns(tmp_path):
     assert load_file(tmp_path / WEIGHTS)[f"{name}.input_offset"].abs() > 5
     for index in range(2):
         stored = StoredModel(ModelSource(tmp_path), Rank(index, 2))
-        part = read_part(stored.shards, stored.layout.layer(0).matrices["down"].parts[0])
-        assert not int8_product(torch.zeros(1, 40), part).any()
+        part = read_weight(stored.shards, stored.layout.layer(0).matrices["down"].parts[0])
+        assert not part.product(torch.zeros(1, 40)).any()
 
 
 def test_experts_that_differ_in_type_run_in_float(tmp_path, caplog):

@@ -2,7 +2,6 @@
 
 import contextlib
 import importlib.util
-import threading
 from typing import Any
 
 import torch
@@ -12,8 +11,6 @@ from ascend_llm.backends.ascend.environment import USE_THE_CPU, describe_error, 
 from ascend_llm.errors import DeviceError
 
 MORE = f"`ascend-llm doctor` says more. {USE_THE_CPU}"
-
-_thread = threading.local()
 
 
 def npu_module() -> Any:
@@ -59,13 +56,6 @@ def open_npu(index: int) -> str:
         raise DeviceError(
             f"npu:{index} is present but cannot be used: {text}. {likely_cause(text)} {MORE}"
         ) from error
-
-
-def activate_npu(index: int) -> None:
-    """A new thread has no device context, whatever `current_device` says."""
-    if not hasattr(_thread, "ready") or npu_module().current_device() != index:
-        npu_module().set_device(index)
-        _thread.ready = True
 
 
 def versions() -> dict[str, str | None]:

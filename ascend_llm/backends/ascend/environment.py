@@ -16,12 +16,9 @@ USE_THE_CPU = 'To run on the CPU instead, pass backend="cpu" (--backend cpu).'
 
 # Words in a vendor error, and what they usually mean.
 KNOWN_CAUSES = {
-    (
-        "-8005",
-        "-8020",
-        "507033",
-        "507899",
-    ): "Another process or container probably holds the NPU: see `npu-smi info`.",
+    ("-8005", "-8020", "507033", "507899"): (
+        "Another process or container probably holds the NPU: see `npu-smi info`."
+    ),
     ("207004", "107001"): (
         "Inside a container NPUs are numbered from 0, whatever their /dev names are: check the device "
         "number and ASCEND_RT_VISIBLE_DEVICES."
@@ -54,9 +51,8 @@ def hardware_sign() -> str | None:
     for node in sorted(ROOT.glob("dev/davinci*")):
         return f"/dev/{node.name}"
     for card in sorted(ROOT.glob("sys/bus/pci/devices/*")):
-        if _read(card / "vendor") == HUAWEI_PCI_VENDOR and _read(card / "class").startswith(
-            ACCELERATOR_PCI_CLASS
-        ):
+        vendor, kind = _read(card / "vendor"), _read(card / "class")
+        if vendor == HUAWEI_PCI_VENDOR and kind.startswith(ACCELERATOR_PCI_CLASS):
             return f"PCI device {card.name}"
     return None
 

@@ -1,12 +1,13 @@
-"""The ways in which each operator can be computed, best first. The last needs no operator of its own."""
+"""The kernels that can compute each operator, best first. Plain PyTorch comes after them all."""
 
 import dataclasses
 
 from ascend_llm.backends.shapes import OperatorShapes
 
-PLAIN = "plain PyTorch"
 NPU_PAGE_SIZE = 128  # the one size that every attention layout takes
 
+PLAIN = "plain PyTorch"
+UNFUSED = "separate routing and quantisation"
 FUSED_ATTENTION = "npu_fused_infer_attention_score"
 PACKED_CAUSAL = f"{FUSED_ATTENTION} (TND, causal)"
 BATCHED_CAUSAL = f"{FUSED_ATTENTION} (BSND, causal)"
@@ -14,9 +15,8 @@ FULL_MASK = f"{FUSED_ATTENTION} (BSND, full mask)"
 SCORE_BIAS = f"{FUSED_ATTENTION} (BSND, mask as pse_shift)"
 BY_COUNTS = "npu_grouped_matmul (counts)"
 BY_RUNNING_SUMS = "npu_grouped_matmul (running sums)"
-STAGED = "separate routing and quantisation"
 
-VENDOR_FORMS = {
+DENSE_KERNELS = {
     "linear": [],  # torch's own operators, checked because nothing works without them
     "sampling": [],
     "rms_norm": ["npu_rms_norm"],
@@ -26,10 +26,14 @@ VENDOR_FORMS = {
     "causal_attention": [PACKED_CAUSAL, BATCHED_CAUSAL, FULL_MASK],
     "tree_attention": [FULL_MASK, SCORE_BIAS],
     "swiglu": ["npu_swiglu"],
+}
+MOE_KERNELS = {
     "gating": ["npu_moe_gating_top_k_softmax", "npu_moe_gating_top_k_softmax_v2"],
     "routing": ["npu_moe_init_routing_v2", "npu_moe_init_routing"],
     "grouped_matmul": [BY_COUNTS, BY_RUNNING_SUMS],
     "finalize": ["npu_moe_token_unpermute", "npu_moe_finalize_routing"],
+}
+QUANTIZED_KERNELS = {
     "dynamic_quant": ["npu_dynamic_quant"],
     "static_quant": ["npu_quantize"],
     "dynamic_matmul": ["npu_quant_matmul"],
@@ -38,39 +42,69 @@ VENDOR_FORMS = {
     "static_grouped_matmul": [BY_COUNTS, BY_RUNNING_SUMS],
     "quantized_routing": ["npu_moe_init_routing_v2"],
 }
-MOE_OPERATORS = ("gating", "routing", "grouped_matmul", "finalize")
-GROUPED_OPERATORS = ("grouped_matmul", "dynamic_grouped_matmul", "static_grouped_matmul")
-# By the flag of `OperatorShapes` that calls for them.
-INT8_OPERATORS = {
-    "dynamic_linear": ("dynamic_quant", "dynamic_matmul"),
-    "static_linear": ("static_quant", "static_matmul"),
-    "dynamic_experts": ("dynamic_quant", "dynamic_grouped_matmul", "quantized_routing"),
-    "static_experts": ("static_grouped_matmul",),
+VENDOR_KERNELS = DENSE_KERNELS | MOE_KERNELS | QUANTIZED_KERNELS
+# The operators that each quantised format needs, in a dense matrix and in experts.
+LINEAR_OPERATORS = {
+    "w8a8_dynamic": ("dynamic_quant", "dynamic_matmul"),
+    "w8a8_static": ("static_quant", "static_matmul"),
+}
+EXPERT_OPERATORS = {
+    "w8a8_dynamic": ("dynamic_quant", "dynamic_grouped_matmul", "quantized_routing"),
+    "w8a8_static": ("static_grouped_matmul",),
 }
 
 
-def with_all_int8(shapes: OperatorShapes) -> OperatorShapes:
-    return dataclasses.replace(shapes, **dict.fromkeys(INT8_OPERATORS, True))
+class Choices(dict[str, str]):
+    """Each operator's kernel. An operator for which none was chosen is plain."""
+
+    def __missing__(self, operator: str) -> str:
+        return PLAIN
 
 
-def forms_for(shapes: OperatorShapes, dtype: str) -> dict[str, list[str]]:
-    """Only the operators that the model uses, and only the forms documented for its sizes."""
-    ruled_out = set()
-    if shapes.head_size not in (64, 128):
-        ruled_out.add("npu_apply_rotary_pos_emb")
-    if shapes.head_size not in (128, 192):
-        ruled_out.add(PACKED_CAUSAL)
-    if dtype == "float32" or shapes.head_size % 16:
-        ruled_out |= {PACKED_CAUSAL, BATCHED_CAUSAL, FULL_MASK, SCORE_BIAS}
-    if shapes.own:  # one takes no range of experts, and the other multiplies a stale row by zero
-        ruled_out |= {"npu_moe_init_routing", "npu_moe_finalize_routing"}
-    int8 = {operator for operators in INT8_OPERATORS.values() for operator in operators}
-    used = VENDOR_FORMS.keys() - int8 - set(() if shapes.experts else MOE_OPERATORS)
-    used.update(*(operators for flag, operators in INT8_OPERATORS.items() if getattr(shapes, flag)))
+def first_choices(candidates: dict[str, list[str]]) -> Choices:
+    return Choices({operator: kernels[0] for operator, kernels in candidates.items()})
+
+
+def candidates_for(shapes: OperatorShapes, dtype: str) -> dict[str, list[str]]:
+    """Only the operators that the model uses, and only the kernels documented for its sizes."""
+    used = {*DENSE_KERNELS, *MOE_KERNELS} if shapes.experts else set(DENSE_KERNELS)
+    for name in shapes.linear_formats:
+        used.update(LINEAR_OPERATORS.get(name, ()))
+    for name in shapes.expert_formats:
+        used.update(EXPERT_OPERATORS.get(name, ()))
+
     candidates = {}
-    for operator, forms in VENDOR_FORMS.items():
-        if operator in used:
-            documented = [] if operator in int8 and dtype == "float32" else forms  # they give 16 bits
-            last = STAGED if operator == "quantized_routing" else PLAIN
-            candidates[operator] = [*(form for form in documented if form not in ruled_out), last]
+    ruled_out = _ruled_out(shapes, dtype)
+    for operator, kernels in VENDOR_KERNELS.items():
+        if operator not in used:
+            continue
+        if operator in QUANTIZED_KERNELS and dtype == "float32":  # their results have 16 bits
+            kernels = []
+        fallback = UNFUSED if operator == "quantized_routing" else PLAIN
+        candidates[operator] = [*(kernel for kernel in kernels if kernel not in ruled_out), fallback]
     return candidates
+
+
+def _ruled_out(shapes: OperatorShapes, dtype: str) -> set[str]:
+    kernels = set()
+    if shapes.head_size not in (64, 128):
+        kernels.add("npu_apply_rotary_pos_emb")
+    if shapes.head_size not in (128, 192):
+        kernels.add(PACKED_CAUSAL)
+    if dtype == "float32" or shapes.head_size % 16:
+        kernels |= {PACKED_CAUSAL, BATCHED_CAUSAL, FULL_MASK, SCORE_BIAS}
+    if shapes.own:  # one takes no range of experts, and the other multiplies a stale row by zero
+        kernels |= {"npu_moe_init_routing", "npu_moe_finalize_routing"}
+    return kernels
+
+
+def with_all_formats(shapes: OperatorShapes) -> OperatorShapes:
+    return dataclasses.replace(
+        shapes, linear_formats=tuple(LINEAR_OPERATORS), expert_formats=tuple(EXPERT_OPERATORS)
+    )
+
+
+# What stands in for a model where none is given.
+QWEN3_30B = with_all_formats(
+    OperatorShapes(2048, heads=32, kv_heads=4, head_size=128, experts=128, top_k=8, expert_size=768)
+)

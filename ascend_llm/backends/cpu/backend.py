@@ -3,7 +3,7 @@
 import functools
 import math
 import os
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,10 +14,9 @@ from torch import Tensor
 
 from ascend_llm import _C
 from ascend_llm.backends import early_memory
-from ascend_llm.backends.cpu.memory import BlockPool, as_array, map_zeros
-from ascend_llm.backends.cpu.packing import PANEL, Packed, Packer
-from ascend_llm.backends.interface import Backend, Graph
-from ascend_llm.backends.quantized import Part
+from ascend_llm.backends.cpu.memory import BlockPool, WeightArena, as_array, map_zeros
+from ascend_llm.backends.cpu.packing import FORMATS, PANEL, Packed
+from ascend_llm.backends.interface import Backend, Experts, Graph
 from ascend_llm.backends.sampling import Sampled, SamplingBatch, Scores
 from ascend_llm.backends.step import Step
 from ascend_llm.errors import check_choice
@@ -36,7 +35,7 @@ class PagedCache:
 
 @dataclass(frozen=True)
 class RecordedStep:
-    actions: list[Callable[[], None]]  # runs of kernels, with any collectives between them
+    actions: list[Callable[[], object]]  # runs of kernels, with any torch code between them
     forward: Callable[[], Tensor]  # keeps alive the weights, caches and inputs that the recording points at
     result: Tensor
 
@@ -55,6 +54,8 @@ class CpuBackend(Backend):
     activation_dtype = torch.float32
     page_size = PANEL
     batch_invariant = True
+    can_capture = True
+    formats = FORMATS
 
     def __init__(self, dtype: torch.dtype, threads: int | None = None, instruction_set: str | None = None):
         available = _C.instruction_sets()
@@ -62,10 +63,10 @@ class CpuBackend(Backend):
         check_choice(f"On this CPU, {INSTRUCTION_SET_VARIABLE}", self.instruction_set, available)
         self.dtype = dtype
         self.threads = threads or default_threads()
-        self._kernels = _C.Kernels(self.instruction_set, self.threads)
-        self._packer = Packer(self._kernels, dtype, self.threads)
+        self.kernels = _C.Kernels(self.instruction_set, self.threads)
+        self.arena = WeightArena()
         self._pool, self._eager_pool = BlockPool(), BlockPool()
-        self._recording: list[Callable[[], None]] | None = None
+        self._recording: list[Callable[[], object]] | None = None
 
     def describe(self) -> dict[str, object]:
         return {
@@ -77,13 +78,6 @@ class CpuBackend(Backend):
 
     def load_vector(self, weight: Tensor) -> Tensor:
         return weight.to(torch.float32, copy=True)
-
-    def load_matrix(self, parts: Sequence[Part], bias: Tensor | None = None) -> Packed:
-        own_bias = None if bias is None else self.load_vector(bias).numpy()
-        return self.load_experts(1, [parts]).only_matrix(own_bias)
-
-    def load_experts(self, count: int, experts: Iterable[Sequence[Part]]) -> Packed:
-        return self._packer.pack(count, experts)
 
     def new_cache(self, pages: int, kv_heads: int, head_size: int) -> PagedCache:
         def zeros(*shape: int) -> NDArray[Any]:
@@ -100,58 +94,64 @@ class CpuBackend(Backend):
 
     def embed(self, table: Packed, token_ids: Tensor, scale: float) -> Tensor:
         out = self._empty(token_ids.shape[0], table.inputs)
-        self._kernels.embed(table.panels, table.outputs, token_ids.numpy(), scale, out.numpy())
+        self.kernels.embed(*table.arrays, table.outputs, token_ids.numpy(), scale, out.numpy())
         return out
 
-    def rms_norm(self, x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
+    def rms_norm(self, x: Tensor, weight: Tensor, epsilon: float, bias: Tensor | None = None) -> Tensor:
         out = self._empty(*x.shape)
         with_heads = np.s_[:, None] if x.ndim == 2 else np.s_[:]
-        self._kernels.rms_norm(x.numpy()[with_heads], weight.numpy(), epsilon, out.numpy()[with_heads])
+        self.kernels.rms_norm(x.numpy()[with_heads], weight.numpy(), epsilon, out.numpy()[with_heads])
+        if bias is not None:
+            self.kernels.add_bias(bias.numpy(), out.numpy()[with_heads])
         return out
 
     def add_rms_norm(
-        self, residual: Tensor, branch: Tensor, scale: float, weight: Tensor, epsilon: float
+        self,
+        residual: Tensor,
+        branch: Tensor,
+        scale: float,
+        weight: Tensor,
+        epsilon: float,
+        bias: Tensor | None = None,
     ) -> tuple[Tensor, Tensor]:
         normed, total = self._empty(*residual.shape), self._empty(*residual.shape)
-        self._kernels.add_rms_norm(
+        self.kernels.add_rms_norm(
             residual.numpy(), branch.numpy(), scale, weight.numpy(), epsilon, normed.numpy(), total.numpy()
         )
+        if bias is not None:
+            self.kernels.add_bias(bias.numpy(), normed.numpy()[:, None])
         return normed, total
-
-    def add_bias(self, x: Tensor, bias: Tensor) -> Tensor:
-        self._kernels.add_bias(bias.numpy(), x.numpy()[:, None] if x.ndim == 2 else x.numpy())
-        return x
 
     def linear(self, x: Tensor, matrix: Packed, divisor: float = 1.0) -> Tensor:
         out = self._empty(x.shape[0], matrix.outputs)
-        kernel = self._kernels.int8_linear if matrix.scaling else self._kernels.linear
-        kernel(x.numpy(), matrix.panels, *matrix.scaling, matrix.bias, divisor, out.numpy())
+        kernel = getattr(self.kernels, matrix.kernel)
+        kernel(x.numpy(), *matrix.arrays, matrix.bias, divisor, out.numpy())
         return out
 
     def swiglu(self, gate_up: Tensor) -> Tensor:
         out = self._empty(gate_up.shape[0], gate_up.shape[1] // 2)
-        self._kernels.swiglu(gate_up.numpy(), out.numpy())
+        self.kernels.swiglu(gate_up.numpy(), out.numpy())
         return out
 
     def logits(self, hidden: Tensor, rows: Tensor, head: Packed, divisor: float) -> Tensor:
         chosen = self._empty(rows.shape[0], hidden.shape[1])
-        self._kernels.take_rows(hidden.numpy(), rows.numpy(), chosen.numpy())
+        self.kernels.take_rows(hidden.numpy(), rows.numpy(), chosen.numpy())
         return self.linear(chosen, head, divisor)
 
     def rope(self, query: Tensor, key: Tensor, step: Step) -> tuple[Tensor, Tensor]:
         cos, sin = step.cos.numpy(), step.sin.numpy()
         query_scale = None if step.query_scale is None else step.query_scale.numpy()
         new_query, new_key = self._empty(*query.shape), self._empty(*key.shape)
-        self._kernels.rope(query.numpy(), cos, sin, query_scale, new_query.numpy())
-        self._kernels.rope(key.numpy(), cos, sin, None, new_key.numpy())
+        self.kernels.rope(query.numpy(), cos, sin, query_scale, new_query.numpy())
+        self.kernels.rope(key.numpy(), cos, sin, None, new_key.numpy())
         return new_query, new_key
 
     def write_kv(self, key: Tensor, value: Tensor, cache: PagedCache, step: Step) -> None:
-        self._kernels.write_kv(key.numpy(), value.numpy(), step.slots.numpy(), cache.keys, cache.values)
+        self.kernels.write_kv(key.numpy(), value.numpy(), step.slots.numpy(), cache.keys, cache.values)
 
     def attention(self, query: Tensor, cache: PagedCache, step: Step, scale: float) -> Tensor:
         out = self._empty(*query.shape)
-        self._kernels.attention(
+        self.kernels.attention(
             query.numpy(),
             cache.keys,
             cache.values,
@@ -167,35 +167,33 @@ class CpuBackend(Backend):
     def move_kv(self, caches: Sequence[PagedCache], sources: Sequence[int], targets: Sequence[int]) -> None:
         source_slots, target_slots = np.array(sources, np.int32), np.array(targets, np.int32)
         for cache in caches:
-            self._kernels.move_kv(source_slots, target_slots, cache.keys, cache.values)
+            self.kernels.move_kv(source_slots, target_slots, cache.keys, cache.values)
 
     def gating(self, logits: Tensor, top_k: int, renormalize: bool) -> tuple[Tensor, Tensor]:
         weights = self._empty(logits.shape[0], top_k)
         expert_ids = self._empty(logits.shape[0], top_k, dtype=torch.int32)
-        self._kernels.gating(logits.numpy(), renormalize, weights.numpy(), expert_ids.numpy())
+        self.kernels.gating(logits.numpy(), renormalize, weights.numpy(), expert_ids.numpy())
         return weights, expert_ids
 
     def init_routing(
-        self, x: Tensor, expert_ids: Tensor, experts: int, own: range | None = None
+        self, x: Tensor, expert_ids: Tensor, experts: int, own: range | None = None, reader: Experts = None
     ) -> tuple[Tensor, Tensor, Tensor]:
         row_index = self._empty(expert_ids.numel(), dtype=torch.int32)
         counts = self._empty(experts, dtype=torch.int64)
         expanded = self._empty(expert_ids.numel(), x.shape[1])
-        self._kernels.forward_permutation(expert_ids.numpy().reshape(-1), row_index.numpy(), counts.numpy())
+        self.kernels.forward_permutation(expert_ids.numpy().reshape(-1), row_index.numpy(), counts.numpy())
         if own is not None:
-            whole = row_index.numpy(), counts.numpy()
-            row_index, counts = (
-                self._empty(len(row_index), dtype=torch.int32),
-                self._empty(len(own), dtype=torch.int64),
-            )
-            self._kernels.narrow_routing(*whole, own.start, row_index.numpy(), counts.numpy())
-        self._kernels.expand_rows(x.numpy(), row_index.numpy(), expanded.numpy())
+            whole_index, all_counts = row_index.numpy(), counts.numpy()
+            row_index = self._empty(len(row_index), dtype=torch.int32)
+            counts = self._empty(len(own), dtype=torch.int64)
+            self.kernels.narrow_routing(whole_index, all_counts, own.start, row_index.numpy(), counts.numpy())
+        self.kernels.expand_rows(x.numpy(), row_index.numpy(), expanded.numpy())
         return expanded, row_index, counts
 
     def grouped_matmul(self, x: Tensor, experts: Packed, counts: Tensor) -> Tensor:
         out = self._empty(x.shape[0], experts.outputs)
-        kernel = self._kernels.int8_grouped_matmul if experts.scaling else self._kernels.grouped_matmul
-        kernel(x.numpy(), experts.panels, *experts.scaling, counts.numpy(), out.numpy())
+        kernel = getattr(self.kernels, experts.kernel)
+        kernel(x.numpy(), *experts.arrays, counts.numpy(), out.numpy())
         return out
 
     def finalize(
@@ -207,13 +205,13 @@ class CpuBackend(Backend):
         own: range | None = None,
     ) -> Tensor:
         out = self._empty(weights.shape[0], rows.shape[1])
-        self._kernels.finalize(rows.numpy(), row_index.numpy(), weights.numpy(), out.numpy())
+        self.kernels.finalize(rows.numpy(), row_index.numpy(), weights.numpy(), out.numpy())
         return out
 
     def sample(self, logits: Tensor, batch: SamplingBatch) -> Sampled:
         values, penalties = logits.numpy(), batch.penalties
         chosen = np.empty((len(values), 2), np.int32)
-        self._kernels.sample(
+        self.kernels.sample(
             values, batch.settings, penalties.rows, penalties.tokens, penalties.amounts, chosen
         )
         scores = None
@@ -223,27 +221,23 @@ class CpuBackend(Backend):
                 scored = np.where(batch.given_tokens < 0, scored, batch.given_tokens)
             shape = (len(values), 1 + batch.top_logprobs)
             scores = Scores(np.empty(shape, np.float32), np.empty(shape, np.int32))
-            self._kernels.score(values, scored, scores.logprobs, scores.ids)
+            self.kernels.score(values, scored, scores.logprobs, scores.ids)
         tokens, argmax = chosen.T.tolist()
         return Sampled(tokens, argmax, scores, values if batch.return_logits else None)
 
-    def new_rows(self, like: Tensor, columns: int) -> Tensor:
-        return self._empty(len(like), columns)
-
-    def between_kernels(self, action: Callable[[], None]) -> None:
-        action()
+    def run_torch(self, action: Callable[[Tensor], object], x: Tensor, columns: int | None = None) -> Tensor:
+        out = x if columns is None else self._empty(len(x), columns, dtype=x.dtype)
+        action(out)
         if self._recording is not None:
-            self._recording += [self._end_run(), action]
-            self._kernels.start_recording()
-
-    def can_capture(self) -> bool:
-        return True
+            self._recording += [self._end_run(), functools.partial(action, out)]
+            self.kernels.start_recording()
+        return out
 
     def capture(self, forward: Callable[[], Tensor]) -> tuple[Graph, Tensor]:
         self._pool.start_recording()
-        actions: list[Callable[[], None]] = []
+        actions: list[Callable[[], object]] = []
         try:
-            self._kernels.start_recording()
+            self.kernels.start_recording()
             self._recording = actions
             with DeferredInterrupts():  # the pool's finalizers would swallow one
                 result = forward()
@@ -253,7 +247,7 @@ class CpuBackend(Backend):
         return RecordedStep(actions, forward, result), result
 
     def _end_run(self) -> Callable[[], None]:
-        return functools.partial(self._kernels.replay, self._kernels.stop_recording())
+        return functools.partial(self.kernels.replay, self.kernels.stop_recording())
 
     def _empty(self, *shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
         if self._recording is not None:

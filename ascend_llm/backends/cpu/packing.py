@@ -1,75 +1,100 @@
-"""Lays weights out in the panels that csrc/simd/arithmetic.h describes."""
+"""Lays weights of each format out in the panels that csrc/simd/arithmetic.h describes."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from torch import Tensor
 
 from ascend_llm import _C
-from ascend_llm.backends.cpu.memory import WeightArena, populate
+from ascend_llm.backends.cpu.memory import populate
 from ascend_llm.backends.extension import buffer
-from ascend_llm.backends.quantized import Int8Part, Part
+from ascend_llm.backends.interface import FormatKernels
+from ascend_llm.backends.quantized import DYNAMIC, STATIC, Int8Weight
+from ascend_llm.backends.weights import FLOAT, Weight
+
+if TYPE_CHECKING:
+    from ascend_llm.backends.cpu.backend import CpuBackend
 
 PANEL = _C.PANEL_WIDTH
 
 
 @dataclass(frozen=True)
 class Packed:
-    """A matrix, or with one more axis in front a stack of them."""
+    """A matrix, or a stack of experts, whose arrays have one more axis in front."""
 
-    panels: NDArray[Any]  # [panels, depth, 16]
+    kernel: str  # the extension's function that multiplies by it
+    arrays: tuple[Any, ...]  # that function's arguments: panels [panels, depth, 16], then any scales
     outputs: int
     inputs: int
-    # If int8: scales [outputs] and, if static, an integer bias [outputs] and the input's [scale, offset].
-    scaling: tuple[Any, ...] = ()
     bias: NDArray[np.float32] | None = None
 
-    def only_matrix(self, bias: NDArray[np.float32] | None) -> "Packed":
-        scaling = tuple(None if stack is None else stack[0] for stack in self.scaling)
-        return Packed(self.panels[0], self.outputs, self.inputs, scaling, bias)
+
+def pack_float(backend: "CpuBackend", count: int, experts: Iterable[Sequence[Tensor]]) -> Packed:
+    for expert, parts in enumerate(experts):
+        if expert == 0:
+            outputs, inputs = sum(map(len, parts)), parts[0].shape[1]
+            panels = _new_panels(backend, count, outputs, inputs, backend.dtype)
+        _fill(backend, panels[expert], (part.to(backend.dtype) for part in parts))
+    return Packed("grouped_matmul", (panels,), outputs, inputs)
 
 
-class Packer:
-    def __init__(self, kernels: _C.Kernels, dtype: torch.dtype, threads: int) -> None:
-        self._kernels, self._dtype, self._threads = kernels, dtype, threads
-        self._arena = WeightArena()
+def pack_int8(backend: "CpuBackend", count: int, experts: Iterable[Sequence[Int8Weight]]) -> Packed:
+    integer_bias = static_inputs = None
+    for expert, parts in enumerate(experts):
+        static = parts[0].static
+        if expert == 0:
+            outputs, inputs = sum(map(len, parts)), parts[0].shape[1]
+            panels = _new_panels(backend, count, outputs, inputs, torch.int8)
+            scales = backend.arena.zeros((count, outputs), torch.float32)
+            if static:
+                integer_bias = backend.arena.zeros((count, outputs), torch.int32)
+                static_inputs = backend.arena.zeros((count, 2), torch.float32)
+        _fill(backend, panels[expert], (part.values for part in parts))
+        scales[expert] = torch.cat([part.scale for part in parts]).numpy()
+        if static:
+            assert integer_bias is not None and static_inputs is not None
+            static_inputs[expert] = static.scale, static.offset
+            if biases := [part.integer_bias for part in parts if part.integer_bias is not None]:
+                integer_bias[expert] = torch.cat(biases).numpy()
+    return Packed("int8_grouped_matmul", (panels, scales, integer_bias, static_inputs), outputs, inputs)
 
-    def pack(self, count: int, matrices: Iterable[Sequence[Part]]) -> Packed:
-        packed = None
-        for index, parts in enumerate(matrices):
-            packed = packed or self._allocate(count, parts)
-            first_output = 0
-            for part in parts:
-                self._pack_part(packed, index, first_output, part)
-                first_output += len(part)
-        assert packed is not None
-        return packed
 
-    def _allocate(self, count: int, parts: Sequence[Part]) -> Packed:
-        first, zeros = parts[0], self._arena.zeros
-        outputs, inputs = sum(map(len, parts)), first.shape[1]
-        dtype, depth_step = (torch.int8, 4) if isinstance(first, Int8Part) else (self._dtype, 2)
-        panels = zeros((count, math.ceil(outputs / PANEL), inputs + -inputs % depth_step, PANEL), dtype)
-        populate(panels, self._threads)
-        if not isinstance(first, Int8Part):
-            return Packed(panels, outputs, inputs)
-        scales = zeros((count, outputs), torch.float32)
-        if not first.static:
-            return Packed(panels, outputs, inputs, (scales, None, None))
-        static = zeros((count, outputs), torch.int32), zeros((count, 2), torch.float32)
-        return Packed(panels, outputs, inputs, (scales, *static))
+def _new_panels(
+    backend: "CpuBackend", count: int, outputs: int, inputs: int, dtype: torch.dtype
+) -> NDArray[Any]:
+    depth_step = 4 if dtype == torch.int8 else 2  # dot instructions take this many inputs at once
+    depth = math.ceil(inputs / depth_step) * depth_step
+    panels = backend.arena.zeros((count, math.ceil(outputs / PANEL), depth, PANEL), dtype)
+    populate(panels, backend.threads)
+    return panels
 
-    def _pack_part(self, packed: Packed, index: int, first_output: int, part: Part) -> None:
-        values = part.values if isinstance(part, Int8Part) else part.to(self._dtype)
-        self._kernels.pack_weight(buffer(values), first_output, packed.panels[index])
-        if isinstance(part, Int8Part):
-            scales, integer_bias, inputs = packed.scaling
-            own = index, slice(first_output, first_output + len(part))
-            scales[own] = part.scale.numpy()
-            if part.static:
-                integer_bias[own] = 0 if part.integer_bias is None else part.integer_bias.numpy()
-                inputs[index] = part.static.scale, part.static.offset
+
+def _fill(backend: "CpuBackend", panels: NDArray[Any], parts: Iterable[Tensor]) -> None:
+    first_output = 0
+    for part in parts:
+        backend.kernels.pack_weight(buffer(part), first_output, panels)
+        first_output += len(part)
+
+
+def _format(pack_experts: Callable[..., Packed], linear_kernel: str) -> FormatKernels:
+    """A dense matrix is packed as a stack of one expert."""
+
+    def pack_matrix(backend: "CpuBackend", parts: Sequence[Weight], bias: Tensor | None) -> Packed:
+        stack = pack_experts(backend, 1, [parts])
+        arrays = tuple(None if array is None else array[0] for array in stack.arrays)
+        own_bias = None if bias is None else backend.load_vector(bias).numpy()
+        return Packed(linear_kernel, arrays, stack.outputs, stack.inputs, own_bias)
+
+    return FormatKernels(pack_matrix, pack_experts)
+
+
+FORMATS = {
+    FLOAT: _format(pack_float, "linear"),
+    DYNAMIC: _format(pack_int8, "int8_linear"),
+    STATIC: _format(pack_int8, "int8_linear"),
+}

@@ -90,69 +90,81 @@ class StepViews:
         return self.step.slots.long()
 
     @cached_property
-    def groups(self) -> list[SequenceBatch]:
+    def batches(self) -> list[SequenceBatch]:
         step = self.step
         kinds = [(queries, i >= step.causal_sequences) for i, queries in enumerate(step.host_query_lengths)]
-        groups, sequence, token = [], 0, 0
+        batches, sequence, token = [], 0, 0
         for (queries, has_tree), run in itertools.groupby(kinds):
-            groups.append(group := SequenceBatch(sequence, token, len(list(run)), queries, has_tree))
-            sequence, token = group.sequences.stop, group.tokens.stop
-        return groups
+            batch = SequenceBatch(sequence, token, len(list(run)), queries, has_tree)
+            batches.append(batch)
+            sequence, token = batch.sequences.stop, batch.tokens.stop
+        return batches
 
-    def visible(self, group: SequenceBatch) -> Tensor:
+    def visible(self, batch: SequenceBatch) -> Tensor:
         """Bool [sequences, queries, the page table's slots]. From tensors alone, so it can be replayed."""
-        return self.once(("visible", group), lambda: self._find_visible(group))
+        return self.once(("visible", batch), lambda: self._find_visible(batch))
 
-    def _find_visible(self, group: SequenceBatch) -> Tensor:
+    def _find_visible(self, batch: SequenceBatch) -> Tensor:
         step, device = self.step, self.step.slots.device
-        cached = step.kv_lengths[group.sequences, None, None] - group.queries
+        cached = step.kv_lengths[batch.sequences, None, None] - batch.queries
         # Negative for cached keys, then counting the step's own tokens: [sequences, 1, slots]
         node = torch.arange(step.page_table.shape[1] * self.page_size, device=device) - cached
-        if not group.has_tree:
-            return node <= torch.arange(group.queries, device=device)[:, None]
+        if not batch.has_tree:
+            return node <= torch.arange(batch.queries, device=device)[:, None]
         assert step.tree_mask is not None
         words = step.tree_mask[
-            group.tokens.start - self.causal_tokens : group.tokens.stop - self.causal_tokens
+            batch.tokens.start - self.causal_tokens : batch.tokens.stop - self.causal_tokens
         ]
         bits = (words[..., None] & _single_bits(device)) != 0  # torch_npu's `>>` does not broadcast
-        tree = bits.int().view(len(node), group.queries, -1)
-        in_tree = tree.gather(2, node.clamp(0, group.queries - 1).expand(-1, group.queries, -1))
-        return (node < 0) | ((node < group.queries) & (in_tree > 0))
+        tree = bits.int().view(len(node), batch.queries, -1)
+        in_tree = tree.gather(2, node.clamp(0, batch.queries - 1).expand(-1, batch.queries, -1))
+        return (node < 0) | ((node < batch.queries) & (in_tree > 0))
 
 
-def attend(query: Tensor, cache: PagedCache, views: StepViews, group: SequenceBatch, scale: float) -> Tensor:
-    """query: all of the step's, [tokens, heads, head_size]. Returns the group's rows."""
+def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    """RoPE, pairing each number with the one half a head further on."""
+    first, second = x.chunk(2, -1)
+    return x * cos + torch.cat([-second, first], -1) * sin
+
+
+def scale_query(query: Tensor, step: Step) -> Tensor:
+    if step.query_scale is None:
+        return query
+    return (query * step.query_scale[:, None, None]).to(query.dtype)
+
+
+def write_kv(key: Tensor, value: Tensor, cache: PagedCache, views: StepViews) -> None:
+    cache.keys.flatten(0, 1).index_copy_(0, views.slots, key)
+    cache.values.flatten(0, 1).index_copy_(0, views.slots, value)
+
+
+def attend(query: Tensor, cache: PagedCache, views: StepViews, batch: SequenceBatch, scale: float) -> Tensor:
+    """query: all of the step's, [tokens, heads, head_size]. Returns the batch's rows."""
     most = max(1, MAX_GATHERED_SLOTS // (views.step.page_table.shape[1] * views.page_size))
-    return join([_attend_at_once(query, cache, views, part, scale) for part in group.split(most)])
+    return join([_attend_at_once(query, cache, views, part, scale) for part in batch.split(most)])
 
 
 def _attend_at_once(
-    query: Tensor, cache: PagedCache, views: StepViews, group: SequenceBatch, scale: float
+    query: Tensor, cache: PagedCache, views: StepViews, batch: SequenceBatch, scale: float
 ) -> Tensor:
     step = views.step
-    pages = step.page_table[group.sequences]
+    pages = step.page_table[batch.sequences]
     if len(set(step.host_query_lengths)) > 1:  # a step that is replayed is uniform, and needs its full width
-        pages = pages[:, : math.ceil(max(step.host_kv_lengths[group.sequences]) / views.page_size)]
+        pages = pages[:, : math.ceil(max(step.host_kv_lengths[batch.sequences]) / views.page_size)]
     sequences, slots = len(pages), pages.shape[1] * views.page_size
     kv_heads, head_size = cache.keys.shape[2:]
-    visible = views.visible(group)[:, None, None, :, :slots]  # [sequences, 1, 1, queries, slots]
+    visible = views.visible(batch)[:, None, None, :, :slots]  # [sequences, 1, 1, queries, slots]
 
     def gather(stored: Tensor) -> Tensor:
         """[sequences, kv_heads, slots, head_size]"""
-        return (
-            stored.index_select(0, pages.flatten())
-            .view(sequences, slots, kv_heads, -1)
-            .transpose(1, 2)
-            .float()
-        )
+        gathered = stored.index_select(0, pages.flatten()).view(sequences, slots, kv_heads, -1)
+        return gathered.transpose(1, 2).float()
 
     keys = gather(cache.keys)
     # Slots past a sequence's end may hold anything, and zero times NaN is NaN.
     values = gather(cache.values).masked_fill(~visible.any(3).transpose(2, 3), 0)
-    # [sequences, kv_heads, heads for each, queries, head_size]
-    queries = (
-        query[group.tokens].reshape(sequences, group.queries, kv_heads, -1, head_size).permute(0, 2, 3, 1, 4)
-    )
+    queries = query[batch.tokens].reshape(sequences, batch.queries, kv_heads, -1, head_size)
+    queries = queries.permute(0, 2, 3, 1, 4)  # [sequences, kv_heads, heads for each, queries, head_size]
     chunk = max(1, MAX_SCORES // (sequences * query.shape[1] * slots))
     parts = []
     for part, sees in zip(queries.float().split(chunk, 3), visible.split(chunk, 3), strict=True):

@@ -23,11 +23,8 @@ class Loaded:
     norm_epsilon: float
 
     def norm(self, x: Tensor, role: str) -> Tensor:
-        return self.with_norm_bias(self.backend.rms_norm(x, self.weights[role], self.norm_epsilon), role)
-
-    def with_norm_bias(self, normed: Tensor, role: str) -> Tensor:
-        bias = self.weights.get(f"{role}_bias")
-        return normed if bias is None else self.backend.add_bias(normed, bias)
+        weights = self.weights
+        return self.backend.rms_norm(x, weights[role], self.norm_epsilon, weights.get(f"{role}_bias"))
 
 
 class Block(ABC):

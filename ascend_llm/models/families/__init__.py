@@ -14,7 +14,7 @@ FAMILIES = {
 }
 
 
-def family_of(config: Fields, *, from_modelslim: bool = False) -> Family:
+def family_of(config: Fields) -> Family:
     model_type = config.text("model_type")
     if model_type not in FAMILIES:
         raise config.error(f"the model type {model_type!r} is not supported, only {', '.join(FAMILIES)}.")
@@ -25,10 +25,4 @@ def family_of(config: Fields, *, from_modelslim: bool = False) -> Family:
             raise config.error(
                 f"the architecture {architecture} does not generate text. Use a causal language model."
             )
-    quantization = config.section("quantization_config")
-    if quantization.values and not from_modelslim:  # some exports repeat their description
-        method = quantization.text("quant_method", default="unnamed")
-        raise config.error(
-            f"{method} quantisation is not supported. Use the model's float release, or a ModelSlim W8A8 one."
-        )
     return FAMILIES[model_type]

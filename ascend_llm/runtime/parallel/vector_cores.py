@@ -71,7 +71,7 @@ class Service(RankService):
             return self.group.sum(self._backend, own.clone())
 
         own.fill_(0)
-        graph = self._backend.capture(run)[0] if graphs and self._backend.can_capture() else None
+        graph = self._backend.capture(run)[0] if graphs and self._backend.can_capture else None
         for value in (1, 2, 3):
             own.fill_(value)
             total = graph.rerun() if graph else run()

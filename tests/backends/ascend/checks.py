@@ -2,12 +2,7 @@ import os
 import subprocess
 import sys
 
-import torch
-
 from ascend_llm.api.llm import engine_of
-from ascend_llm.backends.ascend.check.int8_probes import Int8Probes
-from ascend_llm.backends.ascend.check.probes import disagreement
-from ascend_llm.backends.reference import ReferenceBackend
 from tests.conftest import TARGETS
 from tests.engine.checks import greedy
 from tests.engine.test_lookahead import LOOPING
@@ -37,11 +32,10 @@ def one_decode_step(llm, batch, **params):
     return seen
 
 
-def problem_of(backend, shapes, operator, form):
-    reference = ReferenceBackend(torch.float32)
-    reference.page_size, backend.forms = backend.page_size, {operator: form}
-    got, expected = (Int8Probes(each, shapes, backend.dtype).run(operator) for each in (backend, reference))
-    return disagreement(got, expected, backend.dtype)
+def problem_of(backend, shapes, operator, kernel):
+    from ascend_llm.backends.ascend.check.trials import Trial  # it imports torch_npu
+
+    return Trial(backend, shapes, operator).problem(kernel)
 
 
 def warnings(caplog):

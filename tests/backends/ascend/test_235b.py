@@ -12,9 +12,10 @@ import torch
 
 from ascend_llm.api.plan import NPU_PAGE_SIZE
 from ascend_llm.backends import select
-from ascend_llm.backends.ascend import kernels as forms
+from ascend_llm.backends.ascend import kernels
 from ascend_llm.backends.group import ProcessGroup
 from ascend_llm.backends.sampling import SamplingBatch
+from ascend_llm.backends.torch_ops.dense import Linear
 from ascend_llm.checkpoint.formats.modelslim import DESCRIPTION_FILE
 from ascend_llm.checkpoint.source import ModelSource
 from ascend_llm.models.decoder import Decoder
@@ -65,10 +66,11 @@ class OneRank:
         (folder / "config.json").write_text(json.dumps(json.loads(CONFIG.read_text()) | changes))
         self.stored = stored = StoredModel(ModelSource(folder), rank, random_weights=True)
         self.backend = backend = select.create_backend(*select.resolve("ascend", "npu"), torch.bfloat16)
-        backend.fit(stored.operator_shapes(), "off")
+        backend.choose_kernels(stored.operator_shapes(), "off")
         self.weight_bytes, self._memory = 0, {}
         stored.shards.read = lambda piece: torch.empty(piece.sliced_shape, device="meta")
-        backend._upload = lambda parts: self._weight(*self._joined(parts))
+        backend.load_vector = lambda weight: self._weight(*weight.shape)
+        backend.load_matrix = lambda parts, bias: Linear(self._weight(*self._joined(parts)), bias)
         backend.load_experts = lambda count, stack: self._weight(count, *self._joined(next(stack))[::-1])
         self.group = CountingGroup(rank)
         self.decoder = Decoder(stored, backend, group=self.group)
@@ -119,7 +121,7 @@ class Int8Rank(OneRank):
         self.stored = StoredModel(ModelSource(folder), rank)
         self.stored.shards = SimpleNamespace(files=types, read=self._ones, unmap=lambda: None)
         self.backend = select.create_backend(*select.resolve("ascend", "npu"), torch.bfloat16)
-        self.backend.fit(self.stored.operator_shapes(), "off")
+        self.backend.choose_kernels(self.stored.operator_shapes(), "off")
         self.group, self.pages = CountingGroup(rank), list(range(CONTEXT // NPU_PAGE_SIZE))
         gc.collect()
         before = torch.npu.memory_allocated()
@@ -189,15 +191,15 @@ def test_every_call_passes_with_w8a8_and_the_weights_stay_int8(tmp_path, rank):
 
 
 @pytest.mark.parametrize("rank", RANKS, ids=name_of)
-def test_the_replacement_forms_and_the_sampler_pass_too(tmp_path, rank):
+def test_the_replacement_kernels_and_the_sampler_pass_too(tmp_path, rank):
     model = OneRank(tmp_path, rank, num_hidden_layers=1)
-    best = model.backend.forms
-    for operator, choices in forms.forms_for(model.stored.operator_shapes(), "bfloat16").items():
-        for form in choices[1:-1]:
-            model.backend.forms = best | {operator: form}
+    best = model.backend.kernels
+    for operator, choices in kernels.candidates_for(model.stored.operator_shapes(), "bfloat16").items():
+        for kernel in choices[1:-1]:
+            model.backend.kernels = kernels.Choices(best | {operator: kernel})
             for segments in model.steps().values():
                 logits, seen = model.run(segments)
-                assert form.split()[0] in {call.name for call in seen.calls}
+                assert kernel.split()[0] in {call.name for call in seen.calls}
 
     with npu_sim.record() as seen:
         drawn = model.backend.sample(logits, SamplingBatch(np.array([COSTLIEST_DRAW] * 31, np.float32)))

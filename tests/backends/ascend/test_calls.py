@@ -6,9 +6,8 @@ import pytest
 import torch
 
 from ascend_llm import LLM, LookaheadConfig, ops
-from ascend_llm.backends.ascend import kernels as forms
+from ascend_llm.backends.ascend import kernels
 from ascend_llm.backends.ascend.check.int8_probes import Int8Probes
-from ascend_llm.backends.ascend.doctor.diagnosis import QWEN3_30B
 from tests.backends.ascend.checks import assert_right_output, one_decode_step, warnings
 from tests.insides import executor_of
 from tests.npu_sim import oldest_schema_problems, planted, record
@@ -16,6 +15,12 @@ from tests.tiny import write_tiny
 
 pytestmark = pytest.mark.simulator
 TREES = LookaheadConfig(2, 3, 2)
+MOE_CALLS = [
+    "npu_moe_gating_top_k_softmax",
+    "npu_moe_init_routing_v2",
+    "npu_grouped_matmul",
+    "npu_moe_token_unpermute",
+]
 
 
 @pytest.mark.parametrize("batch", [1, 5, 16])
@@ -47,10 +52,16 @@ def test_every_stage_runs_on_the_vendors_operator_with_no_fallback(npu_llm, moe_
     with record() as seen:
         assert_right_output(llm, moe_128[1])
     assert llm.backend == "ascend" and not seen.cpu_fallbacks and not warnings(caplog)
-    checked = [forms.VENDOR_FORMS[operator] for operator in executor_of(llm).backend.forms]
-    assert len(checked) == 13  # none for int8
-    assert {call.name for call in seen.calls} == {best[0].split()[0] for best in checked if best}
-    attention = [call.kwargs for call in seen.calls if call.name == forms.FUSED_ATTENTION]
+    assert {call.name for call in seen.calls} == {
+        "npu_rms_norm",
+        "npu_add_rms_norm",
+        "npu_apply_rotary_pos_emb",
+        "npu_scatter_pa_kv_cache",
+        "npu_fused_infer_attention_score",
+        "npu_swiglu",
+        *MOE_CALLS,
+    }
+    attention = [call.kwargs for call in seen.calls if call.name == kernels.FUSED_ATTENTION]
     assert {(call["input_layout"], "atten_mask" in call) for call in attention} == {
         ("TND", True),
         ("BSND", True),
@@ -73,31 +84,32 @@ def test_the_manual_finalize_needs_neither_the_combine_operator_nor_the_routing_
         assert_right_output(llm, moe_128[1])
 
 
-def test_ops_reach_the_vendors_operators():
-    x = torch.randn(3, 64).half().npu()
+def test_ops_compute_a_mixture_on_the_vendors_operators():
+    x, stack = torch.randn(3, 64).half(), torch.randn(4, 64, 64).half()
     with record() as seen:
-        weights, ids = ops.moe_gating_top_k_softmax(x[:, :4], 2)
-        rows, row_index, counts = ops.moe_init_routing(x, ids, 4)
-        ops.moe_finalize(
-            ops.grouped_matmul(rows, torch.randn(4, 64, 64).half().npu(), counts), row_index, weights
-        )
-    assert [call.name for call in seen.calls] == [
-        forms.VENDOR_FORMS[name][0].split()[0] for name in forms.MOE_OPERATORS
-    ]
+        weights, ids = ops.moe_gating_top_k_softmax(x[:, :4].npu(), 2)
+        rows, row_index, counts = ops.moe_init_routing(x.npu(), ids, 4)
+        out = ops.moe_finalize(ops.grouped_matmul(rows, stack.npu(), counts), row_index, weights).cpu()
+    assert [call.name for call in seen.calls] == MOE_CALLS
+    shares, chosen = x[:, :4].double().softmax(-1).topk(2)
+    expected = torch.einsum("tk,ti,tkio->to", shares, x.double(), stack.double()[chosen])
+    assert (out - expected).norm() < 2e-3 * expected.norm()  # a few roundings of float16
 
 
-def test_every_form_fits_the_oldest_torch_npu(target, monkeypatch):
+def test_every_kernel_fits_the_oldest_torch_npu(target, monkeypatch):
     from npu_sim.oldest import _schemas
 
     (schema,) = _schemas()["npu_scatter_pa_kv_cache"]
-    monkeypatch.setattr("ascend_llm.backends.ascend.backend.kv_write_schema", lambda: schema)
+    monkeypatch.setattr("ascend_llm.backends.ascend.ops.attention.kv_write_schema", lambda: schema)
     backend, missing = target.backend(), set()
-    shapes = dataclasses.replace(QWEN3_30B, hidden_size=128, heads=4, kv_heads=2, experts=16, expert_size=64)
-    for operator, candidates in forms.forms_for(shapes, "float16").items():
-        for form in candidates[:-1]:
-            backend.forms = {operator: form}
-            with planted("oldest_schemas") if "softmax_v2" not in form else planted(), record() as seen:
+    shapes = dataclasses.replace(
+        kernels.QWEN3_30B, hidden_size=128, heads=4, kv_heads=2, experts=16, expert_size=64
+    )
+    for operator, candidates in kernels.candidates_for(shapes, "float16").items():
+        for kernel in candidates[:-1]:
+            backend.kernels = kernels.Choices({operator: kernel})
+            with planted("oldest_schemas") if "softmax_v2" not in kernel else planted(), record() as seen:
                 Int8Probes(backend, shapes, torch.float16).run(operator)
             assert seen.calls
-            missing |= {form} if oldest_schema_problems(seen.calls) else set()
+            missing |= {kernel} if oldest_schema_problems(seen.calls) else set()
     assert missing == {"npu_moe_gating_top_k_softmax_v2"}  # a second choice, which that release lacks

@@ -7,9 +7,9 @@ import pytest
 import torch
 
 from ascend_llm import LLM, LookaheadConfig
-from ascend_llm.backends.ascend import kernels as forms
+from ascend_llm.backends.ascend import kernels
 from ascend_llm.backends.group import ALONE
-from ascend_llm.backends.quantized import Int8Part, StaticInput
+from ascend_llm.backends.quantized import Int8Weight, StaticInput
 from ascend_llm.backends.shapes import OperatorShapes
 from ascend_llm.checkpoint.source import ModelSource
 from ascend_llm.models.decoder import Layer
@@ -26,10 +26,10 @@ from tests.quantized import DYNAMIC, FLOAT, STATIC, everywhere, usual, write_qua
 from tests.tiny import random_prompt, reference_logits
 
 SMALL = {"lookahead": LookaheadConfig(2, 3, 2), "max_num_seqs": 4, "max_num_batched_tokens": 64}
-SHAPES = forms.with_all_int8(OperatorShapes(64, 2, 1, 32, experts=8, top_k=2, expert_size=32))
+SHAPES = kernels.with_all_formats(OperatorShapes(64, 2, 1, 32, experts=8, top_k=2, expert_size=32))
 # Rounding to 16 bits tips some activations to the next int8 value, so errors are about int8's own, 0.02.
 TOLERANCE = 0.04
-INT8_OPERATORS = {operator for operators in forms.INT8_OPERATORS.values() for operator in operators}
+INT8_OPERATORS = set(kernels.QUANTIZED_KERNELS)
 
 
 def of_every_kind(name):
@@ -57,7 +57,7 @@ def test_checked_and_replayed_with_trees_the_logits_are_right(int8_moe, caplog, 
     llm = LLM(int8_moe[0], dtype=dtype, self_check="strict", **SMALL)
     assert error_of(llm, int8_moe[1]) < TOLERANCE
     executor = executor_of(llm)
-    assert executor.backend.forms.keys() > INT8_OPERATORS and not warnings(caplog)
+    assert executor.backend.kernels.keys() > INT8_OPERATORS and not warnings(caplog)
     assert any(bucket.queries > 1 for bucket in executor.runners["engine"]._graphs)
 
 
@@ -95,9 +95,9 @@ def test_unchecked_a_faulty_product_garbles_the_output(int8_moe):
 @pytest.mark.simulator
 @pytest.mark.parametrize("operator", sorted(INT8_OPERATORS))
 def test_each_probe_notices_wrong_values_even_in_bfloat16(target, operator):
-    form = forms.VENDOR_FORMS[operator][0]
-    with planted(f"wrong:{form.split()[0]}"):
-        assert "disagrees" in problem_of(target.backend(torch.bfloat16), SHAPES, operator, form)
+    kernel = kernels.VENDOR_KERNELS[operator][0]
+    with planted(f"wrong:{kernel.split()[0]}"):
+        assert "disagrees" in problem_of(target.backend(torch.bfloat16), SHAPES, operator, kernel)
 
 
 @pytest.mark.simulator
@@ -105,22 +105,22 @@ def test_each_probe_notices_wrong_values_even_in_bfloat16(target, operator):
 def test_a_quantiser_that_truncates_is_noticed_even_in_bfloat16(target, operator):
     backend, shapes = target.backend(torch.bfloat16), dataclasses.replace(SHAPES, hidden_size=512)
     with planted("quantizers_truncate"):
-        assert "disagrees" in problem_of(backend, shapes, operator, forms.VENDOR_FORMS[operator][0])
+        assert "disagrees" in problem_of(backend, shapes, operator, kernels.VENDOR_KERNELS[operator][0])
 
 
 def test_only_the_operators_that_a_model_uses_are_tried():
-    def extra(dtype="float16", **flags):
-        candidates = forms.forms_for(OperatorShapes(64, 2, 1, 32, experts=8, **flags), dtype)
+    def extra(dtype="float16", **formats):
+        candidates = kernels.candidates_for(OperatorShapes(64, 2, 1, 32, experts=8, **formats), dtype)
         return {operator: candidates[operator] for operator in INT8_OPERATORS & candidates.keys()}
 
     assert not extra()
-    assert extra(static_linear=True).keys() == {"static_quant", "static_matmul"}
-    assert extra(dynamic_experts=True).keys() == {
+    assert extra(linear_formats=("w8a8_static",)).keys() == {"static_quant", "static_matmul"}
+    assert extra(expert_formats=("w8a8_dynamic",)).keys() == {
         "dynamic_quant",
         "dynamic_grouped_matmul",
         "quantized_routing",
     }
-    assert list(extra("float32", dynamic_linear=True).values()) == [[forms.PLAIN]] * 2
+    assert list(extra("float32", linear_formats=("w8a8_dynamic",)).values()) == [[kernels.PLAIN]] * 2
 
 
 @pytest.mark.simulator
@@ -147,7 +147,7 @@ def test_the_calls_of_a_layer_and_one_read_back(tmp_path, kind_of, dtype, most, 
 def test_ranges_of_experts_add_up_to_the_whole_fused_or_observed(target, int8_moe, layer):
     def block(rank):
         stored, backend = StoredModel(ModelSource(int8_moe[0]), rank), target.backend()
-        backend.fit(stored.operator_shapes(), "off")
+        backend.choose_kernels(stored.operator_shapes(), "off")
         return Layer(stored, layer, backend, ALONE).feed_forward
 
     whole = block(Rank())
@@ -170,7 +170,7 @@ def test_a_head_as_wide_as_qwens_vocabulary_with_a_bias(target, static):
     offset = static and -3 * values.sum(1, dtype=torch.int32)
     backend = target.backend()
     head = backend.load_matrix(
-        [Int8Part(values, torch.full_like(bias, 0.5 if static else 1), static, offset)], bias
+        [Int8Weight(values, torch.full_like(bias, 0.5 if static else 1), static, offset)], bias
     )
     logits = backend.logits(hidden.half().npu(), torch.tensor([1, 0]).int().npu(), head, 1)
     torch.testing.assert_close(logits.cpu(), hidden.flip(0) @ values.float().T + bias, atol=1e-3, rtol=1e-3)
@@ -189,5 +189,6 @@ def test_doctor_tries_a_quantised_models_operators(int8_moe, cli, tmp_path, monk
         code, out, _ = cli("doctor", "--model", int8_moe[0], "--json", tmp_path / "report.json")
     report = json.loads((tmp_path / "report.json").read_text())
     assert code == 0 and report["self_check"]["operators"].keys() > INT8_OPERATORS
+    assert report["self_check"]["shapes"]["static_experts"] is True
     (problem,) = report["problems"]
-    assert problem["what"].startswith("quantized_routing:") and f"REPLACED: {forms.STAGED}" in out
+    assert problem["what"].startswith("quantized_routing:") and f"REPLACED: {kernels.UNFUSED}" in out

@@ -1,7 +1,9 @@
+import shutil
+
 import pytest
 
 from ascend_llm import LLM, DeviceError, LookaheadConfig, SamplingParams
-from ascend_llm.backends.ascend import kernels as forms
+from ascend_llm.backends.ascend import kernels
 from ascend_llm.backends.ascend.check import self_check
 from tests.backends.ascend.checks import assert_right_output, run_cli, warnings
 from tests.insides import executor_of
@@ -12,14 +14,14 @@ TREES = LookaheadConfig(2, 3, 2)
 
 # fault: the operator that it hits, what takes its place, and the words for the cause
 FAULTS = {
-    "slot_major": ("finalize", forms.PLAIN, "disagrees with the reference"),
-    "mask_past_512": ("tree_attention", forms.SCORE_BIAS, "disagrees with the reference"),
+    "slot_major": ("finalize", kernels.PLAIN, "disagrees with the reference"),
+    "mask_past_512": ("tree_attention", kernels.SCORE_BIAS, "disagrees with the reference"),
     "missing:npu_moe_init_routing_v2": ("routing", "npu_moe_init_routing", "is missing"),
     "kills:npu_apply_rotary_pos_emb": ("rope", "npu_rotary_mul", "ended the process (signal 9"),
-    "hangs:npu_swiglu": ("swiglu", forms.PLAIN, "hung for 8 s"),
+    "hangs:npu_swiglu": ("swiglu", kernels.PLAIN, "hung for 8 s"),
     "raises:npu_scatter_pa_kv_cache": ("kv_write", "npu_scatter_nd_update_", "raised RuntimeError"),
     "wrong:npu_moe_gating_top_k_softmax": ("gating", "npu_moe_gating_top_k_softmax_v2", "disagrees"),
-    "wrong:npu_add_rms_norm": ("add_rms_norm", forms.PLAIN, "disagrees"),
+    "wrong:npu_add_rms_norm": ("add_rms_norm", kernels.PLAIN, "disagrees"),
 }
 
 
@@ -33,7 +35,7 @@ def test_each_planted_fault_is_caught_once_and_the_output_stays_right(
     messages = {message.partition(":")[0]: message for message in warnings(caplog)}
     assert len(messages) == len(warnings(caplog)) == len(FAULTS)
     for operator, replacement, cause in FAULTS.values():
-        assert executor_of(llm).backend.forms[operator] == replacement
+        assert executor_of(llm).backend.kernels[operator] == replacement
         assert cause in messages[operator] and "torch_npu 2.13.0" in messages[operator]
 
 
@@ -43,13 +45,13 @@ def test_unchecked_those_faults_garble_the_output(npu_llm, moe_128, fault):
         assert_right_output(npu_llm(lookahead=TREES, self_check="off"), moe_128[1])
 
 
-def test_the_verdict_is_kept_for_its_subject_and_strict_raises(npu_llm, moe_128, monkeypatch):
+def test_the_verdict_is_kept_for_its_setup_and_strict_raises(npu_llm, moe_128, monkeypatch):
     with planted("slot_major:npu_moe_token_unpermute", "wrong:npu_grouped_matmul"):
         with pytest.raises(DeviceError, match="finalize: npu_moe_token_unpermute disagrees"):
             npu_llm(self_check="strict")
-        monkeypatch.setattr(self_check, "run_trials", lambda subject: pytest.fail("checked again"))
+        monkeypatch.setattr(self_check, "run_trials", lambda setup: pytest.fail("checked again"))
         llm = npu_llm()
-        assert executor_of(llm).backend.forms["finalize"] == "npu_moe_finalize_routing"
+        assert executor_of(llm).backend.kernels["finalize"] == "npu_moe_finalize_routing"
         assert not executor_of(llm).traits.replays  # the plain grouped matmul waits for the device
         assert_right_output(llm, moe_128[1])
     with pytest.raises(pytest.fail.Exception):
@@ -57,6 +59,17 @@ def test_the_verdict_is_kept_for_its_subject_and_strict_raises(npu_llm, moe_128,
     monkeypatch.setattr("ascend_llm.backends.ascend.device.versions", lambda: {"cann": "99"})
     with pytest.raises(pytest.fail.Exception):
         npu_llm()
+
+
+@pytest.mark.parametrize("source", ["ascend/ops/moe.py", "ascend/check/probes.py", "torch_ops/moe.py"])
+def test_a_kept_verdict_is_dropped_when_the_code_changes(tmp_path, monkeypatch, source):
+    copy = shutil.copytree(self_check.BACKENDS_FOLDER, tmp_path / "backends")
+    monkeypatch.setattr(self_check, "BACKENDS_FOLDER", copy)
+    setup = self_check.Setup(0, "Ascend910B3", {}, "float16", kernels.QWEN3_30B, {})
+    setup.kept().write({"swiglu": {"npu_swiglu": None}})
+    assert setup.kept().read()
+    (copy / source).write_text((copy / source).read_text() + "\n")
+    assert setup.kept().read() is None
 
 
 @pytest.mark.parametrize("chip", ["Ascend310P3", "Ascend910_9391"])

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ascend_llm.backends.ascend.check.probes import TOKEN_COUNTS, Probes
 from ascend_llm.backends.interface import Experts
-from ascend_llm.backends.quantized import Int8Part, StaticInput
+from ascend_llm.backends.quantized import Int8Weight, StaticInput
 
 STEP = 2**-4  # between neighbouring int8 values of a static input
 NARROW = 32
@@ -42,9 +42,10 @@ class Int8Probes(Probes):
         weights = self._experts(shapes.hidden_size, NARROW, static=False)
         for tokens in TOKEN_COUNTS:
             x, expert_ids = self._rows(tokens, shapes.hidden_size), self._on_device(self._expert_ids(tokens))
-            rows, row_index, counts = self.backend.routed_matmul(
-                x, expert_ids, shapes.experts, weights, shapes.own
+            rows, row_index, counts = self.backend.init_routing(
+                x, expert_ids, shapes.experts, shapes.own, weights
             )
+            rows = self.backend.grouped_matmul(rows, weights, counts)
             outputs += [rows[: max(int(counts.cpu().sum()), 0)], row_index, counts]
         return outputs
 
@@ -93,14 +94,13 @@ class Int8Probes(Probes):
         drawn = torch.randint(-128, 128, (min(width, 251), depth), dtype=torch.int8, generator=self.generator)
         return drawn[torch.arange(width) % len(drawn)]
 
-    def _part(self, values: Tensor, static: StaticInput | None) -> Int8Part:
+    def _part(self, values: Tensor, static: StaticInput | None) -> Int8Weight:
         scale = (0.5 + torch.rand(len(values), generator=self.generator)) / (256 * values.shape[1] ** 0.5)
         if not static:
-            return Int8Part(values, scale)
-        bias = torch.randn(len(values), generator=self.generator) / (
-            16 * scale * static.scale
-        )  # as a quiet row's sum
-        return Int8Part(values, scale * static.scale, static, bias.int())
+            return Int8Weight(values, scale)
+        # About as large as the sum of a quiet row.
+        bias = torch.randn(len(values), generator=self.generator) / (16 * scale * static.scale)
+        return Int8Weight(values, scale * static.scale, static, bias.int())
 
     def _rows(self, count: int, depth: int, static: bool = False) -> Tensor:
         """Within a quarter of a whole step, so that truncation shows, above all in the quiet rows."""

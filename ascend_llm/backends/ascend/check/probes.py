@@ -8,12 +8,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ascend_llm.backends.reference import ReferenceBackend
-from ascend_llm.backends.reference.backend import forward_permutation
 from ascend_llm.backends.sampling import Penalties, SamplingBatch
 from ascend_llm.backends.shapes import OperatorShapes
 from ascend_llm.backends.step import Step
 from ascend_llm.backends.torch_ops.attention import PagedCache, StepViews
+from ascend_llm.backends.torch_ops.backend import TorchBackend
+from ascend_llm.backends.torch_ops.moe import forward_permutation
 
 TOKEN_COUNTS = (1, 7, 70)  # with one token, token-major and slot-major indices are the same
 PAGES = 24
@@ -25,7 +25,7 @@ TREE_STEPS = ([(600, 6), (3, 6)], [(509, 40)])
 class Probes:
     """Inputs are rounded to `dtype` first, so a float32 backend answers the same question exactly."""
 
-    def __init__(self, backend: ReferenceBackend, shapes: OperatorShapes, dtype: torch.dtype) -> None:
+    def __init__(self, backend: TorchBackend, shapes: OperatorShapes, dtype: torch.dtype) -> None:
         self.backend, self.shapes, self.dtype = backend, shapes, dtype
         self.generator = torch.Generator()
 
@@ -100,10 +100,8 @@ class Probes:
     def routing(self) -> list[Tensor]:
         outputs: list[Tensor] = []
         for tokens in TOKEN_COUNTS:
-            x, expert_ids = (
-                self._noise(tokens, self.shapes.hidden_size),
-                self._on_device(self._expert_ids(tokens)),
-            )
+            x = self._noise(tokens, self.shapes.hidden_size)
+            expert_ids = self._on_device(self._expert_ids(tokens))
             rows, row_index, counts = self.backend.init_routing(
                 x, expert_ids, self.shapes.experts, self.shapes.own
             )
@@ -131,10 +129,8 @@ class Probes:
         for tokens in TOKEN_COUNTS:
             expert_ids = self._expert_ids(tokens)
             row_index = self._on_device(forward_permutation(expert_ids, self.shapes.own)[1])
-            rows, weights = (
-                self._noise(len(row_index), self.shapes.hidden_size),
-                self._noise(*expert_ids.shape).abs(),
-            )
+            rows = self._noise(len(row_index), self.shapes.hidden_size)
+            weights = self._noise(*expert_ids.shape).abs()
             rows[int((row_index.cpu() >= 0).sum()) :].fill_(torch.nan)  # no expert of this rank wrote them
             outputs.append(
                 self.backend.finalize(rows, row_index, weights, self._on_device(expert_ids), self.shapes.own)
@@ -149,11 +145,13 @@ class Probes:
     def _groups(self) -> Iterator[tuple[Tensor, int]]:
         """Each expert's count of rows, and the number of all rows."""
         used = self._used_experts()
-        spare = bool(self.shapes.own)  # rows of other ranks' experts, which may be all of them
-        for sizes in ((1, 1, 1), TOKEN_COUNTS, *[(0, 0, 0)] * spare):
+        cases, spare_rows = [(1, 1, 1), TOKEN_COUNTS], 0
+        if self.shapes.own:  # some rows belong to other ranks' experts, and in the last case all do
+            cases, spare_rows = [*cases, (0, 0, 0)], 5
+        for sizes in cases:
             counts = torch.zeros(self.shapes.own_experts or self.shapes.experts, dtype=torch.int64)
             counts[used] = torch.tensor(sizes[: len(used)])
-            yield counts, int(counts.sum()) + 5 * spare
+            yield counts, int(counts.sum()) + spare_rows
 
     def _attend(self, step: StepViews) -> Tensor:
         # The step's own values are large, so that one of them seen wrongly stands out among hundreds.

@@ -1,42 +1,53 @@
-"""The self-check's child: tries each operator's forms on the device until one agrees with the CPU."""
+"""The self-check's child: tries each operator's kernels on the device until one agrees with the CPU."""
 
 from collections.abc import Iterator
 from typing import Any
 
 import torch
 import torch_npu
+from torch import Tensor
 
 from ascend_llm.backends.ascend import device
-from ascend_llm.backends.ascend import kernels as forms
 from ascend_llm.backends.ascend.backend import AscendBackend
 from ascend_llm.backends.ascend.check.int8_probes import Int8Probes
 from ascend_llm.backends.ascend.check.probes import disagreement
 from ascend_llm.backends.ascend.environment import describe_error
+from ascend_llm.backends.ascend.kernels import Choices
 from ascend_llm.backends.reference import ReferenceBackend
 from ascend_llm.backends.shapes import OperatorShapes
+
+
+class Trial:
+    """One operator's probe, and the right answer from the CPU."""
+
+    def __init__(self, backend: AscendBackend, shapes: OperatorShapes, operator: str) -> None:
+        self._backend, self._shapes, self._operator = backend, shapes, operator
+        reference = ReferenceBackend(torch.float32)
+        reference.page_size = backend.page_size
+        self._expected: list[Tensor] = Int8Probes(reference, shapes, backend.dtype).run(operator)
+
+    def problem(self, kernel: str) -> str | None:
+        """Every other operator is plain meanwhile, so that the blame is this kernel's."""
+        if kernel.startswith("npu_") and not hasattr(torch_npu, kernel.split()[0]):
+            return "is missing from this torch_npu"
+        backend = self._backend
+        backend.kernels = Choices({self._operator: kernel})
+        outputs = Int8Probes(backend, self._shapes, backend.dtype).run(self._operator)
+        return disagreement(outputs, self._expected, backend.dtype)
 
 
 def serve(job: dict[str, Any]) -> Iterator[str | None]:
     """Yields once when the device is open, and then each trial's problem, or None for a pass."""
     torch.set_num_threads(min(4, torch.get_num_threads()))  # every rank of the host checks at once
     device.open_npu(job["index"])
-    dtype, shapes = getattr(torch, job["dtype"]), OperatorShapes(**job["shapes"])
-    backend, reference = (
-        AscendBackend(dtype, torch.device("npu", job["index"])),
-        ReferenceBackend(torch.float32),
-    )
-    reference.page_size = backend.page_size
+    backend = AscendBackend(getattr(torch, job["dtype"]), torch.device("npu", job["index"]))
     yield None
 
     for operator, candidates in job["candidates"].items():
-        expected = Int8Probes(reference, shapes, dtype).run(operator)
-        for form in candidates:
-            backend.forms = dict.fromkeys(forms.VENDOR_FORMS, forms.PLAIN) | {operator: form}
-            if form.startswith("npu_") and not hasattr(torch_npu, form.split()[0]):
-                yield "is missing from this torch_npu"
-                continue
+        trial = Trial(backend, OperatorShapes(**job["shapes"]), operator)
+        for kernel in candidates:
             try:
-                problem = disagreement(Int8Probes(backend, shapes, dtype).run(operator), expected, dtype)
+                problem = trial.problem(kernel)
             except Exception as error:
                 problem = f"raised {describe_error(error)}"
                 if not _still_works(backend.device):

@@ -1,5 +1,6 @@
 """What `ascend-llm doctor` finds. Everything that imports torch happens in children."""
 
+import dataclasses
 import os
 import platform
 import re
@@ -7,8 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from ascend_llm import _C, __version__
-from ascend_llm.backends.ascend import environment
-from ascend_llm.backends.ascend import kernels as forms
+from ascend_llm.backends.ascend import environment, kernels
 from ascend_llm.backends.ascend.check import self_check
 from ascend_llm.backends.ascend.child import Child, ChildLostError
 from ascend_llm.backends.ascend.doctor import links
@@ -19,9 +19,6 @@ from ascend_llm.errors import DeviceError
 from ascend_llm.util import host
 
 FORMAT_VERSION = 1
-QWEN3_30B = forms.with_all_int8(
-    OperatorShapes(2048, heads=32, kv_heads=4, head_size=128, experts=128, top_k=8, expert_size=768)
-)
 OLDEST_TORCH_NPU = (2, 7, 1)
 
 # From the vendor's compatibility table.
@@ -75,7 +72,7 @@ class Diagnosis:
 
 
 def diagnose(
-    shapes: OperatorShapes = QWEN3_30B, dtype: str | None = None, index: int | None = None
+    shapes: OperatorShapes = kernels.QWEN3_30B, dtype: str | None = None, index: int | None = None
 ) -> Diagnosis:
     report = Diagnosis(platform=f"{platform.platform()}, Python {platform.python_version()}")
     stack = environment.installed_versions()
@@ -89,12 +86,8 @@ def diagnose(
     if usable:
         chip = usable[0]["chip"]
         dtype = dtype or ("bfloat16" if environment.has_bfloat16(chip) else "float16")
-        _check_operators(
-            report,
-            self_check.Subject(
-                usable[0]["index"], chip, stack, dtype, shapes, forms.forms_for(shapes, dtype)
-            ),
-        )
+        candidates = kernels.candidates_for(shapes, dtype)
+        _check_operators(report, self_check.Setup(usable[0]["index"], chip, stack, dtype, shapes, candidates))
     elif index is not None:
         report.error(f"npu:{index} is not a usable device.", "Choose one that is listed without an error.")
     return report
@@ -108,11 +101,10 @@ def _survey_devices(report: Diagnosis) -> dict[str, str | None]:
             stage = "Looking for NPUs"
             for index in range(child.receive(self_check.START_SECONDS)):
                 stage = f"Opening npu:{index}"
-                report.devices.append(device := child.receive(self_check.START_SECONDS))
-                if device["error"]:
-                    report.error(
-                        f"npu:{index} cannot be used: {device['error']}", likely_cause(device["error"])
-                    )
+                device = child.receive(self_check.START_SECONDS)
+                report.devices.append(device)
+                if error := device["error"]:
+                    report.error(f"npu:{index} cannot be used: {error}", likely_cause(error))
             return dict(child.receive(self_check.START_SECONDS))
         except ChildLostError as lost:
             fix = likely_cause(str(lost))
@@ -196,22 +188,32 @@ def _check_links(report: Diagnosis) -> None:
             report.warn(what, fix)
 
 
-def _check_operators(report: Diagnosis, subject: self_check.Subject) -> None:
+def _check_operators(report: Diagnosis, setup: self_check.Setup) -> None:
     try:
-        verdict = self_check.run_trials(subject)
+        verdict = self_check.run_trials(setup)
     except DeviceError as error:
         report.error(str(error), likely_cause(str(error)))
         return
     report.self_check = {
-        "device": subject.index,
-        "dtype": subject.dtype,
-        "shapes": subject.shapes,
+        "device": setup.index,
+        "dtype": setup.dtype,
+        "shapes": _shapes_as_json(setup.shapes),
         "operators": verdict,
     }
     for operator, trials in verdict.items():
-        if failure := self_check.describe_failures(trials):
-            if form := self_check.passing_form(trials):
-                fix = f"{form} takes its place. For full speed, move to a newer pair of CANN and torch_npu."
-                report.warn(f"{operator}: {failure}", fix)
-            else:
-                report.error(f"{operator}: {failure}", likely_cause(failure))
+        failures, kernel = self_check.describe_failures(trials), self_check.passing_kernel(trials)
+        if kernel is None:
+            report.error(f"{operator}: {failures}", likely_cause(failures))
+        elif failures:
+            fix = f"{kernel} takes its place. For full speed, move to a newer pair of CANN and torch_npu."
+            report.warn(f"{operator}: {failures}", fix)
+
+
+def _shapes_as_json(shapes: OperatorShapes) -> dict[str, Any]:
+    """The report's format has a flag for each use of W8A8."""
+    flags = {
+        f"{scaling}_{use}": f"w8a8_{scaling}" in formats
+        for use, formats in (("linear", shapes.linear_formats), ("experts", shapes.expert_formats))
+        for scaling in ("dynamic", "static")
+    }
+    return dataclasses.asdict(shapes) | flags

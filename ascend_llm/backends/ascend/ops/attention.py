@@ -1,4 +1,4 @@
-"""Calls of the vendor's fused attention over the paged cache."""
+"""RoPE, and the vendor's fused attention over the paged cache."""
 
 import itertools
 from functools import cache
@@ -8,10 +8,61 @@ import torch
 import torch_npu
 from torch import Tensor
 
-from ascend_llm.backends.ascend import kernels as forms
+from ascend_llm.backends.ascend.kernels import BATCHED_CAUSAL, FULL_MASK, PACKED_CAUSAL, PLAIN
+from ascend_llm.backends.torch_ops import attention as plain
 from ascend_llm.backends.torch_ops.attention import PagedCache, SequenceBatch, StepViews
 
 BLOCKED_SCORE = -30000.0  # finite in float16, so that a fully blocked tile gives no NaN
+
+
+def rope(query: Tensor, key: Tensor, views: StepViews, kernel: str) -> tuple[Tensor, Tensor]:
+    cos, sin = views.rotation
+    if kernel == PLAIN:
+        query, key = plain.rotate(query, cos, sin), plain.rotate(key, cos, sin)
+    else:
+        # As a batch of one, [1, tokens, heads, head_size], which every chip takes.
+        query, key = query.contiguous()[None], key.contiguous()[None]
+        if kernel == "npu_rotary_mul":
+            query, key = (torch_npu.npu_rotary_mul(x, cos[None], sin[None]) for x in (query, key))
+        else:
+            query, key = torch_npu.npu_apply_rotary_pos_emb(query, key, cos[None], sin[None])
+        query, key = query[0], key[0]
+    return plain.scale_query(query, views.step), key
+
+
+def write_kv(key: Tensor, value: Tensor, cache: PagedCache, views: StepViews, kernel: str) -> None:
+    slots = views.step.slots
+    if kernel == PLAIN:
+        plain.write_kv(key, value, cache, views)
+    elif kernel == "npu_scatter_nd_update_":
+        for stored, new in ((cache.keys, key), (cache.values, value)):
+            torch_npu.npu_scatter_nd_update_(stored.flatten(0, 1), slots[:, None], new.contiguous())
+    else:
+        # Newer releases default to a tiled layout. Older ones lack the argument, and go by the shapes.
+        layout = {"cache_mode": "Norm"} if "cache_mode" in kv_write_schema() else {}
+        torch_npu.npu_scatter_pa_kv_cache(
+            key.contiguous(), value.contiguous(), cache.keys, cache.values, slots, **layout
+        )
+
+
+@cache
+def kv_write_schema() -> str:
+    return str(torch.ops.npu.npu_scatter_pa_kv_cache.default._schema)
+
+
+def attend(
+    query: Tensor, cache: PagedCache, views: StepViews, scale: float, causal_kernel: str, tree_kernel: str
+) -> Tensor:
+    parts = []
+    if causal_kernel == PACKED_CAUSAL and views.causal_tokens:
+        parts.append(_attend_packed(query, cache, views, scale))
+    for batch in views.batches:
+        kernel = tree_kernel if batch.has_tree else causal_kernel
+        if kernel == PLAIN:
+            parts.append(plain.attend(query, cache, views, batch, scale))
+        elif kernel != PACKED_CAUSAL:
+            parts.append(_attend_batched(query, cache, views, batch, scale, kernel))
+    return plain.join(parts)
 
 
 @cache
@@ -20,37 +71,35 @@ def causal_pattern(device: torch.device) -> Tensor:
     return torch.ones(2048, 2048, dtype=torch.bool).triu(1).to(device)
 
 
-def attend_packed(query: Tensor, cache: PagedCache, views: StepViews, scale: float) -> Tensor:
+def _attend_packed(query: Tensor, cache: PagedCache, views: StepViews, scale: float) -> Tensor:
     """All causal sequences in one call, whatever their lengths."""
-    step = views.step
-    sequences = slice(step.causal_sequences)
-    ends = list(itertools.accumulate(step.host_query_lengths[sequences]))
+    sequences = slice(views.step.causal_sequences)
+    ends = list(itertools.accumulate(views.step.host_query_lengths[sequences]))
     options = {"sparse_mode": 3, "atten_mask": causal_pattern(query.device), "actual_seq_lengths": ends}
     return _call(query[: views.causal_tokens], cache, views, sequences, scale, input_layout="TND", **options)
 
 
-def attend_batched(
-    query: Tensor, cache: PagedCache, views: StepViews, group: SequenceBatch, scale: float, form: str
+def _attend_batched(
+    query: Tensor, cache: PagedCache, views: StepViews, batch: SequenceBatch, scale: float, kernel: str
 ) -> Tensor:
-    batch = query[group.tokens].unflatten(0, (-1, group.queries))  # [sequences, queries, heads, head_size]
+    query = query[batch.tokens].unflatten(0, (-1, batch.queries))  # [sequences, queries, heads, head_size]
     options: dict[str, Any] = {}
     # A single query sees all its keys. It takes another kernel, which is reported to misread long masks.
-    if group.queries > 1:
-        options["actual_seq_lengths"] = [group.queries] * len(batch)
-        if form == forms.BATCHED_CAUSAL:
+    if batch.queries > 1:
+        options["actual_seq_lengths"] = [batch.queries] * batch.size
+        if kernel == BATCHED_CAUSAL:
             options |= {"sparse_mode": 3, "atten_mask": causal_pattern(query.device)}
-        elif form == forms.FULL_MASK:
-            options["atten_mask"] = views.once(("blocked", group), lambda: ~views.visible(group)[:, None])
+        elif kernel == FULL_MASK:
+            options["atten_mask"] = views.once(("blocked", batch), lambda: ~views.visible(batch)[:, None])
         else:
-            options["pse_shift"] = views.once(("bias", group), lambda: _bias(views.visible(group), batch))
-    return _call(batch, cache, views, group.sequences, scale, input_layout="BSND", **options).flatten(0, 1)
+            options["pse_shift"] = views.once(("bias", batch), lambda: _bias(views.visible(batch), query))
+    return _call(query, cache, views, batch.sequences, scale, input_layout="BSND", **options).flatten(0, 1)
 
 
-def _bias(visible: Tensor, batch: Tensor) -> Tensor:
-    """[sequences, heads, queries, slots]"""
-    return (
-        ((~visible).to(batch.dtype) * BLOCKED_SCORE)[:, None].expand(-1, batch.shape[2], -1, -1).contiguous()
-    )
+def _bias(visible: Tensor, query: Tensor) -> Tensor:
+    """Returns [sequences, heads, queries, slots]."""
+    bias = (~visible).to(query.dtype) * BLOCKED_SCORE
+    return bias[:, None].expand(-1, query.shape[2], -1, -1).contiguous()
 
 
 def _call(

@@ -1,0 +1,95 @@
+"""What backends share if their weights and caches are torch tensors on a device."""
+
+import threading
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from ascend_llm.backends.graphs import GraphPool
+from ascend_llm.backends.interface import Backend, Matrix
+from ascend_llm.backends.sampling import Sampled, SamplingBatch
+from ascend_llm.backends.step import Step
+from ascend_llm.backends.torch_ops import sampler
+from ascend_llm.backends.torch_ops.attention import PagedCache, StepViews
+from ascend_llm.backends.torch_ops.dense import Linear
+from ascend_llm.backends.torch_ops.loading import upload
+from ascend_llm.util.host import cpu_name, host_memory
+
+_thread = threading.local()
+
+
+class TorchBackend(Backend):
+    """The device's housekeeping, and the operators for which no backend has a kernel of its own.
+
+    A loaded matrix has a `weight` [out, in], and is called with x. Float experts are one tensor
+    [experts, in, out], and others are called with x and the counts.
+    """
+
+    def __init__(self, dtype: torch.dtype, device: torch.device | str = "cpu") -> None:
+        self.dtype = self.activation_dtype = dtype
+        self.device = torch.device(device)
+        self._graph_pool = GraphPool()
+
+    def activate(self) -> None:
+        if self.device.type not in ("cuda", "npu"):
+            return
+        module = torch.get_device_module(self.device)
+        # A new thread has no device context on an NPU, whatever `current_device` says.
+        if not hasattr(_thread, self.device.type) or module.current_device() != self.device.index:
+            module.set_device(self.device.index)
+            setattr(_thread, self.device.type, True)
+
+    def describe(self) -> dict[str, object]:
+        if self.device.type == "cpu":
+            return {**super().describe(), "chip": cpu_name(), "threads": torch.get_num_threads()}
+        name_of = getattr(torch.get_device_module(self.device), "get_device_name", str)
+        return {**super().describe(), "chip": name_of(self.device)}
+
+    def memory(self) -> tuple[int, int]:
+        if self.device.type == "cpu":
+            return host_memory()
+        module = torch.get_device_module(self.device)
+        module.empty_cache()
+        free, total = module.mem_get_info(self.device)
+        return free, total
+
+    def load_vector(self, weight: Tensor) -> Tensor:
+        return upload([weight], self.dtype, self.device)
+
+    def new_cache(self, pages: int, kv_heads: int, head_size: int) -> PagedCache:
+        shape = (pages, self.page_size, kv_heads, head_size)
+        allocate = torch.empty if self.device.type == "cpu" else torch.zeros  # untouched host pages are free
+        return PagedCache(*(allocate(shape, dtype=self.dtype, device=self.device) for _ in range(2)))
+
+    def move_kv(self, caches: Sequence[PagedCache], sources: Sequence[int], targets: Sequence[int]) -> None:
+        source_slots, target_slots = torch.tensor([sources, targets]).to(self.device)
+        for cache in caches:
+            for stored in (cache.keys.flatten(0, 1), cache.values.flatten(0, 1)):
+                stored.index_copy_(0, target_slots, stored.index_select(0, source_slots))
+
+    def clear_pages(self, caches: Sequence[PagedCache], pages: Sequence[int]) -> None:
+        index = torch.tensor(pages).to(self.device)
+        for cache in caches:
+            cache.keys.index_fill_(0, index, 0)
+            cache.values.index_fill_(0, index, 0)
+
+    def prepare(self, step: Step) -> StepViews:
+        return StepViews(step, self.page_size, self.dtype)
+
+    def embed(self, table: Linear, token_ids: Tensor, scale: float) -> Tensor:
+        rows = table.weight.index_select(0, token_ids)
+        return rows if scale == 1 else rows * scale
+
+    def linear(self, x: Tensor, matrix: Matrix) -> Tensor:
+        product: Tensor = matrix(x)
+        return product
+
+    def logits(self, hidden: Tensor, rows: Tensor, head: Matrix, divisor: float) -> Tensor:
+        if not len(rows):  # a prompt's early chunks; vendor operators refuse empty tensors
+            return torch.empty(0, len(head.weight), dtype=torch.float32, device=self.device)
+        logits = self.linear(hidden.index_select(0, rows), head).float()
+        return logits if divisor == 1 else logits / divisor
+
+    def sample(self, logits: Tensor, batch: SamplingBatch) -> Sampled:
+        return sampler.sample(logits, batch)
