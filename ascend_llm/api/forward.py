@@ -10,10 +10,12 @@ from torch import Tensor
 
 from ascend_llm.api.forward_rows import Row
 from ascend_llm.backends.torch_ops.attention import join
+from ascend_llm.engine.cache.pages import PageList, PagePool
 from ascend_llm.errors import InvalidInputError, check_integer, quote
 from ascend_llm.models.rope import Rope
 from ascend_llm.runtime.cache import max_pages
-from ascend_llm.runtime.executor import FORWARD, Executor
+from ascend_llm.runtime.executor import Executor
+from ascend_llm.runtime.step_plan import StepPlan
 from ascend_llm.runtime.steps import Segment
 
 # Host pages cost nothing until they are written.
@@ -22,11 +24,12 @@ MEMORY_SHARE = 0.75  # of what is free; the rest is for a step's own tensors
 
 
 @dataclass(eq=False)
-class _Pages:
-    """The books of one allocation. It holds no tensors, so a KVCache keeps none alive after `close`."""
+class _Allocation:
+    """The pages of one allocation. It holds no tensors, so a KVCache keeps none alive after `close`."""
 
-    count: int = 0
-    free: list[int] = field(default_factory=list)
+    pool: PagePool
+    # The garbage collector may drop a KVCache on any thread, so its pages wait here for the next call.
+    dropped: list[PageList] = field(default_factory=list)
 
 
 class KVCache:
@@ -38,7 +41,8 @@ class KVCache:
     """
 
     def __init__(self, prompt_length: int | None = None) -> None:
-        self._books, self._pages = _Pages(), list[int]()
+        self._allocation: _Allocation | None = None
+        self._pages = PageList(None)
         self._prompt_length = (
             None if prompt_length is None else check_integer("prompt_length", prompt_length, 1)
         )
@@ -70,17 +74,18 @@ class KVCache:
         return self.__copy__()
 
     def __del__(self) -> None:
-        self._books.free.extend(self._pages)
+        if self._allocation:
+            self._allocation.dropped.append(self._pages)
 
 
 class ForwardRunner:
-    """Has pages apart from the engine's, because a caller's cache cannot be preempted. Not thread-safe."""
+    """Not thread-safe."""
 
     def __init__(self, executor: Executor, max_length: int, max_step_tokens: int) -> None:
         self._executor, self._model, self._page_size = executor, executor.model, executor.traits.page_size
         self._max_length, self._max_step_tokens = max_length, max_step_tokens
         self._identity = object()
-        self._books = _Pages()
+        self._allocation = _Allocation(PagePool(0, self._page_size))
 
     def run(self, rows: Sequence[Row], caches: object, last_only: bool) -> list[Tensor]:
         """Returns each row's logits, [real tokens or 1, vocab_size]. A failure changes no cache."""
@@ -97,7 +102,7 @@ class ForwardRunner:
             offsets = [position - start for position in cache._positions[start:] + positions[i]]
             tokens = cache._tokens[start:] + rows[i].tokens
             segments.append(Segment(tokens, start, cache._pages, ropes[i], counts[i], offsets))
-        parts = [self._executor.logits(FORWARD, chunk) for chunk in _chunks(segments, self._max_step_tokens)]
+        parts = [self._logits(chunk) for chunk in _chunks(segments, self._max_step_tokens)]
         logits = join(parts) if parts else torch.empty(0, self._model.vocab_size, dtype=torch.float32)
 
         for i in active:
@@ -153,37 +158,48 @@ class ForwardRunner:
         return self._model.rope_for(cache._prompt_length or new_tokens)
 
     def _reserve(self, lengths: dict[KVCache, int]) -> None:
+        while self._allocation.dropped:
+            self._allocation.pool.release(self._allocation.dropped.pop())
         wanted = {cache: math.ceil(length / self._page_size) for cache, length in lengths.items()}
         missing = sum(
-            max(0, count - len(cache._pages)) if cache._books is self._books else count
+            max(0, count - len(cache._pages)) if cache._allocation is self._allocation else count
             for cache, count in wanted.items()
         )
-        if missing > len(self._books.free):
+        if missing > self._allocation.pool.free:
             self._allocate(sum(wanted.values()))
-        for cache, count in wanted.items():
-            if cache._books is not self._books:
-                cache._books, cache._pages, cache._computed = self._books, [], 0
-            fresh = [self._books.free.pop() for _ in range(count - len(cache._pages))]
-            cache._pages += fresh
-            if fresh:
-                self._executor.clear_pages(FORWARD, fresh)
+        pool = self._allocation.pool
+        for cache, length in lengths.items():
+            if cache._allocation is not self._allocation:
+                cache._allocation, cache._pages, cache._computed = self._allocation, PageList(None), 0
+            held = len(cache._pages)
+            pool.grow(cache._pages, length)
+            pool.dirty.update(cache._pages[held:])
+
+    def _logits(self, segments: list[Segment]) -> Tensor:
+        dirty = self._allocation.pool.dirty
+        plan = StepPlan("forward", segments, clears=sorted(dirty), returns_logits=True)
+        logits = self._executor.submit(plan).wait().logits
+        dirty.clear()
+        assert logits is not None
+        return logits
 
     def _allocate(self, needed: int) -> None:
         """Replaces the pages by at least twice as many. A backend's layout is its own and cannot be copied,
         so each cache is computed again at its next use; doubling keeps the total cost linear."""
         first = FIRST_HOST_TOKENS if self._executor.traits.on_host else FIRST_DEVICE_TOKENS
-        free_pages = self._executor.free_tokens() // self._page_size
-        most = max(self._books.count, int(MEMORY_SHARE * (free_pages + self._books.count)))
+        free_pages = self._executor.cache_room(None) // self._page_size
+        current = self._allocation.pool.count
+        most = max(current, int(MEMORY_SHARE * (free_pages + current)))
         most = min(most, max_pages(self._model, self._page_size))
         if needed > most:
             raise InvalidInputError(
                 f"These rows need a cache of {needed * self._page_size} tokens, but the free memory holds "
                 f"{most * self._page_size}. Pass fewer rows, or lower gpu_memory_utilization to leave more."
             )
-        count = min(most, max(2 * needed, 2 * self._books.count, first // self._page_size))
-        self._books = _Pages()  # in case the new memory cannot be had
-        self._executor.open_cache(FORWARD, count, False)
-        self._books = _Pages(count, list(reversed(range(count))))
+        count = min(most, max(2 * needed, 2 * current, first // self._page_size))
+        self._allocation = _Allocation(PagePool(0, self._page_size))  # in case the new memory cannot be had
+        self._executor.open_cache("forward", count, False)
+        self._allocation = _Allocation(PagePool(count, self._page_size))
 
 
 def _chunks(segments: Sequence[Segment], most: int) -> Iterator[list[Segment]]:

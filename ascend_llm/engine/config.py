@@ -77,7 +77,7 @@ class EngineConfig:
         if self.kv_cache_memory_bytes:
             tokens = self.kv_cache_memory_bytes // traits.kv_bytes_per_token
         else:
-            tokens = executor.spare_tokens(self.step_tokens(model))
+            tokens = executor.cache_room(self.step_tokens(model))
         pages = tokens // traits.page_size
         draft = self.lookahead.max_draft_len if isinstance(self.lookahead, LookaheadConfig) else 0
         pages = min(

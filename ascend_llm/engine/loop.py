@@ -16,8 +16,9 @@ from ascend_llm.engine.scheduler import Scheduler
 from ascend_llm.engine.step_costs import step_costs
 from ascend_llm.lookahead.budget import Budget
 from ascend_llm.lookahead.tree import ROOT, DraftTree
-from ascend_llm.runtime.executor import ENGINE, Executor
+from ascend_llm.runtime.executor import Executor
 from ascend_llm.runtime.graphs import padded_size
+from ascend_llm.runtime.step_plan import StepPlan
 from ascend_llm.runtime.steps import Segment, slots_of
 from ascend_llm.util.interrupts import DeferredInterrupts
 
@@ -48,8 +49,10 @@ class StepLoop:
         most_idle = IDLE_HOST_CACHE_BYTES // (traits.kv_bytes_per_token * traits.page_size)
         self.pages = PagePool(pages, traits.page_size, most_idle if traits.on_host else None)
         self.scheduler = Scheduler(self.pages, config)
-        executor.open_cache(ENGINE, pages, traits.replays)
+        executor.open_cache("engine", pages, traits.replays)
         self._half_updated: Completion | None = None
+        # Accepted draft tokens move into place at the start of the next step, before anything reads them.
+        self._moves: list[tuple[int, int]] = []
         self.warm_up()
         self.budget: Budget | None = None
         max_tokens = config.max_num_batched_tokens
@@ -60,14 +63,14 @@ class StepLoop:
         chosen = self.scheduler.schedule()
         if not chosen:
             return
-        if self.pages.suspect:  # some attention multiplies what it must not see by zero, which NaN survives
-            self.executor.clear_pages(ENGINE, sorted(self.pages.suspect))
-            self.pages.suspect.clear()
-        trees = plan_drafts(chosen, self.pages, self.budget)
+        trees = plan_drafts([completion for completion, _ in chosen], self.pages, self.budget)
         works = sorted((Work(c, count, trees.get(c)) for c, count in chosen), key=attrgetter("branches"))
         rows = SamplingRows(self.model.vocab_size)
         segments = [self._segment(work, rows) for work in works]
-        sampled = self.executor.sample(ENGINE, segments, rows.batch())
+        plan = StepPlan("engine", segments, rows.batch(), self._moves, sorted(self.pages.dirty))
+        sampled = self.executor.submit(plan).wait().sampled
+        self._moves = []
+        self.pages.dirty.clear()
         with DeferredInterrupts():  # these requests may be other callers'
             self._accept_all(works, segments, sampled)
 
@@ -76,31 +79,27 @@ class StepLoop:
         if self._half_updated:
             self._half_updated.fail("The step failed while it added this request's tokens.")
             self._half_updated = None
+        self._moves = []
         self.scheduler.restart()
 
     def warm_up(self) -> None:
         """A short prefill and a decode step, so that the first request does not pay for first calls."""
-        tokens = [token % self.model.vocab_size for token in range(3)]
-        for cached, new in ((0, tokens[:2]), (2, tokens[2:])):
-            self.executor.sample(
-                ENGINE, [Segment(new, cached, [0], self.model.rope_for(2), 1)], greedy_batch(1)
-            )
-        self.executor.clear_pages(ENGINE, [0])
+        tokens, rope = [token % self.model.vocab_size for token in range(3)], self.model.rope_for(2)
+        for segment in (Segment(tokens[:2], 0, [0], rope, 1), Segment(tokens[2:], 2, [0], rope, 1)):
+            self.executor.submit(StepPlan("engine", [segment], greedy_batch(1))).wait()
+        self.executor.submit(StepPlan("engine", clears=[0])).wait()
 
     def _accept_all(self, works: list[Work], segments: list[Segment], sampled: Sampled) -> None:
-        first_row, moves = 0, list[tuple[int, int]]()
+        first_row = 0
         for (completion, count, tree), segment in zip(works, segments, strict=True):
             own_rows = range(first_row, first_row + segment.logit_count)
             self._half_updated = completion
             if tree is None:
                 self._accept(completion, count, sampled, own_rows)
             else:
-                moves += self._accept_draft(completion, tree, sampled, own_rows)
+                self._moves += self._accept_draft(completion, tree, sampled, own_rows)
             self._half_updated = None
             first_row = own_rows.stop
-        if moves:
-            sources, targets = zip(*moves, strict=True)
-            self.executor.move_kv(ENGINE, sources, targets)
         self.scheduler.drop_finished()
 
     def _segment(self, work: Work, rows: SamplingRows) -> Segment:
@@ -137,16 +136,16 @@ class StepLoop:
         self, completion: Completion, tree: DraftTree, sampled: Sampled, rows: range
     ) -> list[tuple[int, int]]:
         """Returns the slots to copy, from and to, so that the accepted nodes follow the root."""
-        drafter, predicted = completion.drafter, sampled.tokens[rows.start : rows.stop]
+        proposer, predicted = completion.proposer, sampled.tokens[rows.start : rows.stop]
         if NOT_FINITE in predicted:
             # A wrong guess may be the cause, and must not end the request: it starts over without drafts.
-            completion.drafter = None
+            completion.proposer = None
             self._discard_cache(completion)
             return []
-        if completion.finish_reason or drafter is None:
+        if completion.finish_reason or proposer is None:
             return []
-        accepted = tree.verify(predicted, completion.request.end_tokens, drafter.max_moves)
-        drafter.learn(tree, accepted, sampled.argmax[rows.start : rows.stop])
+        accepted = tree.verify(predicted, completion.request.end_tokens, proposer.max_accepted)
+        proposer.learn(tree, accepted, sampled.argmax[rows.start : rows.stop])
         root_place, finish_reason = completion.cached, None
         for node in (ROOT, *accepted):
             completion.cached += 1

@@ -20,8 +20,8 @@ from ascend_llm.engine.outputs import (
 )
 from ascend_llm.engine.params import SamplingParams
 from ascend_llm.engine.penalties import TokenCounts
-from ascend_llm.lookahead.config import LookaheadConfig, LookaheadSetting
-from ascend_llm.lookahead.drafters import AutoDrafter, FixedDrafter
+from ascend_llm.lookahead.config import LookaheadSetting
+from ascend_llm.lookahead.proposers import new_proposer
 from ascend_llm.models.rope import Rope
 
 
@@ -50,13 +50,9 @@ class Completion:
         self.cached = 0  # tokens whose keys and values are in `pages`
         self.pages = PageList(request.rope)
         self.reused_tokens = 0
-        self.drafter: AutoDrafter | FixedDrafter | None = None
-        self.step_tokens = 1  # its sure share of a step
-        if isinstance(request.lookahead, LookaheadConfig):
-            self.drafter = FixedDrafter(request.lookahead, self.tokens)
-            self.step_tokens = request.lookahead.max_tokens_per_step
-        elif request.lookahead:
-            self.drafter = AutoDrafter(self.tokens)
+        self.proposer = new_proposer(request.lookahead, self.tokens)
+        # The tokens that the scheduler sets aside for it in every step.
+        self.step_tokens = (self.proposer and self.proposer.reserved_tokens) or 1
         params = request.params
         penalized = params.repetition_penalty != 1 or params.presence_penalty or params.frequency_penalty
         self.token_counts = TokenCounts(params, self.tokens, self.prompt_length) if penalized else None
@@ -128,7 +124,7 @@ class Completion:
 
     def drop_working_state(self) -> None:
         """A call keeps its finished completions until the last one ends."""
-        self.drafter = self.token_counts = None
+        self.proposer = self.token_counts = None
 
     def fail(self, error: str) -> None:
         self.error = error

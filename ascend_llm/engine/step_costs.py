@@ -9,7 +9,8 @@ import time
 from ascend_llm import __version__
 from ascend_llm.engine.sampling import greedy_batch
 from ascend_llm.lookahead.costs import StepCosts
-from ascend_llm.runtime.executor import ENGINE, Executor
+from ascend_llm.runtime.executor import Executor
+from ascend_llm.runtime.step_plan import StepPlan
 from ascend_llm.runtime.steps import Segment
 from ascend_llm.util.result_cache import KeptResult
 
@@ -82,7 +83,7 @@ class _Stopwatch:
                 samples.append(self._time(probe))
             if sum(map(sum, times.values())) > SECONDS:
                 break
-        self._executor.clear_pages(ENGINE, sorted(self._written))
+        self._executor.submit(StepPlan("engine", clears=sorted(self._written))).wait()
         return times
 
     def _add(self, probe: Probe) -> float:
@@ -97,7 +98,9 @@ class _Stopwatch:
         tokens = [self._random.randrange(min(model.vocab_size, 4000)) for _ in range(size)]
         pages = list(range(math.ceil((cached + size) / traits.page_size)))
         self._written.update(pages[cached // traits.page_size :])
-        batch = greedy_batch(size)
+        plan = StepPlan(
+            "engine", [Segment(tokens, cached, pages, model.rope_for(1), size)], greedy_batch(size)
+        )
         start = time.perf_counter()
-        self._executor.sample(ENGINE, [Segment(tokens, cached, pages, model.rope_for(1), size)], batch)
+        self._executor.submit(plan).wait()
         return time.perf_counter() - start

@@ -1,19 +1,17 @@
 """Spends draft tokens where their expected gain beats their cost."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from ascend_llm.lookahead.costs import StepCosts
-from ascend_llm.lookahead.drafters import AUTO_WINDOW, AutoDrafter
+from ascend_llm.lookahead.proposers import LONGEST_CHAIN, Proposer
 
-LONGEST_CHAIN = 31
 MARGIN = 1.04  # what drafts must promise over none, since costs and chances are both estimates
 BATCH_SURCHARGE = 0.5  # on what drafts cost a batch: it ends with its slowest request, which gains nothing
 HOPELESS = 0.85  # if only tokens surer than this could pay, looking for them is not worth the host's time
 # Looking for drafts costs host time for each request, so a batch that took none waits before it looks again.
 SEQUENCES_PER_REST, LONGEST_REST = 4, 8
-WINDOW_TOKENS = AUTO_WINDOW.max_draft_len
 
 # (sequences, the longest one's tokens, all tokens) -> tokens computed, padding included
 StepSize = Callable[[int, int, int], int]
@@ -21,33 +19,27 @@ StepSize = Callable[[int, int, int], int]
 
 @dataclass(slots=True)
 class Bid:
-    """A request that could use drafts. The budget fills in the last two fields."""
+    """A request that could use drafts."""
 
-    drafter: AutoDrafter
+    proposer: Proposer
     cached: int
     depth: int  # tokens that it may still emit after the next one
-    chain: list[int] = field(default_factory=list)
-    window: bool = False
+    taken: int = 0  # how many of its proposer's offers the budget took
 
 
-class Offer(NamedTuple):
-    saving: float  # by which each of its tokens lowers the request's expected steps for a token
+class _Saving(NamedTuple):
+    steps: float  # by which each token of an offer lowers the request's expected steps for a token
+    tokens: int
     bid: int
-    token: int | None  # None is the window
 
 
-def _offers(index: int, bid: Bid, break_even: float) -> list[Offer]:
+def _savings(index: int, bid: Bid, break_even: float) -> list[_Saving]:
     """Best first. A draft token must promise `break_even` accepted tokens."""
-    chain, chances = bid.drafter.lookup.draft(min(bid.depth, LONGEST_CHAIN), max(0.05, break_even))
-    gains: list[tuple[float, int | None]] = list(zip(chances, chain, strict=True))
-    if bid.depth and (window_gain := bid.drafter.window_gain / WINDOW_TOKENS) > break_even:
-        gains.append((window_gain, None))
-        gains.sort(key=lambda pair: -pair[0])
-    offers, expected = [], 1.0
-    for gain, token in gains:
-        before, expected = expected, expected + gain * (WINDOW_TOKENS if token is None else 1)
-        offers.append(Offer(gain / (before * expected), index, token))
-    return offers
+    savings, expected = [], 1.0
+    for gain, tokens in bid.proposer.offers(bid.depth, break_even):
+        before, expected = expected, expected + gain * tokens
+        savings.append(_Saving(gain / (before * expected), tokens, index))
+    return savings
 
 
 class Budget:
@@ -63,26 +55,25 @@ class Budget:
 
         lengths, cached: the new tokens so far of each sequence in the step, and all their cached tokens.
         """
-        if all(bid.drafter.rest for bid in bids):
+        if all(bid.proposer.resting_steps for bid in bids):
             for bid in bids:
-                bid.drafter.rest -= 1
+                bid.proposer.resting_steps -= 1
             return
         sequences, longest, tokens = len(lengths), max(lengths), sum(lengths)
         attention = cached * self._costs.first_query
         plain_cost = self._cost(sequences, longest, tokens) + attention
         cheapest = self._cheapest_token(sequences, longest, tokens)
-        offers: list[Offer] = []
+        savings: list[_Saving] = []
         for index, bid in enumerate(bids):
             break_even = (cheapest + bid.cached * self._costs.extra_query) * sequences / plain_cost
             if break_even < HOPELESS:
-                offers += _offers(index, bid, break_even)
-        offers.sort(key=lambda offer: -offer.saving)  # stable, and savings fall along a chain
+                savings += _savings(index, bid, break_even)
+        savings.sort(key=lambda saving: -saving.steps)  # stable, and savings fall along a chain
 
         own_lengths, steps = [1] * len(bids), float(sequences)  # until each sequence has one more token
         best, taken = plain_cost * steps / MARGIN, 0
         surcharge = 1 + BATCH_SURCHARGE * (1 - 1 / sequences)
-        for count, (saving, index, token) in enumerate(offers, 1):
-            size = WINDOW_TOKENS if token is None else 1
+        for count, (saving, size, index) in enumerate(savings, 1):
             own_lengths[index] += size
             tokens, longest = tokens + size, max(longest, own_lengths[index])
             if tokens > self._max_tokens:
@@ -94,12 +85,9 @@ class Budget:
             if waiting < best:
                 best, taken = waiting, count
         for bid in bids:
-            bid.drafter.rest = 0 if taken else min(sequences // SEQUENCES_PER_REST, LONGEST_REST)
-        for _, index, token in offers[:taken]:
-            if token is None:
-                bids[index].window = True
-            else:
-                bids[index].chain.append(token)
+            bid.proposer.resting_steps = 0 if taken else min(sequences // SEQUENCES_PER_REST, LONGEST_REST)
+        for saving in savings[:taken]:
+            bids[saving.bid].taken += 1
 
     def _cost(self, sequences: int, longest: int, tokens: int) -> float:
         size = self._step_size(sequences, longest, tokens) if self._step_size else tokens

@@ -8,6 +8,7 @@ import psutil
 
 from ascend_llm import LLM, DeviceError, LookaheadConfig, SamplingParams
 from ascend_llm.engine.sampling import greedy_batch
+from ascend_llm.runtime.step_plan import StepPlan
 from ascend_llm.runtime.steps import Segment
 from benchmarks.measuring import GRANITE, MIB, MODEL_HELP, Report, at_least, machine, model_name, show_spread
 
@@ -20,19 +21,19 @@ SETTINGS = {"backend": "cpu", "lookahead": LookaheadConfig(2, 4, 2)}
 def hand_over(llm: LLM) -> Report:
     """A real step's message goes out and every rank's answer comes back, with no model run between."""
     executor, arrivals, report = llm._engine.executor, [], {}
-    call = executor.team.call
+    start_call, results = executor.team.start, executor.team.results
 
-    def ping(_method: str, *step: object) -> list:
-        arrivals.append(max(call("ping", *step)))
-        return [[[0], [0], None, None]]
+    def answers() -> list:
+        arrivals.append(max(results()))
+        return [{"sampled": {"tokens": [0], "argmax": [0], "scores": None, "logits": None}}]
 
-    with mock.patch.object(executor.team, "call", ping):
+    with mock.patch.multiple(executor.team, start=lambda _, plan: start_call("ping", plan), results=answers):
         for batch in (1, 16):
             segments = [Segment([1], 1000, list(range(63)), executor.model.rope, 1)] * batch
             there, back = [], []
             for _ in range(500):
                 start = time.monotonic()
-                executor.sample("engine", segments, greedy_batch(batch))
+                executor.submit(StepPlan("engine", segments, greedy_batch(batch))).wait()
                 back.append(1e3 * (time.monotonic() - start))
                 there.append(1e3 * (arrivals[-1] - start))
             report |= show_spread(f"a step of {batch} reaches the last worker, ms", there)

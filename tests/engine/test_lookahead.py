@@ -79,12 +79,12 @@ def oracle_llm(cpu_llm, plain, monkeypatch):
     prompt, params = random_prompt(10), greedy(60, temperature=1.0, seed=3)
     output = plain.generate(prompt, params)[0].outputs[0]
 
-    def guess(drafter, tree):
-        done = len(drafter._text) - 10
+    def guess(proposer, tree, taken):
+        done = len(proposer._text) - 10
         tree.add_branch([(output.token_ids[done] + 1) % 256])
         tree.add_branch(output.token_ids[done : done + 6])
 
-    monkeypatch.setattr("ascend_llm.lookahead.drafters.FixedDrafter.add_to", guess)
+    monkeypatch.setattr("ascend_llm.lookahead.proposers.JacobiProposer.propose", guess)
     return lambda **options: cpu_llm(lookahead=LookaheadConfig(1, 7, 1), **options), prompt, params, output
 
 

@@ -1,11 +1,12 @@
 import random
+from typing import NamedTuple
 
 import pytest
 
-from ascend_llm.lookahead.budget import LONGEST_CHAIN, Bid, Budget
+from ascend_llm.lookahead.budget import Bid, Budget
 from ascend_llm.lookahead.costs import StepCosts
-from ascend_llm.lookahead.drafters import AutoDrafter
 from ascend_llm.lookahead.lookup import Lookup
+from ascend_llm.lookahead.proposers import LONGEST_CHAIN, AutoProposer, Proposer
 from ascend_llm.lookahead.tree import DraftTree
 
 PASSAGE = list(range(100, 300))
@@ -14,18 +15,31 @@ SMALL_MODEL = StepCosts([1, 16, 32], [6.8, 12, 18])
 DEVICE = StepCosts([1, 256], [10, 12])
 
 
+class Draft(NamedTuple):
+    chain: list
+    window: bool
+    tree: DraftTree
+
+
 def spend(costs, texts, step_size=lambda sequences, longest, tokens: tokens, depth=100, max_tokens=512):
-    bids = [Bid(text if isinstance(text, AutoDrafter) else AutoDrafter(text), 1000, depth) for text in texts]
+    bids = [Bid(text if isinstance(text, Proposer) else AutoProposer(text), 1000, depth) for text in texts]
     Budget(costs, step_size, max_tokens).spend(bids, [1] * len(bids), 1000 * len(bids))
-    return bids
+    return [draft_of(bid) for bid in bids]
+
+
+def draft_of(bid):
+    """The chain comes first in the tree, and any window after it."""
+    bid.proposer.propose(tree := DraftTree(7), bid.taken)
+    window_start = bid.proposer._first_window_node
+    return Draft(tree.tokens[1:window_start], window_start is not None, tree)
 
 
 def copying(count):
-    """A drafter that has watched `count` tokens being copied."""
-    drafter = AutoDrafter(text := [*PASSAGE, PASSAGE[0]])
-    drafter.lookup.draft(1, 0)
+    """A proposer that has watched `count` tokens being copied."""
+    proposer = AutoProposer(text := [*PASSAGE, PASSAGE[0]])
+    proposer.lookup.draft(1, 0)
     text += PASSAGE[1:count]
-    return drafter
+    return proposer
 
 
 def prose(count):
@@ -107,17 +121,16 @@ def test_a_few_requests_draft_only_where_the_rest_of_the_batch_hardly_pays(costs
 
 @pytest.mark.parametrize(("batch", "rest"), [(1, 0), (3, 0), (16, 4), (60, 8)])
 def test_a_batch_that_took_no_drafts_looks_again_after_a_rest(batch, rest):
-    drafters, free = [copying(100) for _ in range(batch)], StepCosts([1, 2], [10, 10])
-    assert not any(bid.chain for bid in spend(StepCosts([1, 2], [10, 20]), drafters))
-    drafted = [any(bid.chain for bid in spend(free, drafters)) for _ in range(rest + 2)]
+    proposers, free = [copying(100) for _ in range(batch)], StepCosts([1, 2], [10, 10])
+    assert not any(bid.chain for bid in spend(StepCosts([1, 2], [10, 20]), proposers))
+    drafted = [any(bid.chain for bid in spend(free, proposers)) for _ in range(rest + 2)]
     assert drafted == [False] * rest + [True, True]
 
 
 def test_the_window_runs_where_it_is_cheap_until_it_proves_useless():
-    drafter, steps = AutoDrafter([*PASSAGE, 7]), 0
-    while spend(DEVICE, [drafter])[0].window:
-        drafter.add_to(tree := DraftTree(7), [], window=True)
-        drafter.learn(tree, [], [0] * len(tree))
+    proposer, steps = AutoProposer([*PASSAGE, 7]), 0
+    while (draft := spend(DEVICE, [proposer])[0]).window:
+        proposer.learn(draft.tree, [], [0] * len(draft.tree))
         steps += 1
         assert steps < 100
     assert steps > 10

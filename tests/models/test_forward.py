@@ -95,14 +95,14 @@ def test_caches_outlive_the_growth_of_their_memory_and_dropped_ones_free_it(llm,
     monkeypatch.setattr(forward, "FIRST_DEVICE_TOKENS", 1)
     early = KVCache()
     llm.forward(ROWS[:1], caches=early)
-    first_size = llm._forward._books.count
+    first_size = llm._forward._allocation.pool.count
     llm.forward(ROWS, last_only=True)
-    size = llm._forward._books.count
+    size = llm._forward._allocation.pool.count
     assert size > first_size
     check(llm.forward([[7]], caches=early)[0], [*ROWS[0], 7])
     for _ in range(4):
         llm.forward(ROWS, last_only=True)
-    assert llm._forward._books.count == size
+    assert llm._forward._allocation.pool.count == size
 
 
 def test_a_failed_call_leaves_the_cache_as_it_was(llm, check, monkeypatch):

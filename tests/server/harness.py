@@ -95,10 +95,11 @@ def client_of(remote):
 def before_each_step(monkeypatch, llm, action):
     """`action` gets the step's segments."""
     executor = executor_of(llm)
-    sample = executor.sample
+    submit = executor.submit
 
-    def steered(cache, segments, batch):
-        action(segments)
-        return sample(cache, segments, batch)
+    def steered(plan):
+        if plan.segments:
+            action(plan.segments)
+        return submit(plan)
 
-    monkeypatch.setattr(executor, "sample", steered)
+    monkeypatch.setattr(executor, "submit", steered)

@@ -109,14 +109,14 @@ def test_a_streamed_echo_adds_up_to_the_whole_reply_for_each_choice(remote):
 
 
 def test_an_impossible_token_has_a_logprob_that_json_can_hold(remote, llm, monkeypatch):
-    sample = executor_of(llm).sample
+    sample = executor_of(llm).backend.sample
 
     def impossible(*arguments):
         sampled = sample(*arguments)
         sampled.scores.logprobs[:] = -np.inf
         return sampled
 
-    monkeypatch.setattr(executor_of(llm), "sample", impossible)
+    monkeypatch.setattr(executor_of(llm).backend, "sample", impossible)
     reply = remote.ok(COMPLETIONS, {"prompt": "Hi", "max_tokens": 1, "echo": True, "logprobs": 1})
     assert reply["choices"][0]["logprobs"]["token_logprobs"] == [None, -9999, -9999]
 

@@ -30,7 +30,9 @@ class PagePool:
         self.count, self.page_size = count, page_size
         self._most_idle = count if most_idle is None else most_idle
         self._entries = itertools.count()
-        self.suspect: set[int] = set()  # free pages that may hold NaN, for the owner of the cache to clear
+        # Pages that may hold NaN, for the next step to clear. Some attention multiplies what it must not see
+        # by zero, and NaN survives that.
+        self.dirty: set[int] = set()
         self._holders: Counter[int] = Counter()
         self.reset()
 
@@ -38,7 +40,7 @@ class PagePool:
         self.free = self.count
         self._returned: list[int] = []
         self._untouched = 0
-        self.suspect.update(+self._holders)
+        self.dirty.update(+self._holders)
         self._holders.clear()
         self._cached: dict[Key, tuple[int, int]] = {}  # -> (page, entry)
         self._keys: dict[int, Key] = {}
@@ -89,7 +91,7 @@ class PagePool:
 
     def discard(self, pages: PageList) -> None:
         """Releases pages whose content is not to be trusted."""
-        self.suspect.update(page for page in pages if self._holders[page] == 1)
+        self.dirty.update(page for page in pages if self._holders[page] == 1)
         for page in pages:
             self._forget(page)
         self.release(pages)

@@ -1,13 +1,12 @@
 """An executor whose work is done by a team of workers, each with a `LocalExecutor` for its slices."""
 
-import dataclasses
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
-from torch import Tensor
+import msgspec
 
 from ascend_llm.backends import select
-from ascend_llm.backends.sampling import NO_PENALTIES, Penalties, Sampled, SamplingBatch, Scores
 from ascend_llm.checkpoint.source import ModelSource
 from ascend_llm.errors import InvalidInputError
 from ascend_llm.models.config import ModelConfig
@@ -19,7 +18,8 @@ from ascend_llm.runtime.executor import Traits
 from ascend_llm.runtime.parallel import torchrun, vector_cores
 from ascend_llm.runtime.parallel.service import RankService
 from ascend_llm.runtime.parallel.team import LOAD_VARIABLE, Team
-from ascend_llm.runtime.steps import Segment
+from ascend_llm.runtime.parallel.wire import decode_array, encode_value
+from ascend_llm.runtime.step_plan import CacheName, StepOutput, StepPlan, StepResult
 
 
 def start_team(service: str, size: int, backend: str, device: str | None, *, graphs: bool) -> Team:
@@ -37,6 +37,22 @@ def start_team(service: str, size: int, backend: str, device: str | None, *, gra
     return Team(service, size, environment, graphs=graphs)
 
 
+class PlanCodec:
+    """A RoPE travels as its place among the model's, of which every rank has the same list."""
+
+    def __init__(self, model: ModelConfig) -> None:
+        # A model can change its RoPE only where the prompt's length doubles.
+        ropes = list(dict.fromkeys(model.rope_for(1 << bit) for bit in range(32)))
+        self.encode = msgspec.msgpack.Encoder(
+            enc_hook=lambda value: ropes.index(value) if isinstance(value, Rope) else encode_value(value)
+        ).encode
+        self.decode = msgspec.msgpack.Decoder(
+            StepPlan,
+            ext_hook=decode_array,
+            dec_hook=lambda kind, value: ropes[value] if kind is Rope else value,
+        ).decode
+
+
 class ParallelExecutor:
     def __init__(
         self,
@@ -46,8 +62,8 @@ class ParallelExecutor:
         on_layer: Callable[[], object],
     ) -> None:
         """stored: as rank 0 sees it. source: the model's name and revision, by which each host finds it."""
-        self.model, self._ropes = stored.config, _ropes(stored.config)
-        size, experts = stored.rank.world_size, stored.rank.splits_experts
+        self.model, self._codec = stored.config, PlanCodec(stored.config)
+        size, splits_experts = stored.rank.world_size, stored.rank.splits_experts
         self.team = team = start_team(
             "runtime.parallel.executor",
             size,
@@ -57,10 +73,8 @@ class ParallelExecutor:
         )
         try:
             team.on_progress = on_layer
-            team.call("find", source, experts, stored.random_weights, limit=LOAD_VARIABLE)
-            traits = [
-                Traits(**own) for own in team.call("load", dataclasses.asdict(settings), limit=LOAD_VARIABLE)
-            ]
+            team.call("find", source, splits_experts, stored.random_weights, limit=LOAD_VARIABLE)
+            traits = [Traits(**own) for own in team.call("load", settings, limit=LOAD_VARIABLE)]
             if len(kinds := {(own.backend, own.dtype) for own in traits}) > 1:
                 raise InvalidInputError(
                     f"The hosts chose differently: {sorted(kinds)}. Give backend and dtype."
@@ -69,93 +83,45 @@ class ParallelExecutor:
         except BaseException:
             team.close()
             raise
-        description = {**traits[0].description, "ranks": size, "expert_parallel": experts}
-        self.traits = dataclasses.replace(
-            traits[0], replays=all(own.replays for own in traits), description=description
+        description = {**traits[0].description, "ranks": size, "expert_parallel": splits_experts}
+        self.traits = replace(traits[0], replays=all(own.replays for own in traits), description=description)
+
+    def cache_room(self, step_tokens: int | None) -> int:
+        return int(min(self.team.call("cache_room", step_tokens)))
+
+    def open_cache(self, cache: CacheName, pages: int, replay: bool) -> None:
+        self.team.call("open_cache", cache, pages, replay)
+
+    def submit(self, plan: StepPlan) -> StepResult:
+        self.team.start("step", self._codec.encode(plan))
+        return StepResult(
+            lambda: msgspec.convert(self.team.results()[0], StepOutput, dec_hook=lambda _, array: array)
         )
 
-    def free_tokens(self) -> int:
-        return int(min(self.team.call("forward", "free_tokens")))
-
-    def spare_tokens(self, step_tokens: int) -> int:
-        return int(min(self.team.call("forward", "spare_tokens", step_tokens)))
-
-    def open_cache(self, cache: str, pages: int, replay: bool) -> None:
-        self.team.call("forward", "open_cache", cache, pages, replay)
-
-    def sample(self, cache: str, segments: Sequence[Segment], batch: SamplingBatch | None) -> Sampled:
-        # Most steps have no penalties, and even an empty array costs time to send.
-        fields = batch and {
-            **vars(batch),
-            "penalties": vars(batch.penalties) if len(batch.penalties.rows) else None,
-        }
-        tokens, argmax, scores, logits = self.team.call("sample", cache, self._pack(segments), fields)[0]
-        return Sampled(tokens, argmax, scores and Scores(**scores), logits)
-
-    def logits(self, cache: str, segments: Sequence[Segment]) -> Tensor:
-        logits: Tensor = self.team.call("logits", cache, self._pack(segments))[0]
-        return logits
-
-    def move_kv(self, cache: str, sources: Sequence[int], targets: Sequence[int]) -> None:
-        self.team.call("forward", "move_kv", cache, sources, targets)
-
-    def clear_pages(self, cache: str, pages: Sequence[int]) -> None:
-        self.team.call("forward", "clear_pages", cache, list(pages))
-
     def ping(self) -> None:
-        self.team.call("forward", "ping")
+        self.team.call("ping")
 
     def close(self) -> None:
         self.team.close()
-
-    def _pack(self, segments: Sequence[Segment]) -> list[list[Any]]:
-        return [
-            [s.tokens, s.cached, s.pages, self._ropes.index(s.rope), s.logit_count, s.offsets, s.mask]
-            for s in segments
-        ]
 
 
 class Service(RankService):
     def find(self, source: list[Any], splits_experts: bool, random_weights: bool) -> None:
         rank = Rank(self.place.rank, self.place.size, splits_experts)
         self._stored = StoredModel(ModelSource.find(*source), rank, random_weights=random_weights)
-        self._ropes = _ropes(self._stored.config)
+        self._codec = PlanCodec(self._stored.config)
 
-    def load(self, fields: dict[str, Any]) -> dict[str, Any]:
-        own: dict[str, Any] = {
-            "device": self.own_device(fields["backend"], fields["device"]),
-            "threads": self.own_threads(fields["threads"]),
-        }
-        settings = loading.LoadSettings(**fields | own)
+    def load(self, fields: dict[str, Any]) -> Traits:
+        fields["device"] = self.own_device(fields["backend"], fields["device"])
+        fields["threads"] = self.own_threads(fields["threads"])
         self._executor = loading.load(
-            self._stored, settings, self.progress, self.group, self.place.local_size
+            self._stored, loading.LoadSettings(**fields), self.progress, self.group, self.place.local_size
         )
-        return dataclasses.asdict(self._executor.traits)
+        self.cache_room, self.open_cache = self._executor.cache_room, self._executor.open_cache
+        return self._executor.traits
 
-    def forward(self, method: str, *arguments: Any) -> Any:
-        return getattr(self._executor, method)(*arguments)
-
-    def sample(
-        self, cache: str, segments: list[list[Any]], fields: dict[str, Any] | None
-    ) -> list[Any] | None:
-        batch = None
-        if fields and self.place.rank == 0:
-            penalties = fields.pop("penalties")
-            batch = SamplingBatch(penalties=Penalties(**penalties) if penalties else NO_PENALTIES, **fields)
-        sampled = self._executor.sample(cache, self._unpack(segments), batch)
-        return [sampled.tokens, sampled.argmax, sampled.scores and vars(sampled.scores), sampled.logits]
-
-    def logits(self, cache: str, segments: list[list[Any]]) -> Tensor | None:
-        logits = self._executor.logits(cache, self._unpack(segments))
-        return logits.cpu() if self.place.rank == 0 else None
-
-    def _unpack(self, segments: list[list[Any]]) -> list[Segment]:
-        return [
-            Segment(tokens, cached, pages, self._ropes[rope], *rest)
-            for tokens, cached, pages, rope, *rest in segments
-        ]
-
-
-def _ropes(model: ModelConfig) -> list[Rope]:
-    """Each RoPE that a request can have, in the same order everywhere. They change where lengths double."""
-    return list(dict.fromkeys(model.rope_for(1 << bit) for bit in range(32)))
+    def step(self, message: bytes) -> StepOutput:
+        plan = self._codec.decode(message)
+        if self.place.rank:  # every rank has the whole logits, and only the first needs to look at them
+            plan.sampling, plan.returns_logits = None, False
+        return self._executor.submit(plan).wait()

@@ -15,7 +15,7 @@ from typing import Any
 from ascend_llm.backends.ascend.environment import likely_cause
 from ascend_llm.errors import CLOSED, DeviceError, InvalidInputError, seconds_from_environment
 from ascend_llm.runtime.parallel import torchrun, worker
-from ascend_llm.runtime.parallel.wire import Wire, encode
+from ascend_llm.runtime.parallel.wire import Wire
 from ascend_llm.util.interrupts import DeferredInterrupts
 from ascend_llm.util.processes import Process
 
@@ -58,16 +58,25 @@ class Team:
         self.on_progress: Callable[[], object] = lambda: None
         try:
             places = self._assemble(size, os.environ | dict(environment or {}))
-            self._exchange(
-                [encode({"call": "start", "arguments": [service, place]}) for place in places], LOAD_VARIABLE
-            )
+            self._send([{"call": "start", "arguments": [service, place]} for place in places])
+            self.results(LOAD_VARIABLE)
         except BaseException:
             self.close()
             raise
 
     def call(self, method: str, *arguments: Any, limit: str = STEP_VARIABLE) -> list[Any]:
         """Each rank's result. Arguments and results are what a `Wire` carries. `limit` names the time-out."""
-        return self._exchange([encode({"call": method, "arguments": arguments})] * len(self._members), limit)
+        self.start(method, *arguments)
+        return self.results(limit)
+
+    def start(self, method: str, *arguments: Any) -> None:
+        self._send([{"call": method, "arguments": arguments}] * len(self._members))
+
+    def results(self, limit: str = STEP_VARIABLE) -> list[Any]:
+        """Waits for the call that was started last."""
+        with DeferredInterrupts() as interrupts:
+            self._wait(limit, interrupts)
+        return [member.result for member in self._members]
 
     def close(self) -> None:
         self._failure = self._failure or InvalidInputError(CLOSED)
@@ -115,12 +124,13 @@ class Team:
             process = Process(worker.__name__, [str(theirs.fileno())], theirs.fileno(), environment)
         self._members.append(_Member(rank, Wire(ours), process))
 
-    def _exchange(self, messages: list[bytes], limit: str) -> list[Any]:
+    def _send(self, messages: list[dict[str, Any]]) -> None:
         if self._failure:
             raise self._failure
         # Ctrl-C in the middle of a message would leave the ranks out of step, so it waits for a gap.
         with DeferredInterrupts() as interrupts:
-            self._wait(limit, interrupts)  # an abandoned call's answers could fill the socket while we write
+            # An abandoned call's answers could fill the socket while we write.
+            self._wait(STEP_VARIABLE, interrupts)
             with self._closing_on_error():
                 for member, message in zip(self._members, messages, strict=True):
                     member.owed += 1
@@ -128,8 +138,6 @@ class Team:
                         member.wire.send(message)
                     except OSError as error:
                         raise self._describe_loss(member, error) from None
-            self._wait(limit, interrupts)
-        return [member.result for member in self._members]
 
     @contextlib.contextmanager
     def _closing_on_error(self) -> Iterator[None]:

@@ -1,20 +1,20 @@
-"""Messages between the caller and a worker: the bytes of any arrays, and then JSON. Nothing is pickled."""
+"""Messages between the caller and a worker, in MessagePack. Nothing is pickled."""
 
-import json
 import socket
 import struct
-import sys
 import threading
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+from msgspec import msgpack
 
-HEADER = struct.Struct("<QQ")  # the sizes of the JSON and of the arrays
-ALIGNMENT = 16
+LENGTH = struct.Struct("<Q")
+ARRAY, TENSOR = 1, 2  # MessagePack extension codes
 
 
 class Wire:
-    """Carries JSON values, numpy arrays and torch tensors, which arrive on the host."""
+    """Carries plain values, dataclasses (which arrive as dicts), numpy arrays and torch tensors."""
 
     def __init__(self, connection: socket.socket) -> None:
         self.connection = connection
@@ -23,19 +23,15 @@ class Wire:
     def fileno(self) -> int:
         return self.connection.fileno()
 
-    def send(self, message: dict[str, Any] | bytes) -> None:
-        data = message if isinstance(message, bytes) else encode(message)
+    def send(self, message: dict[str, Any]) -> None:
+        data = msgpack.encode(message, enc_hook=encode_value)
         with self._sending:
-            self.connection.sendall(data)
+            self.connection.sendall(LENGTH.pack(len(data)) + data)
 
     def receive(self) -> dict[str, Any]:
         """Raises OSError if the other end has gone."""
-        text_size, payload_size = HEADER.unpack(self._read(HEADER.size))
-        body = memoryview(self._read(payload_size + text_size))
-        text = str(body[payload_size:], "utf-8")
-        if not payload_size:
-            return dict(json.loads(text))
-        return dict(json.loads(text, object_hook=lambda fields: _restore(fields, body)))
+        (size,) = LENGTH.unpack(self._read(LENGTH.size))
+        return dict(msgpack.decode(self._read(size), ext_hook=decode_array))
 
     def _read(self, size: int) -> bytearray:
         data = bytearray(size)
@@ -47,36 +43,29 @@ class Wire:
         return data
 
 
-def encode(message: dict[str, Any]) -> bytes:
-    parts: list[bytes] = []
-    offset = 0
+def encode_value(value: Any) -> Any:
+    """For the types that MessagePack lacks."""
+    if isinstance(value, str):  # a subclass, such as torch's version
+        return str(value)
+    if isinstance(value, np.generic):
+        return value.item()
+    if isinstance(value, np.ndarray):
+        return msgpack.Ext(ARRAY, msgpack.encode((value.dtype.str, value.shape, value.tobytes())))
+    import torch  # a worker must be able to report that this import fails
 
-    def store(value: Any) -> Any:
-        nonlocal offset
-        if isinstance(value, np.generic):
-            return value.item()
-        if isinstance(value, np.ndarray):
-            kind, dtype, data = "$array", value.dtype.str, value.tobytes()
-        else:
-            flat = value.detach().cpu().contiguous().view(-1)
-            data = flat.view(sys.modules["torch"].uint8).numpy().tobytes() if len(flat) else b""
-            kind, dtype = "$tensor", str(value.dtype).removeprefix("torch.")
-        parts.extend((data, padding := bytes(ALIGNMENT - len(data) % ALIGNMENT)))
-        start, offset = offset, offset + len(data) + len(padding)
-        return {kind: [dtype, value.shape, start, len(data)]}
-
-    text = json.dumps(message, default=store, separators=(",", ":")).encode()
-    return b"".join([HEADER.pack(len(text), offset), *parts, text])
+    data = value.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data if value.numel() else b""
+    return msgpack.Ext(TENSOR, msgpack.encode((str(value.dtype).removeprefix("torch."), value.shape, data)))
 
 
-def _restore(fields: dict[str, Any], payload: memoryview) -> Any:
-    if not (entry := fields.get("$array") or fields.get("$tensor")):
-        return fields
-    dtype, shape, start, size = entry
-    data = np.frombuffer(payload, np.uint8, size, start)
-    if "$array" in fields:
-        return data.view(dtype).reshape(shape)
+_decode_fields: Callable[[memoryview], Any] = msgpack.Decoder(tuple[str, list[int], bytearray]).decode
+
+
+def decode_array(code: int, payload: memoryview) -> Any:
+    """Tensors arrive on the host."""
+    dtype, shape, data = _decode_fields(payload)
+    if code == ARRAY:
+        return np.frombuffer(data, dtype).reshape(shape)
     import torch
 
     kind = getattr(torch, dtype)
-    return torch.from_numpy(data).view(kind).view(shape) if size else torch.empty(shape, dtype=kind)
+    return torch.frombuffer(data, dtype=kind).view(shape) if data else torch.empty(shape, dtype=kind)

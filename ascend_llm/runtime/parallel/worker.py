@@ -28,6 +28,11 @@ class RankError(DeviceError):
         self.details, self.rank = details, rank
 
 
+def _sendable(text: str) -> str:
+    """A message may quote a file name that is not valid Unicode."""
+    return text.encode(errors="backslashreplace").decode()
+
+
 def main(descriptor: str) -> None:
     _Worker(Wire(socket.socket(fileno=int(descriptor)))).serve()
 
@@ -70,14 +75,17 @@ class _Worker(logging.Handler):
             return {"error": str(error), "details": error.details}
         except Exception as error:
             kind = type(error).__name__
-            return {"error": str(error) if kind in OWN_ERRORS else describe_error(error), "kind": kind}
+            return {
+                "error": _sendable(str(error) if kind in OWN_ERRORS else describe_error(error)),
+                "kind": kind,
+            }
 
     def _progress(self) -> None:
         self._wire.send({"progress": None})
 
     def emit(self, record: logging.LogRecord) -> None:
         with contextlib.suppress(OSError):
-            self._wire.send({"log": record.getMessage(), "level": record.levelno})
+            self._wire.send({"log": _sendable(record.getMessage()), "level": record.levelno})
 
     def _watch(self) -> None:
         """The main thread may be stuck in a device or a collective when the caller goes."""

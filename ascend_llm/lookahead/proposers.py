@@ -1,0 +1,115 @@
+"""Whatever makes a request's drafts, and the two proposers that need no model."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from ascend_llm.lookahead.config import LookaheadConfig, LookaheadSetting
+from ascend_llm.lookahead.jacobi import JacobiDrafter
+from ascend_llm.lookahead.lookup import Lookup
+from ascend_llm.lookahead.tree import DraftTree
+
+LONGEST_CHAIN = 31
+LEAST_CHANCE = 0.05  # a guess that is less likely is never offered
+AUTO_WINDOW = LookaheadConfig(window=3, ngram=3, guesses=2)
+WINDOW_TOKENS = AUTO_WINDOW.max_draft_len
+# Tokens a step that the window adds to lookup, before a request has shown its own.
+PRIOR_WINDOW_GAIN = 0.1
+PRIOR_WINDOW_STEPS = 24
+
+
+class Offer(NamedTuple):
+    """Draft tokens that the budget takes all together or not at all."""
+
+    gain: float  # accepted tokens to expect for each of them
+    tokens: int
+
+
+class Proposer(ABC):
+    """One request's source of drafts. A wrong guess costs time, and never changes the output."""
+
+    # Tokens that the scheduler sets aside for it in every step, the root included. If this is None, it
+    # makes offers, and drafts only what the budget takes.
+    reserved_tokens: int | None = None
+    max_accepted: int | None = None  # guesses in one step
+    resting_steps = 0  # until the budget asks it for offers again
+
+    def offers(self, depth: int, least_gain: float) -> list[Offer]:
+        """Best first, each after any that it depends on. The request may emit `depth` guessed tokens."""
+        return []
+
+    @abstractmethod
+    def propose(self, tree: DraftTree, taken: int) -> None:
+        """Adds its reserved tokens, or the first `taken` of its last offers."""
+
+    @abstractmethod
+    def learn(self, tree: DraftTree, accepted: Sequence[int], argmax: Sequence[int]) -> None:
+        """After the step: the accepted nodes, and the model's likeliest token after each node."""
+
+
+def new_proposer(setting: LookaheadSetting, text: Sequence[int]) -> Proposer | None:
+    """text: the request's own list of tokens, which grows."""
+    if isinstance(setting, LookaheadConfig):
+        return JacobiProposer(setting, text)
+    return AutoProposer(text) if setting else None
+
+
+class JacobiProposer(Proposer):
+    """The whole lookahead window and every candidate n-gram, in every step."""
+
+    def __init__(self, config: LookaheadConfig, text: Sequence[int]) -> None:
+        self.reserved_tokens = config.max_tokens_per_step
+        self.max_accepted = config.max_accepted_draft_len
+        self._config, self._text, self._fed = config, text, 0
+        self._jacobi: JacobiDrafter | None = None
+
+    def propose(self, tree: DraftTree, taken: int = 0) -> None:
+        if self._jacobi is None:
+            self._jacobi = JacobiDrafter(self._config, self._text)
+        else:
+            self._jacobi.feed(self._text[self._fed :])
+        self._fed = len(self._text)
+        self._jacobi.add_window(tree)
+        self._jacobi.add_candidates(tree)
+
+    def learn(self, tree: DraftTree, accepted: Sequence[int], argmax: Sequence[int]) -> None:
+        if self._jacobi:
+            self._jacobi.advance_window(tree, argmax)
+
+
+class AutoProposer(Proposer):
+    """Offers a chain found by n-gram lookup, token by token, and a small lookahead window."""
+
+    def __init__(self, text: Sequence[int]) -> None:
+        self.lookup = Lookup(text)
+        self._window = JacobiProposer(AUTO_WINDOW, text)
+        self._window_steps = self._window_accepted = 0
+        self._first_window_node: int | None = None
+        self._offered: list[int | None] = []  # a token of the chain, or None for the window
+
+    def offers(self, depth: int, least_gain: float) -> list[Offer]:
+        chain, chances = self.lookup.draft(min(depth, LONGEST_CHAIN), max(LEAST_CHANCE, least_gain))
+        offers = [Offer(chance, 1) for chance in chances]
+        self._offered = [*chain]
+        earned = self._window_accepted + PRIOR_WINDOW_GAIN * PRIOR_WINDOW_STEPS
+        window_gain = earned / (self._window_steps + PRIOR_WINDOW_STEPS) / WINDOW_TOKENS
+        if depth and window_gain > least_gain:
+            place = sum(chance >= window_gain for chance in chances)
+            offers.insert(place, Offer(window_gain, WINDOW_TOKENS))
+            self._offered.insert(place, None)
+        return offers
+
+    def propose(self, tree: DraftTree, taken: int) -> None:
+        chosen = self._offered[:taken]
+        tree.add_branch(token for token in chosen if token is not None)
+        self._first_window_node = None
+        if None in chosen:
+            self._first_window_node = len(tree)
+            self._window.propose(tree)
+
+    def learn(self, tree: DraftTree, accepted: Sequence[int], argmax: Sequence[int]) -> None:
+        if self._first_window_node is not None:
+            self._window_steps += 1
+            self._window_accepted += sum(node >= self._first_window_node for node in accepted)
+            self._window.learn(tree, accepted, argmax)
+            self._first_window_node = None
