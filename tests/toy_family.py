@@ -86,7 +86,7 @@ class MeanPool(Mixer):
         return 2 * rank.width(self.width)
 
     def forward(self, x, layer, step, cache, tap):
-        backend, step = layer.backend, getattr(step, "step", step)
+        backend, step = layer.backend, step.step
         value = tap("pool.value", backend.linear(x, layer.weights["pool_in"]))
 
         def average(out):

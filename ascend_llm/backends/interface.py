@@ -10,14 +10,14 @@ from torch import Tensor
 
 from ascend_llm.backends.sampling import Sampled, SamplingBatch
 from ascend_llm.backends.shapes import OperatorShapes
-from ascend_llm.backends.step import Step
+from ascend_llm.backends.step import BareStep, Step
 from ascend_llm.backends.weights import FLOAT, Weight, as_float, format_of
 
 # Each backend chooses its own layouts. Others only hand these back to it.
 Matrix = Any
 Experts = Any
 LayerCache = Any
-PreparedStep = Any
+PreparedStep = Any  # a `BareStep`, or a subclass that holds what the backend derives from the step
 
 SelfCheck = Literal["replace", "strict", "off"]
 SELF_CHECKS = get_args(SelfCheck)
@@ -209,7 +209,7 @@ class Backend(Operators):
 
     def prepare(self, step: Step) -> PreparedStep:
         """Derives, once for all layers, what the operators of attention need from a step."""
-        return step
+        return BareStep(step)
 
     @abstractmethod
     def sample(self, logits: Tensor, batch: SamplingBatch) -> Sampled:

@@ -28,3 +28,10 @@ class Step:
     host_query_lengths: tuple[int, ...]
     host_kv_lengths: tuple[int, ...]
     causal_sequences: int
+
+
+class BareStep:
+    """What every backend's prepared step has, so that a block can read the step's own tensors."""
+
+    def __init__(self, step: Step) -> None:
+        self.step = step

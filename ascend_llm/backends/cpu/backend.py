@@ -18,7 +18,7 @@ from ascend_llm.backends.cpu.memory import BlockPool, WeightArena, as_array, map
 from ascend_llm.backends.cpu.packing import FORMATS, PANEL, Packed
 from ascend_llm.backends.interface import Backend, Experts, Graph
 from ascend_llm.backends.sampling import Sampled, SamplingBatch, Scores
-from ascend_llm.backends.step import Step
+from ascend_llm.backends.step import BareStep, Step
 from ascend_llm.errors import check_choice
 from ascend_llm.util.host import INSTRUCTION_SET_VARIABLE, cpu_name, default_threads, host_memory
 from ascend_llm.util.interrupts import DeferredInterrupts
@@ -138,7 +138,8 @@ class CpuBackend(Backend):
         self.kernels.take_rows(hidden.numpy(), rows.numpy(), chosen.numpy())
         return self.linear(chosen, head, divisor)
 
-    def rope(self, query: Tensor, key: Tensor, step: Step) -> tuple[Tensor, Tensor]:
+    def rope(self, query: Tensor, key: Tensor, prepared: BareStep) -> tuple[Tensor, Tensor]:
+        step = prepared.step
         cos, sin = step.cos.numpy(), step.sin.numpy()
         query_scale = None if step.query_scale is None else step.query_scale.numpy()
         new_query, new_key = self._empty(*query.shape), self._empty(*key.shape)
@@ -146,10 +147,12 @@ class CpuBackend(Backend):
         self.kernels.rope(key.numpy(), cos, sin, None, new_key.numpy())
         return new_query, new_key
 
-    def write_kv(self, key: Tensor, value: Tensor, cache: PagedCache, step: Step) -> None:
+    def write_kv(self, key: Tensor, value: Tensor, cache: PagedCache, prepared: BareStep) -> None:
+        step = prepared.step
         self.kernels.write_kv(key.numpy(), value.numpy(), step.slots.numpy(), cache.keys, cache.values)
 
-    def attention(self, query: Tensor, cache: PagedCache, step: Step, scale: float) -> Tensor:
+    def attention(self, query: Tensor, cache: PagedCache, prepared: BareStep, scale: float) -> Tensor:
+        step = prepared.step
         out = self._empty(*query.shape)
         self.kernels.attention(
             query.numpy(),

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ascend_llm.backends.step import Step
+from ascend_llm.backends.step import BareStep, Step
 
 # These bound the working memory, whatever the batch and the context are.
 MAX_GATHERED_SLOTS = 1 << 16
@@ -62,11 +62,11 @@ def join(parts: Sequence[Tensor]) -> Tensor:
     return parts[0] if len(parts) == 1 else torch.cat(list(parts))
 
 
-class StepViews:
+class StepViews(BareStep):
     """What the layers derive from a step, computed when the first of them asks."""
 
     def __init__(self, step: Step, page_size: int, dtype: torch.dtype) -> None:
-        self.step = step
+        super().__init__(step)
         self.page_size = page_size
         self.dtype = dtype
         self.causal_tokens = sum(step.host_query_lengths[: step.causal_sequences])
