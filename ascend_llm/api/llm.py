@@ -17,7 +17,7 @@ from ascend_llm.api.forward_rows import read_rows, with_padding
 from ascend_llm.backends.interface import SelfCheck
 from ascend_llm.checkpoint.generation import GenerationDefaults
 from ascend_llm.checkpoint.source import ModelSource
-from ascend_llm.checkpoint.text.chat import Message
+from ascend_llm.checkpoint.text.conversation import Message
 from ascend_llm.checkpoint.text.prompts import Prompter
 from ascend_llm.checkpoint.text.tokenizer import Tokenizer
 from ascend_llm.engine.config import EngineConfig
@@ -247,26 +247,45 @@ class LLM:
         messages: Sequence[Message],
         *,
         chat_template: str | None = None,
-        add_generation_prompt: bool = True,
-        tools: Sequence[Mapping[str, Any]] | None = None,
+        add_generation_prompt: bool | None = None,
+        continue_final_message: bool | str = False,
+        tools: Sequence[Mapping[str, Any] | Callable[..., object]] | None = None,
+        documents: Sequence[Mapping[str, Any]] | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
+        **unknown: object,
     ) -> dict[str, Any]:
-        """Formats a conversation as a prompt for `generate` or `stream`."""
+        """Formats a conversation as a prompt for `generate` or `stream`. The options are transformers'.
+
+        The prompt opens the assistant's turn, unless `continue_final_message` leaves the last message open.
+        """
         return self._prompter.chat_prompt(
-            messages, chat_template, add_generation_prompt, tools, chat_template_kwargs
+            messages,
+            chat_template,
+            add_generation_prompt=add_generation_prompt,
+            continue_final_message=continue_final_message,
+            tools=tools,
+            documents=documents,
+            chat_template_kwargs=chat_template_kwargs,
+            **unknown,
         )
 
     def stream(
-        self, prompt: Prompt | Sequence[Message], sampling_params: SamplingParams | None = None
+        self,
+        prompt: Prompt | Sequence[Message],
+        sampling_params: SamplingParams | None = None,
+        **template_options: Any,
     ) -> Generator[StreamDelta, None, None]:
         """Yields one prompt's or one conversation's output as it is made.
 
         The request joins the batch at this call, and moves on whenever any stream is read. Bad input raises
         here, and a failure later raises GenerationError. Closing or dropping the stream ends its request.
+        `template_options` are those of `chat_prompt`.
         """
-        stream = self._stream(
-            self._prepare(self.chat_prompt(prompt) if is_list(prompt) else prompt, sampling_params)
-        )
+        if is_list(prompt):
+            prompt = self.chat_prompt(prompt, **template_options)
+        elif template_options:
+            raise InvalidInputError(f"{', '.join(template_options)} can only go with a list of messages.")
+        stream = self._stream(self._prepare(prompt, sampling_params))
         next(stream)  # only a generator that has started cleans up when it is dropped
         return cast(Generator[StreamDelta, None, None], stream)
 

@@ -51,7 +51,7 @@ def chat(
             if command in ("/exit", "/quit"):
                 break
             if command in ("/clear", "/undo"):
-                del conversation.history[0 if command == "/clear" else -2 :]
+                conversation.history = [] if command == "/clear" else conversation.history[:-2]
                 note(f"[turns kept: {len(conversation.history) // 2}]")
             elif re.fullmatch(r"/[a-z?]+", command):
                 note(HELP if command in ("/help", "/?") else f"There is no command {command}.\n{HELP}")
@@ -76,8 +76,9 @@ class Conversation:
         pieces: list[str] = []
         result = None
         with contextlib.closing(self._llm.stream(prompt, self._params)) as stream:
-            if dropped := (len(self.history) + 1 - len(messages)) // 2:
-                note(f"[the context is full; oldest turns dropped: {dropped}]")
+            dropped_turns = (len(self.history) + 1 - len(messages)) // 2
+            if dropped_turns:
+                note(f"[the context is full; oldest turns dropped: {dropped_turns}]")
             try:
                 with _interrupts(pieces, stoppable) as interrupts:
                     for delta in stream:
@@ -96,21 +97,25 @@ class Conversation:
             self.history = [*messages, {"role": "assistant", "content": "".join(pieces)}]
 
     def _fit(self, messages: list[dict[str, str]]) -> tuple[list[dict[str, str]], dict[str, Any]]:
-        """Drops the oldest turns if an answer has too little room. A drop makes the prefix cache useless, so
-        it frees room for several turns."""
+        """The newest turns that leave room for an answer, and their prompt."""
         context = self._llm.max_model_len
-        limit = context - min(self._params.max_tokens or context, max(1, context // 4))
-        target = limit
+        answer_room = min(self._params.max_tokens or context, max(1, context // 4))
+        longest_prompt = context - answer_room
         while True:
             prompt = self._options.chat_prompt(self._llm, messages)
-            if len(prompt["prompt_token_ids"]) <= target or len(messages) == 1:
+            if len(prompt["prompt_token_ids"]) <= longest_prompt or len(messages) == 1:
                 return messages, prompt
-            messages, target = messages[2:], limit * 3 // 4
+            messages = messages[2:]
+            # After a drop the whole prompt is computed again, so make room for several turns at once.
+            longest_prompt = (context - answer_room) * 3 // 4
 
 
 @contextlib.contextmanager
 def _interrupts(pieces: list[str], enabled: bool) -> Iterator[list[int]]:
-    """Once tokens flow, the first Ctrl-C is only noted: breaking into a step costs the engine its cache."""
+    """Once tokens flow, the first Ctrl-C is only noted in the list that this yields.
+
+    To raise it in the middle of a step would make the engine discard its cache.
+    """
     noted: list[int] = []
 
     def handle(number: int, frame: object) -> None:

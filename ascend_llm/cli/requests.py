@@ -27,7 +27,7 @@ class RequestOptions:
     system: str | None = None
     raw: bool = False
     template_variables: dict[str, Any] = field(default_factory=dict)
-    tools: Any = None
+    chat_options: dict[str, Any] = field(default_factory=dict)  # a batch row's, such as `tools`
 
     @classmethod
     def parse(
@@ -56,15 +56,16 @@ class RequestOptions:
         """The user's message if the model can chat, and else the text to continue."""
         if not text:
             raise InvalidInputError("The prompt is empty. Give it some text.")
-        if self.raw or not (llm.has_chat_template or self.system or self.tools):
+        if self.raw or not (llm.has_chat_template or self.system or any(self.chat_options.values())):
             return {"prompt": text}
         return self.chat_prompt(llm, [{"role": "user", "content": text}])
 
     def chat_prompt(self, llm: "LLM", messages: Any) -> dict[str, Any]:
+        """`--system` is for conversations that have no instructions of their own."""
         first = messages[0] if isinstance(messages, list) and messages else None
-        if self.system and isinstance(first, dict) and first.get("role") != "system":
+        if self.system and isinstance(first, dict) and first.get("role") not in ("system", "developer"):
             messages = [{"role": "system", "content": self.system}, *messages]
-        return llm.chat_prompt(messages, tools=self.tools, chat_template_kwargs=self.template_variables)
+        return llm.chat_prompt(messages, chat_template_kwargs=self.template_variables, **self.chat_options)
 
 
 def summary(result: "RequestOutput", backend: str) -> str:

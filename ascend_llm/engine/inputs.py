@@ -45,19 +45,21 @@ class InputProcessor:
             raise InvalidInputError(
                 f"prompt_token_ids must be a flat list of integers, got {quote(token_ids)}."
             )
-        if (
-            fields.get("stop") is not None and not params.ignore_eos
-        ):  # a chat format's own way to end an answer
+        answer_prefix = fields.get("answer_prefix")
+        if not isinstance(answer_prefix, str | None):
+            raise InvalidInputError(f"answer_prefix must be text, got {quote(answer_prefix)}.")
+        # A chat format may have its own way to end an answer.
+        if fields.get("stop") is not None and not params.ignore_eos:
             stops = [
                 text
                 for stop in (params.stop, fields["stop"])
                 for text in SamplingParams(stop=stop).stop or ()
             ]
             params = dataclasses.replace(params, stop=stops)
-        return self._completions(text, list(map(int, token_ids)), params)
+        return self._completions(text, list(map(int, token_ids)), params, answer_prefix)
 
     def _completions(
-        self, prompt: str | None, token_ids: list[int], params: SamplingParams
+        self, prompt: str | None, token_ids: list[int], params: SamplingParams, answer_prefix: str | None
     ) -> list[Completion]:
         params = dataclasses.replace(params)  # checks fields that were set after construction, too
         self._check(token_ids, params)
@@ -72,6 +74,7 @@ class InputProcessor:
             ),
             max_length=min(self.max_model_len, len(token_ids) + (params.max_tokens or self.max_model_len)),
             lookahead=self.config.request_lookahead(params.lookahead),
+            answer_prefix=answer_prefix,
         )
         return [Completion(request, index, self._new_text(request)) for index in range(params.n)]
 
@@ -101,9 +104,9 @@ class InputProcessor:
     def _new_text(self, request: Request) -> OutputText | None:
         if self.tokenizer is None:
             return None
-        params = request.params
+        params, prompt = request.params, request.prompt_token_ids
         return OutputText(
-            self.tokenizer, request.prompt_token_ids, params.stop or (), params.skip_special_tokens
+            self.tokenizer, prompt, params.stop or (), params.skip_special_tokens, request.answer_prefix
         )
 
 

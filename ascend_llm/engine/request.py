@@ -35,6 +35,7 @@ class Request:
     end_tokens: frozenset[int]
     max_length: int  # of prompt and output together
     lookahead: LookaheadSetting
+    answer_prefix: str | None = None  # in a chat, what the prompt holds of the assistant's turn
     on_delta: Callable[[StreamDelta], None] | None = None  # called by the thread that runs the step
     arrival: float = field(default_factory=time.perf_counter)
 
@@ -93,26 +94,23 @@ class Completion:
     def append(self, token: int) -> FinishReason | None:
         """Returns why the completion must end here, if it must."""
         self.tokens.append(token)
-        if token in self.request.end_tokens:
-            self.stop_reason = token if token in (self.params.stop_token_ids or ()) else None
+        is_end_token = token in self.request.end_tokens
+        is_full = len(self.tokens) >= self.request.max_length
+        if self.text:
+            if not is_end_token:
+                self.stop_reason = self.text.add(token)
+            if self.stop_reason is None and (is_end_token or is_full):
+                self.stop_reason = self.text.finish()
+        if self.stop_reason is None and is_end_token and token in (self.params.stop_token_ids or ()):
+            self.stop_reason = token
+        if is_end_token or self.stop_reason is not None:
             return "stop"
-        if self.text and (stop := self.text.add(token)):
-            self.stop_reason = stop
-            return "stop"
-        return "length" if len(self.tokens) >= self.request.max_length else None
+        return "length" if is_full else None
 
     def report(self, finish_reason: FinishReason | None) -> None:
         """Publishes the tokens of a step. Other threads take a finish reason to mean that all is written."""
         start, self._reported = self._reported, self.generated
-        elapsed = time.perf_counter() - self.request.arrival
-        if start == 0:
-            self.metrics.first_token_seconds = elapsed
-        elif self.generated > start:
-            self.metrics.steps += 1
-            histogram, accepted = self.metrics.acceptance_histogram, self.generated - start - 1
-            histogram += [0] * (accepted + 1 - len(histogram))
-            histogram[accepted] += 1
-            self.metrics.decode_seconds = elapsed - self.metrics.first_token_seconds
+        self._update_metrics(start)
         if self.request.on_delta is not None:
             text = self.text.release(final=finish_reason is not None) if self.text else ""
             logprobs = None if self.params.logprobs is None else self.logprobs[start:]
@@ -122,12 +120,26 @@ class Completion:
         if finish_reason:
             self.finish_reason = finish_reason
 
+    def _update_metrics(self, earlier_tokens: int) -> None:
+        metrics, elapsed = self.metrics, time.perf_counter() - self.request.arrival
+        if earlier_tokens == 0:
+            metrics.first_token_seconds = elapsed
+        elif self.generated > earlier_tokens:
+            metrics.steps += 1
+            metrics.decode_seconds = elapsed - metrics.first_token_seconds
+            accepted_drafts = self.generated - earlier_tokens - 1
+            while len(metrics.acceptance_histogram) <= accepted_drafts:
+                metrics.acceptance_histogram.append(0)
+            metrics.acceptance_histogram[accepted_drafts] += 1
+
     def drop_working_state(self) -> None:
         """A call keeps its finished completions until the last one ends."""
         self.proposer = self.token_counts = None
 
     def fail(self, error: str) -> None:
         self.error = error
+        if self.text and self.stop_reason is None:
+            self.text.finish()
         self.report("error")
 
     def output(self) -> CompletionOutput:

@@ -1,19 +1,23 @@
-"""Splits an answer into reasoning, content and tool calls. How the text is cut into chunks never matters."""
+"""Splits an answer into reasoning, content and tool calls. How the text is cut into chunks never matters.
+
+Only tags, and the white space next to them, are left out. What is not a call stays text, as it was written.
+"""
 
 import json
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from ascend_llm.server.encoding import parse_json
+import msgspec
 
-THINK, END_THINK = "<think>", "</think>"
-CALL, END_CALL = "<tool_call>", "</tool_call>"
+from ascend_llm.checkpoint.text.reasoning import CALL, END_CALL, ReasoningSplitter, TagScanner, strip_gap
+
+ARGUMENT_KEYS = {"arguments", "parameters"}
+LABEL_KEYS = {"name", "type", "id"}
 
 
 class ToolCall(NamedTuple):
     name: str
-    arguments: str  # a JSON object
+    arguments: str  # a JSON object, in the model's own spelling
 
 
 @dataclass
@@ -24,100 +28,117 @@ class Parts:
 
 
 class AnswerParser:
-    """Reasoning can only come first. The white space around it, and around a call, belongs to neither side.
+    """`answer_prefix` comes from the chat prompt. With `tools`, calls are looked for."""
 
-    Each state is a method that takes what it can from `_held`, and returns whether the state has changed.
-    """
+    def __init__(self, answer_prefix: str, *, tools: bool, parallel_calls: bool = True) -> None:
+        self._splitter = ReasoningSplitter(answer_prefix)
+        self._calls = CallSplitter(parallel_calls) if tools else None
+        self._reasoning = TagScanner()
+        self._call_in_reasoning = False
 
-    def __init__(self, *, thinking: bool, tools: bool) -> None:
-        """thinking: the prompt has opened the reasoning. tools: calls are looked for."""
-        self._state: Callable[[Parts, bool], bool] = self._at_start
-        self._thinking, self._tools = thinking, tools
-        self._held = ""
-        self._skips_space = False
-        self._opening = ""  # a call's tag, with the space before it
+    def feed(self, text: str, *, final: bool, truncated: bool = False) -> Parts:
+        """`truncated`: the text ends at a token limit, and not where the model ended it."""
+        reasoning, answer = self._splitter.feed(text, final=final)
+        if self._calls is None:
+            return Parts(reasoning, answer)
+
+        # A model may call a tool and end its turn without closing its reasoning. A call before the closing
+        # tag is only a thought, though. So the reasoning from the first call on waits until we know which.
+        scanner, unclosed = self._reasoning, self._splitter.in_reasoning
+        scanner.unread += reasoning
+        reasoning = ""
+        if not self._call_in_reasoning:
+            reasoning, self._call_in_reasoning = scanner.take_until(CALL, final or not unclosed)
+        if self._call_in_reasoning and (final or not unclosed):
+            self._call_in_reasoning = False
+            held = scanner.take_space() + CALL + scanner.take_all()
+            if unclosed and not truncated:
+                content, calls = self._calls.feed(held, final=True)
+                if calls:
+                    return Parts(reasoning, strip_gap(content), calls)
+            reasoning += held
+        return Parts(reasoning, *self._calls.feed(answer, final=final))
+
+
+class CallSplitter:
+    """Takes calls in <tool_call> tags out of the content. Without `parallel`, it takes only the first."""
+
+    def __init__(self, parallel: bool) -> None:
+        self._parallel = parallel
+        self._scanner = TagScanner()
+        self._in_call = False
         self._searched = 0  # no closing tag of the open call starts before this
+        self._has_content = self._has_called = False
+        self._separator: str | None = None  # after a call: what keeps the content on its two sides apart
 
-    def feed(self, text: str, *, final: bool) -> Parts:
-        self._held += text
-        parts = Parts()
+    def feed(self, text: str, *, final: bool) -> tuple[str, list[ToolCall]]:
+        scanner, content, calls = self._scanner, "", list[ToolCall]()
+        scanner.unread += text
         while True:
-            if self._skips_space:
-                self._held = self._held.lstrip()
-                self._skips_space = not self._held
-            if not self._state(parts, final):
-                return parts
+            if not self._in_call:
+                before, self._in_call = scanner.take_until(CALL, final)
+                content += self._as_content(before)
+            if not self._in_call:
+                return content, calls
+            end = self._end_of_call()
+            if end is None and not final:
+                return content, calls
 
-    def _at_start(self, parts: Parts, final: bool) -> bool:
-        start = self._held.lstrip()
-        if start.startswith(THINK):
-            self._held, self._thinking = start[len(THINK) :], True
-        elif THINK.startswith(start) and not final:
-            return False
-        self._state = self._in_reasoning if self._thinking else self._in_content
-        self._skips_space = self._thinking
-        return True
+            end = len(scanner.unread) if end is None else end
+            after = end + len(END_CALL)
+            space = scanner.take_space()
+            call = _read_call(scanner.unread[:end]) if self._parallel or not self._has_called else None
+            if call:
+                calls.append(call)
+                self._has_called, self._separator = True, space or "\n"
+            else:
+                content += self._as_content(space + CALL + scanner.unread[:after])
+            scanner.unread = scanner.unread[after:]
+            self._in_call, self._searched = False, 0
 
-    def _in_reasoning(self, parts: Parts, final: bool) -> bool:
-        text, closing = self._take_until(END_THINK, final)
-        parts.reasoning += text
-        if closing:
-            self._state, self._skips_space = self._in_content, True
-        return bool(closing)
+    def _end_of_call(self) -> int | None:
+        text = self._scanner.unread
+        end = text.find(END_CALL, self._searched)
+        while end >= 0 and _ends_inside_string(text[:end]):
+            end = text.find(END_CALL, end + 1)
+        self._searched = max(0, len(text) - len(END_CALL) + 1)
+        return end if end >= 0 else None
 
-    def _in_content(self, parts: Parts, final: bool) -> bool:
-        if not self._tools:
-            parts.content, self._held = parts.content + self._held, ""
-            return False
-        text, self._opening = self._take_until(CALL, final)
-        parts.content += text
-        if self._opening:
-            self._state, self._searched = self._in_call, 0
-        return bool(self._opening)
-
-    def _in_call(self, parts: Parts, final: bool) -> bool:
-        end = self._held.find(END_CALL, self._searched)
-        while end >= 0 and _ends_inside_string(self._held[:end]):
-            end = self._held.find(END_CALL, end + 1)
-        if end < 0 and not final:
-            self._searched = max(0, len(self._held) - len(END_CALL) + 1)
-            return False
-        end, after = (len(self._held),) * 2 if end < 0 else (end, end + len(END_CALL))
-        if call := _read_call(self._held[:end]):
-            parts.calls.append(call)
-        else:
-            parts.content += self._opening + self._held[:after]
-        self._state, self._held, self._skips_space = self._in_content, self._held[after:], bool(call)
-        return True
-
-    def _take_until(self, tag: str, final: bool) -> tuple[str, str]:
-        """The text that is surely before `tag`, and the tag with the space before it, if it has come."""
-        held = self._held
-        if (at := held.find(tag)) >= 0:
-            text, self._held = held[:at].rstrip(), held[at + len(tag) :]
-            return text, held[len(text) : at + len(tag)]
-        at = held.rfind("<")
-        text = held if final else (held[:at] if at >= 0 and tag.startswith(held[at:]) else held).rstrip()
-        self._held = held[len(text) :]
-        return text, ""
+    def _as_content(self, text: str) -> str:
+        if self._separator is not None:
+            if not text.strip():
+                return ""
+            if not self._has_content:
+                text = strip_gap(text)
+            elif not text[0].isspace():
+                text = self._separator + text
+            self._separator = None
+        self._has_content = self._has_content or bool(text)
+        return text
 
 
 def _ends_inside_string(text: str) -> bool:
     """An argument may quote the closing tag."""
     try:
-        parse_json(text)
-    except ValueError as error:
+        json.loads(text, parse_int=str)
+    except (ValueError, RecursionError) as error:
         return isinstance(error, json.JSONDecodeError) and error.msg.startswith("Unterminated string")
     return False
 
 
 def _read_call(text: str) -> ToolCall | None:
+    """None unless a call can carry all that the text says. Numbers and repeated keys stay as written."""
     try:
-        call = parse_json(text)
-        name, arguments = call["name"], call.get("arguments", call.get("parameters", {}))
-        arguments = parse_json(arguments) if isinstance(arguments, str) else arguments
-        if name and isinstance(name, str) and isinstance(arguments, dict):
-            return ToolCall(name, json.dumps(arguments, ensure_ascii=False))
-    except (ValueError, TypeError, KeyError, RecursionError):
-        pass
-    return None
+        fields = msgspec.json.decode(text, type=dict[str, msgspec.Raw])
+        pairs = json.loads(text, object_pairs_hook=list, parse_int=str)
+        others = fields.keys() - LABEL_KEYS
+        if len(pairs) > len(fields) or len(others) > 1 or not others <= ARGUMENT_KEYS:
+            return None
+        name = msgspec.json.decode(fields["name"], type=str)
+        arguments = bytes(fields[others.pop()]).decode() if others else "{}"
+        if arguments.startswith('"'):  # an object inside a string, as OpenAI's API writes it
+            arguments = json.loads(arguments)
+        msgspec.json.decode(arguments, type=dict[str, msgspec.Raw])
+    except (msgspec.DecodeError, ValueError, KeyError, RecursionError):
+        return None
+    return ToolCall(name, arguments) if name else None

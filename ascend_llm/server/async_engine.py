@@ -5,7 +5,7 @@ import contextlib
 import functools
 import logging
 import threading
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 from ascend_llm.api.llm import LLM, Prompt, engine_of
 from ascend_llm.engine.outputs import StreamDelta
@@ -72,13 +72,9 @@ class AsyncEngine:
         self._loop = asyncio.get_running_loop()
         self._thread.start()
 
-    def prepare(self, prompt: Prompt, params: SamplingParams, tags: Mapping[int, str]) -> list[Completion]:
-        """May tokenise, so it is not for the loop's thread. `tags` are special tokens to keep in the text."""
-        completions = self.engine.inputs.prepare(prompt, params)
-        for completion in completions:
-            assert completion.text is not None
-            completion.text.tags = tags
-        return completions
+    def prepare(self, prompt: Prompt, params: SamplingParams) -> list[Completion]:
+        """May tokenise, so it is not for the loop's thread."""
+        return self.engine.inputs.prepare(prompt, params)
 
     @contextlib.contextmanager
     def submit(self, completions: Sequence[Completion], *, streams: bool) -> Iterator[Job]:

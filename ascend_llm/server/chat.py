@@ -4,12 +4,13 @@ import re
 import uuid
 from collections.abc import Sequence
 
+from ascend_llm.checkpoint.text.reasoning import CALL
 from ascend_llm.checkpoint.text.tokenizer import Tokenizer
 from ascend_llm.engine.outputs import StreamDelta
 from ascend_llm.engine.request import Completion
 from ascend_llm.errors import InvalidInputError
 from ascend_llm.server import logprobs
-from ascend_llm.server.answer_parser import CALL, END_CALL, END_THINK, THINK, AnswerParser, Parts
+from ascend_llm.server.answer_parser import AnswerParser, Parts
 from ascend_llm.server.async_engine import AsyncEngine
 from ascend_llm.server.encoding import Json
 from ascend_llm.server.endpoint import Endpoint
@@ -25,23 +26,22 @@ class Chat(Endpoint[ChatBody]):
     def __init__(self, engine: AsyncEngine, settings: Settings) -> None:
         super().__init__(engine, settings)
         self._calls_tools = self._asks_for_json_calls()
-        self._thinking_tags = self._special(THINK, END_THINK)
-        self._all_tags = self._thinking_tags | self._special(CALL, END_CALL)
 
     def _open_reply(self, body: ChatBody) -> Reply:
         if not self._llm.has_chat_template:
             raise InvalidInputError("This model has no chat template. Use /v1/completions.")
         tools = body.tools if body.tool_choice == "auto" else []
-        if not self._calls_tools and (tools or any(message.tool_calls for message in body.messages)):
+        if not self._calls_tools and (tools or any(message.get("tool_calls") for message in body.messages)):
             message = (
                 f"This model's chat template does not ask for JSON in {CALL} tags, the one form of tool "
                 "call that this server reads. Leave tools and tool_calls out, or serve a model such as Qwen3."
             )
             raise ApiError(400, message, "tools" if tools else "messages", "unsupported_parameter")
-        self._check_characters(message.content or "" for message in body.messages)
+        self._check_characters(str(message.get("content")) for message in body.messages)
         prompt = self._llm.chat_prompt(
-            [message.for_template() for message in body.messages],
+            body.messages,
             add_generation_prompt=body.add_generation_prompt,
+            continue_final_message=body.continue_final_message,
             tools=tools or None,
             chat_template_kwargs=self._settings.template_variables | body.chat_template_kwargs,
         )
@@ -49,20 +49,13 @@ class Chat(Endpoint[ChatBody]):
             "max_tokens": body.max_completion_tokens or body.max_tokens,
             "logprobs": body.top_logprobs if body.logprobs else None,
         }
-        completions = self._prepare(prompt, sampling, self._tags(body, bool(tools)))
-        thinking = prompt["prompt"].rstrip().endswith(THINK)
-        parsers = [AnswerParser(thinking=thinking, tools=bool(tools)) for _ in completions]
+        completions = self._prepare(prompt, sampling)
+        prefix = prompt.get("answer_prefix", "")
+        parsers = [
+            AnswerParser(prefix, tools=bool(tools), parallel_calls=body.parallel_tool_calls)
+            for _ in completions
+        ]
         return ChatReply(self._settings.served_model_name, body, completions, parsers, self._tokenizer)
-
-    def _tags(self, body: ChatBody, has_tools: bool) -> dict[int, str]:
-        if not body.skip_special_tokens:
-            return {}
-        return self._all_tags if has_tools else self._thinking_tags
-
-    def _special(self, *tags: str) -> dict[int, str]:
-        """Those that decoding would leave out."""
-        tokens = {self._tokenizer.special_id(tag): tag for tag in tags}
-        return {t: tag for t, tag in tokens.items() if t is not None and not self._tokenizer.decode([t])}
 
     def _asks_for_json_calls(self) -> bool:
         function = {"name": "f", "description": "", "parameters": {"type": "object", "properties": {}}}
@@ -88,7 +81,7 @@ class ChatReply(Reply):
     ) -> None:
         super().__init__(model, body, completions)
         self._parsers, self._tokenizer = parsers, tokenizer
-        self._top, self._one_call = body.top_logprobs, not body.parallel_tool_calls
+        self._top = body.top_logprobs
         self._calls: dict[int, int] = {}  # made so far, by each choice that has begun
 
     def whole(self, deltas: Sequence[StreamDelta]) -> Json:
@@ -96,7 +89,10 @@ class ChatReply(Reply):
 
     def _choices(self, delta: StreamDelta) -> list[Json]:
         index, begins = delta.index, delta.index not in self._calls
-        fields = self._fields(index, self._parsers[index].feed(delta.text, final=bool(delta.finish_reason)))
+        parts = self._parsers[index].feed(
+            delta.text, final=delta.finish_reason is not None, truncated=delta.finish_reason == "length"
+        )
+        fields = self._fields(index, parts)
         reason = "tool_calls" if delta.finish_reason == "stop" and self._calls[index] else delta.finish_reason
         choice: Json = {"index": index, "logprobs": None, "finish_reason": reason}
         if delta.logprobs is not None:
@@ -117,7 +113,7 @@ class ChatReply(Reply):
         if parts.content:
             fields["content"] = parts.content
         made = self._calls.setdefault(index, 0)
-        for place, call in enumerate(parts.calls[: 1 - made] if self._one_call else parts.calls, made):
+        for place, call in enumerate(parts.calls, made):
             entry: Json = {
                 "id": f"call_{uuid.uuid4().hex[:24]}",
                 "type": "function",

@@ -1,7 +1,8 @@
 """/v1/completions"""
 
+from collections import deque
+
 from ascend_llm.checkpoint.text.tokenizer import Tokenizer
-from ascend_llm.engine.detokenizer import OutputText
 from ascend_llm.engine.outputs import StreamDelta, TokenLogprobs
 from ascend_llm.engine.request import Completion
 from ascend_llm.errors import InvalidInputError
@@ -40,6 +41,26 @@ class Completions(Endpoint[CompletionBody]):
         return {"prompt": given, "prompt_token_ids": tokens}
 
 
+class TokenPlaces:
+    """Holds back a stream's tokens until their text is reached: a stop string may yet cut it off."""
+
+    def __init__(self, completion: Completion) -> None:
+        assert completion.text is not None
+        self._text = completion.text
+        self._waiting: deque[tuple[int, TokenLogprobs]] = deque()
+        self._sent_tokens = self._sent_characters = 0
+
+    def take(self, delta: StreamDelta) -> list[tuple[int, TokenLogprobs, int]]:
+        """The tokens to send with this delta's text, each with its log-probabilities and its offset."""
+        self._waiting.extend(zip(delta.token_ids, delta.logprobs or (), strict=True))
+        self._sent_characters += len(delta.text)
+        placed = []
+        while self._waiting and (offset := self._text.offset(self._sent_tokens)) <= self._sent_characters:
+            placed.append((*self._waiting.popleft(), offset))
+            self._sent_tokens += 1
+        return placed
+
+
 class CompletionReply(Reply):
     ID_PREFIX, OBJECT, CHUNK_OBJECT = "cmpl", "text_completion", "text_completion"
 
@@ -50,7 +71,7 @@ class CompletionReply(Reply):
         self._tokenizer, self._echoes, self._generates = tokenizer, body.echo, body.max_tokens > 0
         self._started: set[int] = set()
         self._echoed = [self._echo(first) if body.echo else "" for first in completions[:: body.n]]
-        self._texts: dict[int, OutputText] = {}  # built again token by token, for the offsets
+        self._places = [TokenPlaces(completion) for completion in completions]
 
     def _echo(self, completion: Completion) -> str:
         request = completion.request
@@ -64,22 +85,18 @@ class CompletionReply(Reply):
         self._started.add(index)
         text = self._echoed[index // self._n] + delta.text if echoes else delta.text
         scores = None if delta.logprobs is None else self._logprobs(delta, echoes)
-        if not (text or scores or delta.finish_reason):
+        if not (text or (scores and scores["tokens"]) or delta.finish_reason):
             return []
         choice = {"index": index, "text": text, "logprobs": scores, "finish_reason": delta.finish_reason}
         return [choice | self._prompt_logprobs(index)]
 
     def _logprobs(self, delta: StreamDelta, echoes: bool) -> Json:
         first, echoed = self._first_of_prompt(delta.index), self._echoed[delta.index // self._n]
-        prompt, offsets = first.request.prompt_token_ids, []
-        if delta.index not in self._texts:
-            self._texts[delta.index] = OutputText(
-                self._tokenizer, prompt, (), first.params.skip_special_tokens
-            )
-        for token in delta.token_ids:
-            offsets.append(len(echoed) + len(self._texts[delta.index].text))
-            self._texts[delta.index].add(token)
-        tokens, entries = delta.token_ids, list[TokenLogprobs | None](delta.logprobs or ())
+        prompt = first.request.prompt_token_ids
+        placed = self._places[delta.index].take(delta)
+        tokens = [token for token, _, _ in placed]
+        entries: list[TokenLogprobs | None] = [entry for _, entry, _ in placed]
+        offsets = [len(echoed) + offset for _, _, offset in placed]
         if echoes:
             tokens, entries = prompt + tokens, (first.prompt_logprobs or []) + entries
             offsets = logprobs.offsets_in_prompt(self._tokenizer, prompt, echoed) + offsets

@@ -30,7 +30,8 @@ class Endpoint(ABC, Generic[B]):
         try:
             return self._open_reply(body)
         except InvalidInputError as error:
-            field = error.argument if error.argument in self.BODY.model_fields else self.PROMPT_FIELD
+            is_field = (error.argument or "").partition("[")[0] in self.BODY.model_fields
+            field = error.argument if is_field else self.PROMPT_FIELD
             raise ApiError(400, str(error), field) from None
 
     @abstractmethod
@@ -40,13 +41,11 @@ class Endpoint(ABC, Generic[B]):
         if (count := sum(map(len, texts))) > MAX_CHARACTERS_PER_TOKEN * self._llm.max_model_len:
             raise self._too_long(f"{count} characters")
 
-    def _prepare(
-        self, prompt: Mapping[str, Any], sampling: Mapping[str, Any], tags: Mapping[int, str] | None = None
-    ) -> list[Completion]:
+    def _prepare(self, prompt: Mapping[str, Any], sampling: Mapping[str, Any]) -> list[Completion]:
         if (count := len(prompt["prompt_token_ids"])) >= self._llm.max_model_len:
             raise self._too_long(f"{count} tokens")
         params = over_defaults(self._llm.get_default_sampling_params(), sampling)
-        return self._engine.prepare(prompt, params, tags or {})
+        return self._engine.prepare(prompt, params)
 
     def _too_long(self, size: str) -> ApiError:
         # Client libraries know this error by the first sentence.

@@ -2,8 +2,7 @@
 
 from collections.abc import Sequence
 
-from ascend_llm.checkpoint.text.tokenizer import Tokenizer
-from ascend_llm.engine.detokenizer import OutputText
+from ascend_llm.checkpoint.text.tokenizer import TokenDecoder, Tokenizer
 from ascend_llm.engine.outputs import Logprob, TokenLogprobs
 from ascend_llm.server.encoding import Json
 
@@ -54,15 +53,15 @@ def for_vllm(entries: Sequence[TokenLogprobs | None], top: int) -> list[Json | N
 
 def offsets_in_prompt(tokenizer: Tokenizer, tokens: Sequence[int], text: str) -> list[int]:
     """Where each token starts. The tokenizer may have put a start token or a space before the text."""
-    decoded, offsets, offset = OutputText(tokenizer, (), (), skip_special=False), [], 0
+    decoder = TokenDecoder(tokenizer, (), skip_special=False)
+    offsets, offset = [], 0
     for token in tokens:
+        leftover, piece = decoder.add(token)
+        offset = min(len(text), offset + len(leftover))
         offsets.append(offset)
-        decoded.text = ""
-        decoded.add(token)
-        piece = decoded.text
-        if not offset and not text.startswith(piece):
-            piece = piece.removeprefix(" ") if tokenizer.decode([token]) else ""
-        offset = min(len(text), offset + len(piece))
+        if not text.startswith(piece, offset):
+            piece = "" if tokenizer.is_skipped(token) else piece.removeprefix(" ")
+        offset += len(piece)
     return offsets
 
 

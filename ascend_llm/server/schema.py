@@ -1,10 +1,11 @@
 """What a request's body may hold. A null is a field left out, and an unknown field is refused."""
 
 from collections.abc import Mapping
-from typing import Annotated, Any, ClassVar, Literal, TypeVar
+from typing import Annotated, Any, ClassVar, TypeVar
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 
+from ascend_llm.checkpoint.text.conversation import REASONING_KEYS
 from ascend_llm.engine.params import SamplingParams
 from ascend_llm.errors import InvalidInputError
 from ascend_llm.server.encoding import Json, parse_json
@@ -12,6 +13,13 @@ from ascend_llm.server.errors import ApiError, unsupported
 from ascend_llm.server.settings import MAX_CHOICES, MAX_STOP_LENGTH, MAX_STOPS, MAX_TOP_LOGPROBS
 
 B = TypeVar("B", bound="Body")
+
+ROLES = ("system", "developer", "user", "assistant", "tool")
+MESSAGE_KEYS = {
+    *("role", "content", "name", "tool_calls", "tool_call_id", *REASONING_KEYS),
+    # Clients send our own answers back with what their libraries have added.
+    *("annotations", "cache_control", "id", "parsed", "provider_specific_fields", "refusal"),
+}
 
 
 class Fields(BaseModel):
@@ -45,24 +53,6 @@ def _as_prompts(value: object) -> object:
     if isinstance(value, list) and all(isinstance(part, str) or is_ids(part) for part in value):
         return value
     raise ValueError("it must be a string, a list of token ids, or a list of either")
-
-
-def _as_text(value: object) -> object:
-    if not isinstance(value, list):
-        return value
-    for part in value:
-        if not (isinstance(part, dict) and part.get("type") == "text" and isinstance(part.get("text"), str)):
-            raise ValueError('only parts such as {"type": "text", "text": "Hi"} are supported')
-    return "\n".join(part["text"] for part in value)
-
-
-def _as_arguments(value: object) -> object:
-    """Templates are written for an object. What a model got wrong goes back to it as it was."""
-    try:
-        parsed = parse_json(value or "{}") if isinstance(value, str) else value
-    except ValueError:
-        return value
-    return parsed if isinstance(parsed, dict) else value
 
 
 TopCount = Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS)]
@@ -149,49 +139,19 @@ class CompletionBody(Body):
     add_special_tokens: bool = True
 
 
-class CalledFunction(Fields):
-    IGNORED = ("parsed_arguments",)
-
-    name: str
-    arguments: Annotated[Json | str, BeforeValidator(_as_arguments)] = {}
-
-
-class PastCall(Fields):
-    IGNORED = ("index",)
-
-    id: str | None = None
-    type: Literal["function"] = "function"
-    function: CalledFunction
-
-
-class Message(Fields):
-    # Clients send our own answers back with what their libraries have added.
-    IGNORED = ("annotations", "cache_control", "id", "parsed", "provider_specific_fields", "refusal")
-    NEUTRAL: ClassVar[Mapping[str, list[Any]]] = {"tool_calls": [[]]}
-
-    role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: Annotated[str | None, BeforeValidator(_as_text)] = None
-    name: str | None = None
-    reasoning_content: str | None = None
-    reasoning: str | None = None  # the same, as some clients name it
-    tool_calls: list[PastCall] | None = Field(None, fail_fast=True)
-    tool_call_id: str | None = None
-
-    def for_template(self) -> Json:
-        fields = self.model_dump(exclude_none=True)
-        if self.role == "developer":
-            fields["role"] = "system"
-        if self.role == "assistant":
-            fields.setdefault("content", "")
-        if self.reasoning:
-            fields.setdefault("reasoning_content", self.reasoning)
-        return fields
+def _refuse_unknown(message: Json, param: str) -> None:
+    """The library reads the messages. A server also refuses what OpenAI's API does not have."""
+    if message.get("role") not in ROLES:
+        raise ApiError(400, f"{param}.role must be one of {', '.join(ROLES)}.", f"{param}.role")
+    for key, value in message.items():
+        if value is not None and key not in MESSAGE_KEYS:
+            raise unsupported(f"{param}.{key}")
 
 
 class ChatBody(Body):
     NEUTRAL: ClassVar[Mapping[str, list[Any]]] = {**Body.NEUTRAL, "add_special_tokens": [False]}
 
-    messages: list[Message] = Field(min_length=1, fail_fast=True)
+    messages: list[Json] = Field(min_length=1, fail_fast=True)
     max_tokens: int | None = Field(None, ge=1)
     max_completion_tokens: int | None = Field(None, ge=1)
     logprobs: bool = False
@@ -199,11 +159,14 @@ class ChatBody(Body):
     tools: list[Json] = Field([], fail_fast=True)  # as they came: their keys' order is part of the prompt
     tool_choice: Any = "auto"
     parallel_tool_calls: bool = True
-    add_generation_prompt: bool = True
+    add_generation_prompt: bool | None = None
+    continue_final_message: bool | str = False
     chat_template_kwargs: Json = Field({})
 
     def check(self) -> None:
         super().check()
+        for index, message in enumerate(self.messages):
+            _refuse_unknown(message, f"messages[{index}]")
         if self.top_logprobs and not self.logprobs:
             raise ApiError(400, "top_logprobs needs logprobs to be true.", "top_logprobs")
         free = "Decoding is not constrained, so"

@@ -114,9 +114,13 @@ def test_published_templates_give_the_same_prompts(name):
     folder = ModelSource.find(name).folder
     prompter = Prompter(folder, GenerationDefaults.read(folder, Fields({}, "")), None, with_tokenizer=True)
     reference = transformers.AutoTokenizer.from_pretrained(folder)
-    for messages, tools in [(MESSAGES[1:2], None), (MESSAGES[:4], None), (MESSAGES, TOOLS)]:
-        ours = prompter.chat_prompt(messages, None, True, tools, None)
+    with_tools = [(MESSAGES, TOOLS)] if name == GRANITE else []
+    for messages, tools in [(MESSAGES[1:2], None), (MESSAGES[:4], None), *with_tools]:
+        ours = prompter.chat_prompt(messages, tools=tools)
         assert_same_prompt(ours, reference, messages, tools=tools, add_generation_prompt=True)
+    if name == SMOLLM:
+        with pytest.raises(InvalidInputError, match="no place for tools"):
+            prompter.chat_prompt(MESSAGES[1:2], tools=TOOLS)
 
 
 def test_a_template_saved_on_windows_gives_the_same_prompt(folder):

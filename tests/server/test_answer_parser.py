@@ -9,9 +9,10 @@ CALL = '<tool_call>\n{"name": "f", "arguments": {"x": "é"}}\n</tool_call>'
 F = ("f", '{"x": "é"}')
 
 
-def parse(chunks, thinking=False, tools=True):
-    parser = AnswerParser(thinking=thinking, tools=tools)
-    parts = [parser.feed(chunk, final=place == len(chunks)) for place, chunk in enumerate(chunks, 1)]
+def parse(chunks, thinking=False, tools=True, parallel=True, truncated=False, prefix=""):
+    parser = AnswerParser("<think>" if thinking else prefix, tools=tools, parallel_calls=parallel)
+    parts = [parser.feed(chunk, final=False) for chunk in chunks[:-1]]
+    parts.append(parser.feed(chunks[-1], final=True, truncated=truncated))
     calls = [call for part in parts for call in part.calls]
     return "".join(part.reasoning for part in parts), "".join(part.content for part in parts), calls
 
@@ -61,7 +62,7 @@ def test_a_malformed_call_stays_content(inside, ending):
 
 
 def test_content_is_held_back_only_while_it_may_be_a_tag():
-    parser = AnswerParser(thinking=False, tools=True)
+    parser = AnswerParser("", tools=True)
     chunks = ["<th", "e end", " <tool", "box"]
     assert [parser.feed(chunk, final=False).content for chunk in chunks] == ["", "<the end", "", " <toolbox"]
 

@@ -2,8 +2,10 @@
 
 import functools
 import json
+import logging
 import os
-from collections.abc import Mapping, Sequence
+import re
+from collections.abc import Callable, Mapping
 from datetime import datetime
 from pathlib import Path
 from typing import Any, NoReturn
@@ -14,51 +16,148 @@ from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from ascend_llm.checkpoint.fields import Fields, read_text
-from ascend_llm.errors import CheckpointError, InvalidInputError
+from ascend_llm.checkpoint.text.conversation import REASONING_KEYS, Conversation
+from ascend_llm.errors import CheckpointError, InvalidInputError, quote
 
-Message = Mapping[str, Any]
+logger = logging.getLogger(__name__)
+
+CONTINUE_HERE = "ASCEND_LLM_CONTINUE_HERE"
 
 
 class ChatFormat:
     def __init__(self, folder: Path, special_tokens: Mapping[str, str]) -> None:
         self._special_tokens = special_tokens
         self.templates = _read_templates(folder)
+        self._warnings_given: set[str] = set()
 
-    def render(
-        self,
-        messages: Sequence[Message],
-        *,
-        template: str | None = None,
-        add_generation_prompt: bool = True,
-        tools: Sequence[Mapping[str, Any]] | None = None,
-        variables: Mapping[str, Any] | None = None,
-    ) -> str:
+    def render(self, conversation: Conversation, template: str | None) -> str:
         """`template` is a template's text, or the name of one of the model's."""
-        conversation = check_messages(messages)
-        name = template or ("tool_use" if tools is not None and "tool_use" in self.templates else "default")
+        source = self._choose(template, has_tools=conversation.tools is not None)
+        messages = conversation.messages_for(source)
+        if conversation.continued_key:
+            messages[-1] = _mark_continuation(messages[-1], conversation.continued_key)
+        context = {**self._special_tokens, **conversation.variables, "messages": messages}
+        context |= {"tools": conversation.tools, "add_generation_prompt": conversation.add_generation_prompt}
+        try:
+            text = _render(source, context)
+        except InvalidInputError:
+            if not conversation.has_tool_calls:
+                raise
+            # Some templates, such as DeepSeek's, add a call's arguments to a string.
+            context["messages"] = list(map(_with_arguments_as_text, messages))
+            text = _render(source, context)
+        self._check_nothing_is_dropped(source, context)
+        return _cut_at_continuation(text) if conversation.continued_key else text
+
+    def _choose(self, template: str | None, *, has_tools: bool) -> str:
+        name = template or ("tool_use" if has_tools and "tool_use" in self.templates else "default")
         source = self.templates.get(name, template)
         if not source:
             raise InvalidInputError("This model has no chat template. Use generate(), or pass chat_template.")
         if name not in self.templates and "{" not in source:
             raise InvalidInputError(
                 f"chat_template must be a Jinja template's text or one of {sorted(self.templates)}, "
-                f"got {source!r:.60}."
+                f"got {quote(source)}."
             )
-        context: dict[str, Any] = {**self._special_tokens, "documents": None, "tools": tools}
-        context |= {
-            "add_generation_prompt": add_generation_prompt,
-            **(variables or {}),
-            "messages": conversation,
-        }
-        try:
-            return _compile(source).render(context)
-        except jinja2.TemplateSyntaxError as error:
-            raise CheckpointError(
-                f"The chat template is broken at line {error.lineno} ({error.message}). Fix "
-                "chat_template.jinja or tokenizer_config.json, or pass another chat_template."
-            ) from None
-        except Exception as error:  # a template is a program, and can fail as any expression can
-            raise InvalidInputError(f"The chat template cannot format these messages: {error}") from None
+        return source
+
+    def _check_nothing_is_dropped(self, source: str, context: dict[str, Any]) -> None:
+        """Renders the conversation with a label in place of each text and call, to see which are shown."""
+        messages = context["messages"]
+        probe = context | {"messages": [_labelled(message, index) for index, message in enumerate(messages)]}
+        text = _try_render(source, probe)
+        if text is None:  # the template looks into the texts
+            return
+        for name in ("tools", "documents"):
+            if context[name] and _try_render(source, probe | {name: None}) == text:
+                raise InvalidInputError(
+                    f"This chat template has no place for {name}, so the model would not see them. Leave "
+                    "them out, put them in a message, or use another model or template.",
+                    argument=name,
+                )
+        shown = set(re.findall(r"~\d+~|_\d+_", text))
+        for index, message in enumerate(messages):
+            role = message["role"]
+            if message["content"] and f"~{index}~" not in shown:
+                # A template may keep only the latest turns, or only the calls of a message, on purpose.
+                if role not in ("user", "assistant"):
+                    raise InvalidInputError(
+                        f"This chat template has no place for message {index}, whose role is {quote(role)}, "
+                        "so the model would not see it. Give it another role or position."
+                    )
+                self._warn_once("The chat template leaves out the text of some messages.")
+            if "tool_calls" in message and f"_{index}_" not in shown:
+                if "tools" not in source:
+                    raise InvalidInputError(
+                        f"This chat template has no place for the tool_calls of message {index}, so the "
+                        "model would not see them. Write them in its content, or use another model."
+                    )
+                self._warn_once("The chat template leaves out tool_calls. Write them in the content instead.")
+
+    def _warn_once(self, warning: str) -> None:
+        if warning not in self._warnings_given:
+            self._warnings_given.add(warning)
+            logger.warning("%s", warning)
+
+
+def _render(source: str, context: dict[str, Any]) -> str:
+    try:
+        return _compile(source).render(context)
+    except jinja2.TemplateSyntaxError as error:
+        raise CheckpointError(
+            f"The chat template is broken at line {error.lineno} ({error.message}). Fix "
+            "chat_template.jinja or tokenizer_config.json, or pass another chat_template."
+        ) from None
+    except Exception as error:  # a template is a program, and can fail as any expression can
+        raise InvalidInputError(f"The chat template cannot format these messages: {error}") from None
+
+
+def _try_render(source: str, context: dict[str, Any]) -> str | None:
+    try:
+        return _render(source, context)
+    except InvalidInputError:
+        return None
+
+
+def _labelled(message: dict[str, Any], index: int) -> dict[str, Any]:
+    labelled = message | {"content": f"~{index}~" if message["content"] else ""}
+    return _edit_calls(labelled, lambda function: {"name": f"_{index}_"})
+
+
+def _with_arguments_as_text(message: dict[str, Any]) -> dict[str, Any]:
+    def as_text(function: dict[str, Any]) -> dict[str, Any]:
+        arguments = function["arguments"]
+        return {} if isinstance(arguments, str) else {"arguments": json.dumps(arguments, ensure_ascii=False)}
+
+    return _edit_calls(message, as_text)
+
+
+def _edit_calls(
+    message: dict[str, Any], changes: Callable[[dict[str, Any]], dict[str, Any]]
+) -> dict[str, Any]:
+    """A copy of the message, with `changes` made to the name or arguments of each call."""
+    calls = []
+    for call in message.get("tool_calls", ()):
+        function = call.get("function", call)
+        function = function | changes(function)
+        calls.append(call | {"function": function} if "function" in call else function)
+    return message | {"tool_calls": calls} if calls else message
+
+
+def _mark_continuation(message: dict[str, Any], key: str) -> dict[str, Any]:
+    """The mark ends with a space, which shows whether the template trims the text."""
+    keys = REASONING_KEYS if key in REASONING_KEYS else (key,)
+    return message | {name: f"{message[key]}{CONTINUE_HERE} " for name in keys if name in message}
+
+
+def _cut_at_continuation(text: str) -> str:
+    before, mark, after = text.rpartition(CONTINUE_HERE)
+    if not mark:
+        raise InvalidInputError(
+            "The chat template does not show the text that continue_final_message is to continue.",
+            argument="continue_final_message",
+        )
+    return before if after.startswith(" ") else before.rstrip()
 
 
 def _read_templates(folder: Path) -> dict[str, str]:
@@ -76,30 +175,6 @@ def _read_templates(folder: Path) -> dict[str, str]:
         if stored:
             return {"default": fields.text("chat_template")}
     return {}
-
-
-def check_messages(messages: Sequence[Message]) -> list[Message]:
-    """Also joins content that is given as a list of text parts."""
-    example = '{"role": "user", "content": "Hi"}'
-    if isinstance(messages, str) or not isinstance(messages, Sequence) or not messages:
-        raise InvalidInputError(f"messages must be a non-empty list such as [{example}].")
-    checked: list[Message] = []
-    for index, message in enumerate(messages):
-        if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
-            raise InvalidInputError(f"Message {index} must be a dict with a role, such as {example}.")
-        content = message.get("content")
-        if content is None and message.get("tool_calls"):
-            content = ""
-        elif isinstance(content, list) and all(map(_is_text_part, content)):
-            content = "\n".join(part["text"] for part in content)
-        if not isinstance(content, str):
-            raise InvalidInputError(f"The content of message {index} must be text, such as {example}.")
-        checked.append({**message, "content": content})
-    return checked
-
-
-def _is_text_part(part: object) -> bool:
-    return isinstance(part, Mapping) and isinstance(part.get("text"), str)
 
 
 class _GenerationTag(Extension):

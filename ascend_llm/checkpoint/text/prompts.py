@@ -1,14 +1,15 @@
 """A model's conventions for text: its tokenizer, its chat format and the tokens that end an answer."""
 
-from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from ascend_llm.checkpoint.generation import GenerationDefaults
 from ascend_llm.checkpoint.text import qwen_chat
-from ascend_llm.checkpoint.text.chat import ChatFormat, Message, check_messages
+from ascend_llm.checkpoint.text.chat import ChatFormat
+from ascend_llm.checkpoint.text.conversation import REASONING_KEYS, Conversation, read_conversation
+from ascend_llm.checkpoint.text.reasoning import THINK
 from ascend_llm.checkpoint.text.tokenizer import Tokenizer
-from ascend_llm.errors import InvalidInputError, check_integer, quote
+from ascend_llm.errors import InvalidInputError, quote
 
 
 class Prompter:
@@ -49,46 +50,31 @@ class Prompter:
         return self.tokenizer
 
     def chat_prompt(
-        self,
-        messages: Sequence[Message],
-        template: str | None,
-        add_generation_prompt: bool,
-        tools: Sequence[Mapping[str, Any]] | None,
-        variables: Mapping[str, Any] | None,
+        self, messages: object, chat_template: object = None, **options: object
     ) -> dict[str, Any]:
+        """`options` are those of `read_conversation`."""
         tokenizer = self.require_tokenizer()
         assert self._templates is not None
-        _check_options(template, add_generation_prompt, tools, variables)
-        name = template or (None if self._templates.templates else self._format)
-        if not self._format or name not in qwen_chat.STOP_TOKENS:
-            text = self._templates.render(
-                messages,
-                template=template,
-                add_generation_prompt=add_generation_prompt,
-                tools=tools,
-                variables=variables,
-            )
-            return {"prompt": text, "prompt_token_ids": tokenizer.encode(text, add_special_tokens=False)}
-
-        if tools:
+        if not isinstance(chat_template, str | None):
             raise InvalidInputError(
-                f"The {name} format has no place for tools. Put them in a message, or pass chat_template."
+                f"chat_template must be a template's text or name, got {quote(chat_template)}."
             )
-        conversation, variables = check_messages(messages), variables or {}
-        if name == "raw":
-            return qwen_chat.raw_prompt(tokenizer, conversation)
-        window = check_integer("max_window_size", variables.get("max_window_size", self._window), 0)
-        answerer = str(variables.get("assistant_role", "assistant")) if add_generation_prompt else None
-        return qwen_chat.chatml_prompt(tokenizer, conversation, window, answerer)
+        conversation = read_conversation(messages, **options)
+        name = chat_template or (None if self._templates.templates else self._format)
+        if self._format and name in qwen_chat.STOP_TOKENS:
+            return qwen_chat.format_prompt(name, tokenizer, conversation, self._window)
+        text = self._templates.render(conversation, chat_template)
+        return {
+            "prompt": text,
+            "prompt_token_ids": tokenizer.encode(text, add_special_tokens=False),
+            "answer_prefix": _answer_prefix(conversation, text),
+        }
 
 
-def _check_options(template: object, add_generation_prompt: object, tools: object, variables: object) -> None:
-    is_tool_list = isinstance(tools, list | tuple) and all(isinstance(tool, Mapping) for tool in tools)
-    for name, value, right, wanted in (
-        ("chat_template", template, isinstance(template, str), "a template's text or name"),
-        ("add_generation_prompt", add_generation_prompt, add_generation_prompt in (0, 1), "true or false"),
-        ("tools", tools, is_tool_list, "a list of JSON schemas"),
-        ("chat_template_kwargs", variables, isinstance(variables, Mapping), "a dict"),
-    ):
-        if value is not None and not right:
-            raise InvalidInputError(f"{name} must be {wanted}, got {quote(value)}.")
+def _answer_prefix(conversation: Conversation, prompt: str) -> str:
+    """What the prompt holds of the assistant's turn, which shows whether the reasoning is already open."""
+    key = conversation.continued_key
+    continued: str = conversation.messages[-1][key] if key else ""
+    if key in REASONING_KEYS:
+        return THINK + continued
+    return continued or (THINK if prompt.rstrip().endswith(THINK) else "")

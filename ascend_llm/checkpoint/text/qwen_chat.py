@@ -4,10 +4,10 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from ascend_llm.checkpoint.text.chat import Message
+from ascend_llm.checkpoint.text.conversation import Conversation, Message
 from ascend_llm.checkpoint.text.tokenizer import Tokenizer
 from ascend_llm.checkpoint.text.vocabularies import END_OF_TEXT, TURN_END, TURN_START
-from ascend_llm.errors import CheckpointError
+from ascend_llm.errors import CheckpointError, InvalidInputError, check_integer
 
 DEFAULT_SYSTEM = "You are a helpful assistant."
 DEFAULT_WINDOW = 6144
@@ -32,49 +32,69 @@ def refuse_cut_vocabulary(folder: Path, tokenizer: Tokenizer | None, end_tokens:
         )
 
 
-def raw_prompt(tokenizer: Tokenizer, messages: Sequence[Message]) -> dict[str, Any]:
-    """For base models: the texts end to end, with nothing between them."""
-    text = "".join(message["content"] for message in messages)
-    return {"prompt": text, "prompt_token_ids": tokenizer.encode(text), "stop": [RAW_STOP]}
+def format_prompt(name: str, tokenizer: Tokenizer, conversation: Conversation, window: int) -> dict[str, Any]:
+    variables, messages = conversation.variables, conversation.messages_for(template="")
+    for lost, is_given in (
+        ("tools", conversation.tools),
+        ("documents", variables["documents"]),
+        ("tool_calls", conversation.has_tool_calls),
+        (conversation.continued_key, conversation.continued_key not in (None, "content")),
+    ):
+        if is_given:
+            raise InvalidInputError(
+                f"The {name} format has no place for {lost}. Use a message's content, or pass chat_template.",
+                argument=lost,
+            )
+    if name == "raw":  # for base models: the texts end to end, with nothing between them
+        text = "".join(message["content"] for message in messages)
+        return {"prompt": text, "prompt_token_ids": tokenizer.encode(text), "stop": [RAW_STOP]}
+
+    window = check_integer("max_window_size", variables.get("max_window_size", window), 0)
+    messages, tokens = _fit_window(tokenizer, messages, window)
+    text = "\n".join(f"{TURN_START}{m['role']}\n{m['content']}{TURN_END}" for m in messages)
+    if conversation.continued_key:
+        text, tokens = text.removesuffix(TURN_END), tokens[:-1]
+    elif conversation.add_generation_prompt:
+        role = str(variables.get("assistant_role", "assistant"))
+        text, tokens = f"{text}\n{TURN_START}{role}\n", tokens + _encode_opening(tokenizer, role)
+    return {"prompt": text, "prompt_token_ids": tokens}
 
 
-def chatml_prompt(
-    tokenizer: Tokenizer, messages: Sequence[Message], window: int, answerer: str | None
-) -> dict[str, Any]:
-    """Keeps the newest whole turns that, with the system text, stay under `window` tokens.
+def _fit_window(
+    tokenizer: Tokenizer, messages: Sequence[Message], window: int
+) -> tuple[list[Message], list[int]]:
+    """The messages that are kept, and their tokens.
 
-    The open turn is not counted. Roles and contents are encoded apart, as in training, and a special token
-    written in a content stays text. `answerer` is the role whose message the prompt opens.
+    Those are the system message, the last turn, and the newest whole turns before it that, with the system
+    message, stay under `window` tokens.
     """
-    start, newline = tokenizer.encode(TURN_START), tokenizer.encode("\n")
-
-    def opening(role: str) -> list[int]:
-        return [*newline, *start, *tokenizer.encode(role, split_special_tokens=True), *newline]
-
-    def encode(turn: Sequence[Message]) -> list[int]:
-        tokens = []
-        for message in turn:
-            content = tokenizer.encode(message["content"], split_special_tokens=True)
-            tokens += [*opening(message["role"]), *content, *tokenizer.encode(TURN_END)]
-        return tokens
-
     if messages[0]["role"] != "system":
         messages = [{"role": "system", "content": DEFAULT_SYSTEM}, *messages]
-    system_tokens = encode(messages[:1])[len(newline) :]
-    *history, kept = _split_turns(messages[1:]) or [[]]
-    open_tokens = encode(kept)
-    history_tokens: list[int] = []
+    system_tokens = _encode(tokenizer, messages[:1])[len(tokenizer.encode("\n")) :]
+    *history, last_turn = _split_turns(messages[1:]) or [[]]
+    kept: list[Message] = []
+    kept_tokens: list[int] = []
     for turn in reversed(history):
-        longer = encode(turn) + history_tokens
+        longer = _encode(tokenizer, turn) + kept_tokens
         if len(system_tokens) + len(longer) >= window:
             break
-        history_tokens, kept = longer, turn + kept
+        kept, kept_tokens = turn + kept, longer
+    return [messages[0], *kept, *last_turn], system_tokens + kept_tokens + _encode(tokenizer, last_turn)
 
-    text = "\n".join(f"{TURN_START}{m['role']}\n{m['content']}{TURN_END}" for m in [messages[0], *kept])
-    tokens = system_tokens + history_tokens + open_tokens
-    if answerer is not None:
-        text, tokens = f"{text}\n{TURN_START}{answerer}\n", tokens + opening(answerer)
-    return {"prompt": text, "prompt_token_ids": tokens}
+
+def _encode(tokenizer: Tokenizer, messages: Sequence[Message]) -> list[int]:
+    """Roles and contents are encoded apart, as in training. A special token in a content stays text."""
+    tokens = []
+    for message in messages:
+        tokens += _encode_opening(tokenizer, message["role"])
+        tokens += tokenizer.encode(message["content"], split_special_tokens=True)
+        tokens += tokenizer.encode(TURN_END)
+    return tokens
+
+
+def _encode_opening(tokenizer: Tokenizer, role: str) -> list[int]:
+    role_tokens = tokenizer.encode(role, split_special_tokens=True)
+    return tokenizer.encode(f"\n{TURN_START}") + role_tokens + tokenizer.encode("\n")
 
 
 def _split_turns(messages: Sequence[Message]) -> list[list[Message]]:

@@ -1,6 +1,7 @@
 """The files in which models store their tokens, each read by its own library."""
 
 import base64
+import codecs
 import copy
 import re
 import unicodedata
@@ -12,6 +13,7 @@ import tiktoken
 import tokenizers
 
 from ascend_llm.checkpoint.fields import Fields, read_text
+from ascend_llm.checkpoint.text.added_tokens import add_listed_tokens
 from ascend_llm.errors import CheckpointError, InvalidInputError
 
 END_OF_TEXT, TURN_START, TURN_END = "<|endoftext|>", "<|im_start|>", "<|im_end|>"
@@ -27,14 +29,20 @@ _BYTE_OF_LETTER = {chr(byte): byte for byte in _VISIBLE} | {
     chr(letter): byte for letter, byte in enumerate(sorted(set(range(256)) - set(_VISIBLE)), 256)
 }
 LONG_TEXT = 10_000  # characters; some milliseconds of work
+REPLACEMENT = "\ufffd"  # what invalid UTF-8 decodes to
+# Python writes one replacement for a character that is cut short. SentencePiece writes one for each byte.
+REPLACE_EACH_BYTE = "ascend_llm.replace_each_byte"
+codecs.register_error(REPLACE_EACH_BYTE, lambda error: (REPLACEMENT, error.start + 1))  # type: ignore[attr-defined]
 
 
 class Vocabulary(Protocol):
+    utf8_errors: str  # the `errors` with which its tokens' bytes are decoded
+
     def encode(self, text: str, add_special: bool, split_special: bool) -> list[int]: ...
 
     def decode(self, token_ids: list[int], skip_special: bool) -> str: ...
 
-    def token_bytes(self, token: int) -> bytes: ...
+    def token_bytes(self, token: int, first: bool) -> bytes: ...
 
     def special_id(self, token: str) -> int | None: ...
 
@@ -42,7 +50,7 @@ class Vocabulary(Protocol):
 class JsonVocabulary:
     """tokenizer.json, or the vocab.json and merges.txt that Qwen2's slow tokenizer saves in its place."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, config: Fields) -> None:
         try:
             whole = path.name == "tokenizer.json"
             self._tokenizer = tokenizers.Tokenizer.from_str(read_text(path)) if whole else _qwen2_bpe(path)
@@ -53,22 +61,10 @@ class JsonVocabulary:
         # Settings left over from training would silently cut or pad a prompt.
         self._tokenizer.no_truncation()
         self._tokenizer.no_padding()
-        self._add_tokens(Fields.read(path.with_name("tokenizer_config.json"), optional=True))
-
-    def _add_tokens(self, config: Fields) -> None:
-        """Some releases list tokens, such as Qwen2.5's <tool_call>, only in the config."""
-        listed = config.section("added_tokens_decoder")
-        for key in sorted(filter(str.isdecimal, listed.values), key=int):
-            entry = listed.section(key)
-            content, special = entry.text("content"), entry.flag("special")
-            if self.special_id(content) is None:
-                flags = {name: entry.flag(name) for name in ("lstrip", "rstrip", "single_word", "normalized")}
-                self._tokenizer.add_tokens([tokenizers.AddedToken(content, special=special, **flags)])
-                if self.special_id(content) != int(key):
-                    raise config.error(
-                        f"it gives {content!r} the id {key}, but the vocabulary's next is "
-                        f"{self.special_id(content)}. Use the tokenizer files of one release."
-                    )
+        add_listed_tokens(self._tokenizer, path.parent, config)
+        decoder = self._tokenizer.decoder
+        has_byte_fallback = decoder is not None and decoder.decode(["<0x41>"]) == "A"
+        self.utf8_errors = REPLACE_EACH_BYTE if has_byte_fallback else "replace"
 
     @cached_property
     def _splitting_tokenizer(self) -> tokenizers.Tokenizer:
@@ -86,16 +82,17 @@ class JsonVocabulary:
     def decode(self, token_ids: list[int], skip_special: bool) -> str:
         return str(self._tokenizer.decode(token_ids, skip_special_tokens=skip_special))
 
-    def token_bytes(self, token: int) -> bytes:
+    def token_bytes(self, token: int, first: bool) -> bytes:
         spelling: str = self._tokenizer.id_to_token(token) or ""
-        text = self.decode([token], False)
-        if "\ufffd" in text:  # part of a character
-            if found := re.fullmatch("<0x([0-9A-F]{2})>", spelling):
+        alone = self.decode([token], False)
+        if REPLACEMENT in alone:  # part of a character
+            if found := re.fullmatch("<0x([0-9A-Fa-f]{2})>", spelling):
                 return bytes.fromhex(found[1])
             if all(letter in _BYTE_OF_LETTER for letter in spelling):
-                return bytes(map(_BYTE_OF_LETTER.__getitem__, spelling))
-        # SentencePiece drops the space at the start of a text, so the token is read after itself.
-        return self.decode([token, token], False)[len(text) :].encode()
+                return bytes(_BYTE_OF_LETTER[letter] for letter in spelling)
+        # SentencePiece drops the space at the start of a text, so a later token is read after itself.
+        text = alone if first else self.decode([token, token], False)[len(alone) :]
+        return text.encode()
 
     def special_id(self, token: str) -> int | None:
         found: int | None = self._tokenizer.token_to_id(token)
@@ -121,6 +118,8 @@ def _qwen2_bpe(vocab_path: Path) -> tokenizers.Tokenizer:
 class TiktokenVocabulary:
     """Qwen-1's. It puts no special tokens around a text."""
 
+    utf8_errors = "replace"
+
     def __init__(self, path: Path) -> None:
         ranks = _read_ranks(path)
         self._ordinary_count = len(ranks)
@@ -142,7 +141,7 @@ class TiktokenVocabulary:
         end = self._ordinary_count if skip_special else self._encoding.n_vocab
         return self._encoding.decode([token for token in token_ids if token < end], errors="replace")
 
-    def token_bytes(self, token: int) -> bytes:
+    def token_bytes(self, token: int, first: bool) -> bytes:
         return self._encoding.decode_single_token_bytes(token) if token < self._encoding.n_vocab else b""
 
     def special_id(self, token: str) -> int | None:

@@ -13,7 +13,8 @@ from ascend_llm.cli.requests import RequestOptions
 from ascend_llm.engine.outputs import TokenLogprobs
 from ascend_llm.errors import InvalidInputError
 
-CHAT_KEYS = ("tools", "chat_template_kwargs")
+CHAT_OPTIONS = ("tools", "add_generation_prompt", "continue_final_message")
+CHAT_KEYS = (*CHAT_OPTIONS, "chat_template_kwargs")
 PARAMETERS = tuple(field.name for field in dataclasses.fields(SamplingParams))
 ALIASES = {"max_new_tokens": "max_tokens", "max_completion_tokens": "max_tokens"}
 KNOWN_KEYS = (*PROMPT_KEYS, *CHAT_KEYS, *PARAMETERS, *ALIASES, "id", "system", "raw", "sampling_params")
@@ -54,12 +55,14 @@ def start_row(llm: LLM, value: object, options: RequestOptions) -> Generator[Str
     raw = fields.get("raw", options.raw)
     if raw and "prompt" in fields and (chat_only := fields.keys() & {"system", *CHAT_KEYS}):
         raise InvalidInputError(f"{min(chat_only)} needs the chat template, so it cannot go with raw.")
+    if "prompt_token_ids" in fields and fields.get("tools"):
+        raise InvalidInputError("tools needs the chat template, so it cannot go with prompt_token_ids.")
     options = RequestOptions(
         sampling=options.sampling | _parameters(fields),
         system=fields.get("system", options.system),
         raw=raw,
         template_variables=options.template_variables | fields.get("chat_template_kwargs", {}),
-        tools=fields.get("tools"),
+        chat_options={key: fields[key] for key in CHAT_OPTIONS if key in fields},
     )
     if "prompt" in fields:
         prompt = options.text_prompt(llm, fields["prompt"])
