@@ -10,9 +10,8 @@ import random
 import sys
 import time
 from collections.abc import Generator, Iterator
-from pathlib import Path
 
-from ascend_llm import _C, LLM, LookaheadConfig, SamplingParams
+from ascend_llm import LLM, LookaheadConfig, SamplingParams
 
 SHORT_PROMPT, LONG_PROMPT = 16, 128
 # Turns are short, so that both sides meet the machine in the same state.
@@ -93,10 +92,7 @@ class Workloads:
                 stream.close()
 
 
-def main(checkout: Path) -> None:
-    # An editable install would fill in whatever the checkout lacks, and so be measured in its place.
-    if Path(_C.__file__).parents[1] != checkout:
-        sys.exit(f"{checkout} has no built extension for this Python. Run its scripts/run --version first.")
+def main() -> None:
     workloads = turns = None
     for command, *arguments in map(json.loads, sys.stdin):
         answer = None  # also to "ready", which only waits for the imports
@@ -116,4 +112,4 @@ def main(checkout: Path) -> None:
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]))
+    main()

@@ -9,8 +9,9 @@ import tempfile
 from pathlib import Path
 
 from ascend_llm import LLM
+from ascend_llm.bench.results import Spread
 from ascend_llm.runtime.steps import Segment
-from benchmarks.measuring import Report, at_least, machine, seconds, show_spread
+from benchmarks.measuring import Report, at_least, machine, seconds
 from tests import npu_sim
 from tests.tiny import write_tiny
 
@@ -40,5 +41,7 @@ def run(options: argparse.Namespace) -> Report:
             with npu_sim.values_off():
                 times = [1e3 * seconds(run_step, segments) for _ in range(STEPS)]
             assert runner._graphs, "replay was turned off"
-            report |= show_spread(f"batch {batch}, {name}, {len(seen.aclnn)} aclnn calls, ms", times)
+            title, calls, milliseconds = f"batch {batch}, {name}", len(seen.aclnn), Spread.of(times)
+            print(f"  {title}: {milliseconds} ms, {calls} aclnn calls")
+            report[title] = {"milliseconds": milliseconds, "aclnn_calls": calls}
     return report

@@ -16,6 +16,7 @@ import os
 import statistics
 import subprocess
 import sys
+import sysconfig
 import tempfile
 import time
 from collections.abc import Iterator
@@ -84,18 +85,16 @@ class Worker:
 
 
 @contextlib.contextmanager
-def started(checkout: Path) -> Iterator[Worker]:
-    """It has a cache folder of its own, so it measures its own step costs for lookahead."""
-    command = [sys.executable, ROOT / "benchmarks/checkout_worker.py", checkout]
-    with tempfile.TemporaryDirectory() as cache:
-        environment = os.environ | {"PYTHONPATH": str(checkout), "ASCEND_LLM_CACHE": cache}
-        process = subprocess.Popen(
-            command, env=environment, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True
-        )
-        try:
-            yield Worker(checkout, process)
-        finally:
-            process.communicate()  # the end of its input ends it
+def started(checkout: Path, cache: str) -> Iterator[Worker]:
+    command = [sys.executable, ROOT / "benchmarks/checkout_worker.py"]
+    environment = os.environ | {"PYTHONPATH": str(checkout), "ASCEND_LLM_CACHE": cache}
+    process = subprocess.Popen(
+        command, env=environment, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True
+    )
+    try:
+        yield Worker(checkout, process)
+    finally:
+        process.communicate()  # the end of its input ends it
 
 
 def take_turns(workers: list[Worker], workload: str, seconds: float, number: int) -> list[list[Turn]]:
@@ -146,7 +145,13 @@ def measure(model: str, options: argparse.Namespace) -> Report:
     settings = {"backend": options.backend, "threads": options.threads}
     rounds, same_bits = {name: [] for name in options.parts}, {}
     for number in range(options.rounds):
-        with started(ROOT) as ours, started(options.other.resolve()) as theirs:
+        # Lookahead sizes its drafts by step costs that it measures on loading. Through the cache folder
+        # both sides use one measurement, whose noise would otherwise pass for a difference between them.
+        with (
+            tempfile.TemporaryDirectory() as cache,
+            started(ROOT, cache) as ours,
+            started(options.other.resolve(), cache) as theirs,
+        ):
             workers = [ours, theirs]
             for worker in workers:
                 worker.ask("ready")  # neither may still be importing while the other measures its step costs
@@ -174,8 +179,8 @@ def summary(model: str, results: Report) -> str:
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("other", type=Path, help="a checkout with its extension built")
     parser.add_argument("--models", type=model_name, nargs="+", default=[SMOLLM, GRANITE], help=MODEL_HELP)
-    parser.add_argument("--rounds", type=at_least(2), default=8, help="more of them narrow the interval")
-    parser.add_argument("--seconds", type=float, default=3, help="for each workload in a round")
+    parser.add_argument("--rounds", type=at_least(2), default=10, help="more of them narrow the interval")
+    parser.add_argument("--seconds", type=float, default=2.5, help="for each workload in a round")
     parser.add_argument("--margin", type=float, default=0.03, help="the largest loss that passes")
     parser.add_argument("--backend", default="cpu")
     add_parts(parser, WORKLOADS)
@@ -183,8 +188,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> Report:
-    if not (options.other / "ascend_llm/__init__.py").exists():
-        raise ValueError(f"{options.other} is not a checkout: it has no ascend_llm/__init__.py.")
+    # An editable install would fill in whatever a checkout lacks, and so be measured in its place.
+    for checkout in (options.other, ROOT):
+        if not (checkout / f"ascend_llm/_C{sysconfig.get_config_var('EXT_SUFFIX')}").exists():
+            raise ValueError(
+                f"{checkout} is not a checkout built for this Python. Run its scripts/run --version."
+            )
     print(f"{machine(options.threads)}. Tokens a second, and this checkout's over that of {options.other}.")
     models, failures = {}, []
     for model in options.models:

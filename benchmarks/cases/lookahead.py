@@ -12,7 +12,7 @@ from typing import NamedTuple
 from unittest import mock
 
 from ascend_llm import LLM, LookaheadConfig, SamplingParams
-from ascend_llm.engine import engine
+from ascend_llm.engine import loop
 from ascend_llm.lookahead.jacobi import JacobiDrafter
 from ascend_llm.lookahead.tree import DraftTree
 from benchmarks.measuring import (
@@ -124,7 +124,7 @@ def host_share(llm: LLM, rows: list[dict]) -> Report:
 
         return mock.patch.object(owner, name, call)
 
-    filler = llm.get_tokenizer().encode(Path(engine.__file__).read_text()) * 10
+    filler = llm.get_tokenizer().encode(Path(loop.__file__).read_text()) * 10
     task = llm.chat_prompt(rows[0]["messages"])["prompt_token_ids"]
     for length in (500, 5000):
         prompt = {"prompt_token_ids": filler[: length - len(task)] + task}
@@ -135,7 +135,7 @@ def host_share(llm: LLM, rows: list[dict]) -> Report:
         spent.clear()
         start = time.perf_counter()
         with (
-            timed(engine, "plan_drafts"),
+            timed(loop, "plan_drafts"),
             timed(DraftTree, "paths"),
             timed(DraftTree, "mask"),
             timed(DraftTree, "verify"),
