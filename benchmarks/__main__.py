@@ -7,7 +7,9 @@ import argparse
 import ast
 import importlib
 import sys
+from datetime import datetime
 from pathlib import Path
+from unittest import mock
 
 ROOT = Path(__file__).resolve().parents[1]
 CASES = {path.stem: path for path in sorted(ROOT.glob("benchmarks/cases/[a-z]*.py"))}
@@ -41,7 +43,9 @@ def run_case(name: str, arguments: list[str]) -> int:
         if options.json:
             options.json.parent.mkdir(parents=True, exist_ok=True)
             check_writable(options.json)
-        report = case.run(options)
+        # Granite's template writes the date into the prompt, which would change the answers from day to day.
+        with mock.patch("ascend_llm.checkpoint.text.chat.datetime", now=lambda: datetime(2025, 1, 2)):
+            report = case.run(options)
         write_report(options.json, report)
     except (BenchmarkError, DeviceError, ValueError) as error:
         note(f"error: {error}")
