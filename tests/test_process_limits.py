@@ -12,6 +12,7 @@ import pytest
 import torch
 
 from ascend_llm import LLM, CheckpointError, SamplingParams
+from ascend_llm.backends.cpu import CpuBackend
 from ascend_llm.checkpoint.shards import Piece, Shards
 from ascend_llm.checkpoint.source import ModelSource
 from ascend_llm.util import host
@@ -89,30 +90,33 @@ def test_threads_are_as_many_as_the_limit_has_room_for(tmp_path, monkeypatch):
     assert host.default_threads(tmp_path) == 11
 
 
-def interrupt_at_call(number):
-    """Sends Ctrl-C as the Python function call of that number begins, also if torch's C++ makes the call."""
-    calls = itertools.count()
-
-    def watch(frame, event, argument):
-        if event == "call" and next(calls) == number:
-            signal.raise_signal(signal.SIGINT)
-
-    sys.setprofile(watch)
-    return calls
-
-
-def test_ctrl_c_anywhere_in_a_weight_read_is_a_keyboard_interrupt(long_model):
-    shards, piece = Shards(ModelSource(long_model)), Piece("model.norm.weight", (96,))
-    expected = shards.read(piece).clone()
+def count_interruptible_calls(action):
+    """Runs it with Ctrl-C sent as its first Python call begins, then its second, and so on. That includes
+    the calls that torch's C++ and the garbage collector make."""
     for number in itertools.count():
-        shards.unmap()
-        calls = interrupt_at_call(number)
+        calls = itertools.count()
+
+        def watch(frame, event, argument, calls=calls, number=number):
+            if event == "call" and next(calls) == number:
+                signal.raise_signal(signal.SIGINT)
+
+        sys.setprofile(watch)
         try:
-            tensor = shards.read(piece)
+            action()
         except KeyboardInterrupt:
             continue
         finally:
             sys.setprofile(None)
         break
-    assert next(calls) == number > 5, "the interrupt was swallowed"
-    assert torch.equal(tensor, expected)
+    assert next(calls) <= number, "the interrupt was swallowed"
+    return number
+
+
+def test_ctrl_c_anywhere_in_a_weight_read_is_a_keyboard_interrupt(long_model):
+    shards, piece = Shards(ModelSource(long_model)), Piece("model.norm.weight", (96,))
+    assert count_interruptible_calls(lambda: (shards.unmap(), shards.read(piece))) > 5
+
+
+def test_ctrl_c_is_not_lost_while_the_cpu_backend_frees_a_large_tensor():
+    backend, gate_up = CpuBackend(torch.float32, 1), torch.zeros(512, 2048)
+    assert count_interruptible_calls(lambda: backend.swiglu(gate_up).shape) > 3

@@ -67,6 +67,12 @@ class WeightArena:
         self._rest = chunk[-chunk.ctypes.data % HUGE_PAGE :]
 
 
+class _Lease(weakref.ref[NDArray[Any]]):
+    """A weak reference to the array that uses a block, or that used it last."""
+
+    block: NDArray[np.uint8]
+
+
 class BlockPool:
     """Intermediates. A block is reused once its tensor is gone, so a step works in a few blocks that stay
     mapped and in the cache.
@@ -76,22 +82,25 @@ class BlockPool:
     """
 
     def __init__(self) -> None:
-        self._blocks: list[NDArray[np.uint8]] = []
-        self._free: defaultdict[int, list[NDArray[np.uint8]]] = defaultdict(list)
+        self._leases: dict[int, _Lease] = {}  # the newest of each block, by the block's id
+        self._free: defaultdict[int, list[_Lease]] = defaultdict(list)
 
     def start_recording(self) -> None:
         self._free = defaultdict(list)  # tensors of earlier recordings return their blocks to the old lists
-        for block in self._blocks:
-            self._free[len(block)].append(block)
+        for lease in self._leases.values():
+            self._free[len(lease.block)].append(lease)
 
     def empty(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         size = math.prod(shape) * dtype.itemsize
         capacity = max(1 << (size - 1).bit_length(), mmap.PAGESIZE)
         free = self._free[capacity]
         try:
-            block = free.pop()
+            block = free.pop().block
         except IndexError:
-            self._blocks.append(block := map_zeros(capacity, huge_pages=capacity >= HUGE_PAGE))
+            block = map_zeros(capacity, huge_pages=capacity >= HUGE_PAGE)
         array = as_array(block[:size], shape, dtype)
-        weakref.finalize(array, free.append, block)  # the tensor and all its views keep `array` alive
+        # The tensor and all its views keep `array` alive. A callback written in Python would swallow Ctrl-C.
+        lease = _Lease(array, free.append)
+        lease.block = block
+        self._leases[id(block)] = lease
         return torch.from_numpy(array)
