@@ -60,7 +60,7 @@ def test_both_caches_are_sized_to_the_limit_and_too_much_is_refused(long_model, 
     (expected,) = unlimited.generate("Hi", SamplingParams(temperature=0, max_tokens=4))
     assert (tokens, best) == (expected.outputs[0].token_ids, tokens[0])
     assert 1 << 16 < context < limit // 2048
-    assert len(refusals) == 2 and f"`ulimit {flag}` (now {limit >> 10})" in refusals[0]
+    assert len(refusals) == 2 and all(f"`ulimit {flag}` (now {limit >> 10})" in text for text in refusals)
 
 
 def test_a_limit_too_low_for_torch_is_one_line(long_model):

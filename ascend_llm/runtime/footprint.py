@@ -9,6 +9,7 @@ from ascend_llm.errors import InvalidInputError
 from ascend_llm.models.stored import StoredModel
 from ascend_llm.runtime.cache import bytes_per_token, cache_specs
 from ascend_llm.runtime.workspace import COPIES_OF_LOGITS
+from ascend_llm.util.host import memory_advice
 
 GIB = 1 << 30
 USUAL_SHARE, CROWDED_SHARE = 0.9, 0.98
@@ -78,15 +79,16 @@ class Footprint:
         """What will be left for the KV cache. Negative if too little."""
         return reserve.leaves(free - self.weights - self.workspace)
 
-    def check(self, place: str, free: int, reserve: Reserve, tokens: int) -> None:
+    def check(self, place: str, free: int, reserve: Reserve, tokens: int, *, on_host: bool) -> None:
         """Refuses a device that cannot hold the model and a cache of `tokens`."""
         cache_bytes = self.cache_bytes(free, reserve)
         cache = tokens * self.kv_per_token
         if cache_bytes < cache:
+            advice = memory_advice() if on_host else "Free some memory"
             raise InvalidInputError(
                 f"{place} has {free / GIB:.1f} GiB free, which leaves {cache_bytes / GIB:.1f} GiB for the KV "
                 f"cache after the weights ({self.weights / GIB:.1f} GiB), the workspace "
                 f"({self.workspace / GIB:.1f} GiB) and the reserve; {tokens} tokens need "
-                f"{cache / GIB:.1f} GiB. Free some memory, use more devices, lower max_model_len or raise "
+                f"{cache / GIB:.1f} GiB. {advice}, use more devices, lower max_model_len or raise "
                 "gpu_memory_utilization: `ascend-llm plan` shows what fits."
             )

@@ -109,7 +109,6 @@ def _check_memory(
     if on_host and ranks_on_host > 1:
         free, place = free // ranks_on_host, "This rank's part of the host"
     reserve = footprint.reserve(free, total, settings.gpu_memory_utilization, on_host=on_host)
-    footprint.check(
-        place, free, reserve if settings.least_cache_tokens else Reserve(), settings.least_cache_tokens
-    )
+    tokens = settings.least_cache_tokens
+    footprint.check(place, free, reserve if tokens else Reserve(), tokens, on_host=on_host)
     return reserve
