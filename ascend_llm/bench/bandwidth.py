@@ -2,7 +2,7 @@
 
 import contextlib
 import ctypes
-import time
+import timeit
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -16,18 +16,19 @@ from ascend_llm.bench.internals import synchronize
 from ascend_llm.bench.results import Bandwidth
 
 LEAST_BYTES = 1 << 30
-CACHE_MULTIPLE = 8
+CACHE_MULTIPLE = 8  # a buffer this many times the CPU's caches is read from memory
 PASSES = 5
 ROW = 4096  # numbers
+PIECE = 1 << 24  # a buffer is a whole number of these, so it divides evenly into rows and blocks
 
-Reader = tuple[str, Callable[[], object]]
+Reader = tuple[str, Callable[[], object]]  # a name, and a function that reads the whole buffer
 
 
 def measure_bandwidth(backend: Backend) -> Bandwidth:
     """On the backend's device, with as many threads as it has."""
     on_host = backend.device.type == "cpu"
     size = max(LEAST_BYTES, CACHE_MULTIPLE * _cache_bytes()) if on_host else 4 * LEAST_BYTES
-    size = max(1, min(size, backend.memory()[0] // 2) >> 24) << 24
+    size = max(1, min(size, backend.memory()[0] // 2) // PIECE) * PIECE
     if on_host:
         threads = int(str(backend.describe()["threads"]))
         methods = {}
@@ -42,19 +43,14 @@ def measure_bandwidth(backend: Backend) -> Bandwidth:
 
 def _best_rate(size: int, read: Callable[[], object]) -> float:
     """Disturbances only slow a pass down, so the fastest is nearest to the hardware's limit."""
-    seconds = []
-    for _ in range(PASSES):
-        start = time.perf_counter()
-        read()
-        seconds.append(time.perf_counter() - start)
-    return size / min(seconds)
+    return size / min(timeit.repeat(read, number=1, repeat=PASSES))
 
 
 def host_readers(size: int, threads: int) -> Iterator[Reader]:
     """Ways to read `size` bytes, by name. Each has its memory for as long as it is kept."""
     yield from _library_readers(size, threads)
-    for dtype in (torch.float32, torch.bfloat16):
-        yield _kernel_reader(size, threads, dtype)
+    yield "cpu backend linear", _kernel_reader(size, threads, torch.float32)
+    yield "cpu backend linear, bfloat16", _kernel_reader(size, threads, torch.bfloat16)
 
 
 def _library_readers(size: int, threads: int) -> Iterator[Reader]:
@@ -63,34 +59,31 @@ def _library_readers(size: int, threads: int) -> Iterator[Reader]:
     libc = ctypes.CDLL(None)  # its calls release the GIL
     libc.memchr.argtypes = [ctypes.c_void_p, ctypes.c_int, ctypes.c_size_t]
     libc.memcmp.argtypes = [ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t]
-    half, pool = size // threads // 128 * 64, ThreadPoolExecutor(threads)
+    half = size // threads // 128 * 64  # of one thread's part, in whole cache lines
+    pool = ThreadPoolExecutor(threads)
     matrix = torch.from_numpy(numbers).view(-1, ROW)
 
     def on_each_thread(read: Callable[[int], object]) -> Callable[[], object]:
         return lambda: list(pool.map(read, (numbers.ctypes.data + 2 * half * i for i in range(threads))))
 
-    def in_torch(read: Callable[[], object]) -> Callable[[], None]:
-        def run() -> None:
-            before = torch.get_num_threads()
-            torch.set_num_threads(threads)
-            try:
-                read()
-            finally:
-                torch.set_num_threads(before)
-
-        return run
+    def in_torch(read: Callable[[], object]) -> None:
+        before = torch.get_num_threads()
+        torch.set_num_threads(threads)
+        try:
+            read()
+        finally:
+            torch.set_num_threads(before)
 
     yield "memchr, one stream a thread", on_each_thread(lambda at: libc.memchr(at, 0, 2 * half))
     yield "memcmp, two streams a thread", on_each_thread(lambda at: libc.memcmp(at, at + half, half))
-    yield "torch sum", in_torch(matrix.sum)
-    yield "torch matrix by vector", in_torch(lambda: matrix @ matrix[0])
+    yield "torch sum", lambda: in_torch(matrix.sum)
+    yield "torch matrix by vector", lambda: in_torch(lambda: matrix @ matrix[0])
 
 
-def _kernel_reader(size: int, threads: int, dtype: torch.dtype) -> Reader:
+def _kernel_reader(size: int, threads: int, dtype: torch.dtype) -> Callable[[], object]:
     backend, block, row = CpuBackend(dtype, threads), torch.ones(256, ROW, dtype=dtype), torch.ones(1, ROW)
     matrix = backend.load_matrix([block] * (size // block.nbytes))
-    suffix = "" if dtype == torch.float32 else ", bfloat16"
-    return f"cpu backend linear{suffix}", lambda: backend.linear(row, matrix)
+    return lambda: backend.linear(row, matrix)
 
 
 def _read_on_device(size: int, device: torch.device, dtype: torch.dtype) -> dict[str, float]:

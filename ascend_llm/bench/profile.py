@@ -5,7 +5,7 @@ import time
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -22,9 +22,14 @@ from ascend_llm.bench.timing import run_batch
 
 OPERATORS = [name for name in vars(Operators) if not name.startswith("_")]
 TIMED = [*OPERATORS, "prepare", "move_kv", "sample"]
-BY_SHAPE = {"linear", "grouped_matmul"}
-OPERATOR_STEPS = 8
+BY_SHAPE = {"linear", "grouped_matmul"}  # each shape of these gets its own row
+OPERATOR_STEPS = 8  # decode steps that the operators' times are averaged over
 TRACED_TOKENS = 4
+
+
+class Moment(NamedTuple):
+    time: float
+    kernel_seconds: float  # spent in kernels until then
 
 
 class Clock:
@@ -32,12 +37,11 @@ class Clock:
 
     def __init__(self, backend: Backend) -> None:
         self._backend, self._has_kernels = backend, backend.name == "cpu"
-        self._busy = False
+        self._in_operator = False
         self.kernel_seconds = 0.0
         self.calls: Counter[str] = Counter()
         self.seconds: defaultdict[str, float] = defaultdict(float)
-        # At the end of each step: the time, and the kernels' time so far.
-        self.steps: list[tuple[float, float]] = []
+        self.step_ends: list[Moment] = []
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
@@ -45,25 +49,23 @@ class Clock:
         with contextlib.ExitStack() as stack:
             for name in TIMED:
                 stack.enter_context(replaced(backend, name, self._operator(name, getattr(backend, name))))
-            # Recordings hold their own references, so these are replaced on the classes.
-            for graph in (DeviceGraph, RecordedStep):
-                stack.enter_context(replaced(graph, "rerun", self._kernel(graph.rerun)))
-            for name in list(vars(_C.Kernels)) if self._has_kernels else ():
-                if not name.startswith("_"):
-                    stack.enter_context(replaced(_C.Kernels, name, self._kernel(getattr(_C.Kernels, name))))
+            # A recorded step holds its own references, so these are replaced on the classes.
+            kernels: list[tuple[type, str]] = [(DeviceGraph, "rerun"), (RecordedStep, "rerun")]
+            if self._has_kernels:
+                kernels += [(_C.Kernels, name) for name in vars(_C.Kernels) if not name.startswith("_")]
+            for owner, name in kernels:
+                stack.enter_context(replaced(owner, name, self._kernel(getattr(owner, name))))
             yield
 
     def operators(self, steps: int = 1) -> list[OperatorTime]:
         return [OperatorTime(name, n / steps, self.seconds[name] / steps) for name, n in self.calls.items()]
 
     def _kernel(self, call: Callable[..., Any]) -> Callable[..., Any]:
-        device = self._backend.device
-
         def timed(*arguments: Any, **options: Any) -> Any:
             start, before = time.perf_counter(), self.kernel_seconds  # a call within a call counts once
             result = call(*arguments, **options)
             if not self._has_kernels:
-                synchronize(device)
+                synchronize(self._backend.device)
             self.kernel_seconds = before + time.perf_counter() - start
             return result
 
@@ -73,18 +75,19 @@ class Clock:
         counted = call if self._has_kernels else self._kernel(call)
 
         def timed(*arguments: Any, **options: Any) -> Any:
-            if self._busy:  # one operator inside another
+            if self._in_operator:  # only the outer one counts
                 return call(*arguments, **options)
-            self._busy, before = True, self.kernel_seconds
+            self._in_operator = True
+            before = self.kernel_seconds
             try:
                 result = counted(*arguments, **options)
             finally:
-                self._busy = False
+                self._in_operator = False
             label = f"{name} {arguments[0].shape[-1]} to {result.shape[-1]}" if name in BY_SHAPE else name
             self.calls[label] += 1
             self.seconds[label] += self.kernel_seconds - before
             if name == "sample":
-                self.steps.append((time.perf_counter(), self.kernel_seconds))
+                self.step_ends.append(Moment(time.perf_counter(), self.kernel_seconds))
             return result
 
         return timed
@@ -93,37 +96,35 @@ class Clock:
 def profile_case(llm: LLM, prompts: Prompts, output_length: int) -> dict[str, PhaseProfile]:
     """Of plain decoding. It must have run on such prompts before: a step cannot be timed while captured."""
     backend = decoder_of(llm).backend
-    whole, start = Clock(backend), time.perf_counter()
+    whole, start = Clock(backend), Moment(time.perf_counter(), 0)
     with whole.running():
         run = run_batch(llm, prompts, output_length, lookahead=None)
-    last = run.results[-1].metrics
-    first = min(
-        range(len(whole.steps)), key=lambda i: abs(whole.steps[i][0] - start - last.first_token_seconds)
-    )
-    first = min(first, len(whole.steps) - 1 - last.steps)
+    # Prefill ends with the step that gave the last request its first token. All its decode steps follow.
+    last, ends = run.timed, whole.step_ends
+    first_token = start.time + last.first_token_seconds
+    boundary = min(range(len(ends) - last.steps), key=lambda step: abs(ends[step].time - first_token))
     sampling = OperatorTime("sample", 1, whole.seconds["sample"] / whole.calls["sample"])
-
-    def phase(
-        begin: tuple[float, float], end: tuple[float, float], steps: int, operators: list[OperatorTime]
-    ) -> PhaseProfile:
-        seconds, in_kernels = end[0] - begin[0], end[1] - begin[1]
-        ordered = sorted([*operators, sampling], key=lambda operator: -operator.seconds)
-        return PhaseProfile(seconds / steps, 1 - in_kernels / seconds, ordered)
 
     # A replayed step is one call, so the operators are timed in `forward`, on the same tokens.
     caches, prefill, decode = [KVCache() for _ in prompts], Clock(backend), Clock(backend)
     with prefill.running():
         llm.forward(prompts, caches=caches, last_only=True)
-    phases = {"prefill": phase((start, 0), whole.steps[first], 1, prefill.operators())}
-    if steps := min(OPERATOR_STEPS, last.steps):
+    phases = {"prefill": _phase(start, ends[boundary], 1, [*prefill.operators(), sampling])}
+    if last.steps:
+        steps = min(OPERATOR_STEPS, last.steps)
         with decode.running():
             for step in range(steps):
                 tokens = [[result.outputs[0].token_ids[step]] for result in run.results]
                 llm.forward(tokens, caches=caches, last_only=True)
-        phases["decode"] = phase(
-            whole.steps[first], whole.steps[first + last.steps], last.steps, decode.operators(steps)
-        )
+        operators = [*decode.operators(steps), sampling]
+        phases["decode"] = _phase(ends[boundary], ends[boundary + last.steps], last.steps, operators)
     return phases
+
+
+def _phase(begin: Moment, end: Moment, steps: int, operators: list[OperatorTime]) -> PhaseProfile:
+    seconds = end.time - begin.time
+    python_share = 1 - (end.kernel_seconds - begin.kernel_seconds) / seconds
+    return PhaseProfile(seconds / steps, python_share, sorted(operators, key=lambda each: -each.seconds))
 
 
 def write_trace(llm: LLM, prompts: Prompts, output_length: int, folder: Path) -> None:

@@ -14,7 +14,8 @@ def table(rows: Sequence[Sequence[object]]) -> str:
 def render(report: Report) -> str:
     hardware, bandwidth = report.hardware, report.bandwidth
     details = [hardware[key] for key in ("chip", "instruction_set", "dtype") if key in hardware]
-    details += [f"{hardware['threads']} threads"] if "threads" in hardware else []
+    if "threads" in hardware:
+        details.append(f"{hardware['threads']} threads")
     weights = f" with random weights, {report.layers} layers" if report.random_weights else ""
     limit = "Bandwidth and memory are measured only on a single device"
     if bandwidth:
@@ -36,7 +37,6 @@ def render(report: Report) -> str:
 
 
 def _case(result: CaseResult) -> str:
-    case = result.case
     rows: list[tuple[str, object]] = [
         ("  prefill, tokens/s", result.prefill_tokens_per_second),
         ("  first token, ms", Spread.of(1000 * s for s in result.first_token_seconds.samples)),
@@ -48,7 +48,7 @@ def _case(result: CaseResult) -> str:
         rows.append(("  share of bandwidth", share))
     if result.peak_memory_bytes:
         rows.append(("  peak memory", f"{result.peak_memory_bytes / 2**30:.2f} GiB"))
-    return f"Batch {case.batch_size}, prompt {case.prompt_length}, output {case.output_length}\n{table(rows)}"
+    return f"{result.case}\n{table(rows)}"
 
 
 def _phase(name: str, phase: PhaseProfile) -> str:

@@ -21,7 +21,9 @@ class Spread:
         return cls(statistics.median(samples), min(samples), max(samples), samples)
 
     def __str__(self) -> str:
-        digits = 0 if self.median >= 200 else 1 if self.median >= 10 else 3
+        digits = 3
+        if self.median >= 10:
+            digits = 1 if self.median < 200 else 0
         median, low, high = (f"{value:,.{digits}f}" for value in (self.median, self.low, self.high))
         return median if len(self.samples) == 1 else f"{median} ({low} to {high})"
 
@@ -31,6 +33,9 @@ class Case:
     batch_size: int
     prompt_length: int
     output_length: int
+
+    def __str__(self) -> str:
+        return f"Batch {self.batch_size}, prompt {self.prompt_length}, output {self.output_length}"
 
 
 @dataclass(frozen=True)
@@ -61,13 +66,18 @@ class CaseResult:
     case: Case
     prefill_tokens_per_second: Spread
     first_token_seconds: Spread  # of the median request
-    decode_tokens_per_second: Spread | None  # of all the requests together
-    decode_step_seconds: Spread | None
+    decode_tokens_per_second: Spread | None = None  # of all the requests together
+    decode_step_seconds: Spread | None = None
     # On several devices, these and the bandwidth are not measured.
-    peak_memory_bytes: int | None
-    step_bytes: int | None  # weights and KV cache that a decode step reads
+    peak_memory_bytes: int | None = None
+    step_bytes: int | None = None  # weights and KV cache that a decode step reads
     bandwidth_share: float | None = None
     profile: dict[str, PhaseProfile] | None = None  # "prefill" and "decode"
+
+    def set_against(self, bandwidth: Bandwidth) -> None:
+        if self.step_bytes and self.decode_step_seconds:
+            rate = self.step_bytes / self.decode_step_seconds.median
+            self.bandwidth_share = rate / bandwidth.bytes_per_second
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,6 @@
 
 import contextlib
 import logging
-import os
 import time
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -17,12 +16,13 @@ from ascend_llm.bench.profile import profile_case, write_trace
 from ascend_llm.bench.prompts import PromptSource
 from ascend_llm.bench.random_weights import config_folder
 from ascend_llm.bench.results import Case, CaseResult, Report, Spread
-from ascend_llm.bench.timing import Run, head_start, run_batch
+from ascend_llm.bench.timing import head_start, run_batch
 from ascend_llm.bench.traffic import step_bytes
 from ascend_llm.checkpoint.source import ModelSource
 from ascend_llm.errors import InvalidInputError, check_integer
 from ascend_llm.lookahead.config import LookaheadSetting
 from ascend_llm.models.stored import StoredModel
+from ascend_llm.util.files import check_writable
 
 logger = logging.getLogger(__name__)
 
@@ -63,28 +63,23 @@ def benchmark(
             _make_folder(trace)
         results, bandwidths = [], []
         for case in cases:
-            logger.info(
-                "Batch %d, prompt %d, output %d", case.batch_size, case.prompt_length, case.output_length
-            )
+            logger.info("%s", case)
             results.append(measure_case(llm, source, case, rounds))
-            if backend:
+            if backend:  # after each case, because a shared host's bandwidth drifts
                 bandwidths.append(measure_bandwidth(backend))
-        # After all the timings, because `forward` keeps a cache of its own, which would count as peak memory.
-        for result in results if profile else ():
-            prompts = source.take(result.case.batch_size, result.case.prompt_length)
-            if options["lookahead"]:  # plain steps may not have been captured yet
-                run_batch(llm, prompts, result.case.output_length, lookahead=None)
-            result.profile = profile_case(llm, prompts, result.case.output_length)
-        if trace:
-            write_trace(
-                llm, source.take(cases[0].batch_size, cases[0].prompt_length), cases[0].output_length, trace
-            )
-
         bandwidth = max(bandwidths, key=lambda measured: measured.bytes_per_second, default=None)
         for result in results:
-            if bandwidth and result.step_bytes and result.decode_step_seconds:
-                rate = result.step_bytes / result.decode_step_seconds.median
-                result.bandwidth_share = rate / bandwidth.bytes_per_second
+            if bandwidth:
+                result.set_against(bandwidth)
+            # After all the timings, because the cache that `forward` keeps would count as peak memory.
+            if profile:
+                prompts = source.take(result.case.batch_size, result.case.prompt_length)
+                if options["lookahead"]:  # plain steps may not have been captured yet
+                    run_batch(llm, prompts, result.case.output_length, lookahead=None)
+                result.profile = profile_case(llm, prompts, result.case.output_length)
+        if trace:
+            first = cases[0]
+            write_trace(llm, source.take(first.batch_size, first.prompt_length), first.output_length, trace)
         return Report(
             model=model,
             random_weights=random_weights,
@@ -106,27 +101,25 @@ def measure_case(
     backend, on_host = backend_of(llm), traits_of(llm).on_host
     if backend:
         memory.reset_peak(backend.device)
-    # A device captures a graph for each context length. A recording on the host serves them all.
+    # A warm-up. A device captures a graph for each context length; one recording on the host serves all.
     length = min(case.prompt_length, HOST_WARM_UP_TOKENS) if on_host else case.prompt_length
     run_batch(llm, source.take(case.batch_size, length, seed=rounds), case.output_length, lookahead)
     runs = [
         run_batch(llm, source.take(case.batch_size, case.prompt_length, seed), case.output_length, lookahead)
         for seed in range(rounds)
     ]
-    decodes = case.output_length > 1
-    return CaseResult(
+    result = CaseResult(
         case,
         prefill_tokens_per_second=Spread.of(run.prefill_rate for run in runs),
         first_token_seconds=Spread.of(run.first_token_seconds for run in runs),
-        decode_tokens_per_second=Spread.of(run.decode_rate for run in runs) if decodes else None,
-        decode_step_seconds=Spread.of(run.step_seconds for run in runs) if decodes else None,
         peak_memory_bytes=memory.peak_bytes(backend.device) if backend else None,
-        step_bytes=step_bytes(llm, _median_run(runs)) if decodes and backend else None,
     )
-
-
-def _median_run(runs: list[Run]) -> Run:
-    return sorted(runs, key=lambda run: run.step_seconds)[len(runs) // 2]
+    if case.output_length > 1:
+        result.decode_tokens_per_second = Spread.of(run.decode_rate for run in runs)
+        result.decode_step_seconds = Spread.of(run.step_seconds for run in runs)
+        median_run = sorted(runs, key=lambda run: run.step_seconds)[rounds // 2]
+        result.step_bytes = step_bytes(llm, median_run) if backend else None
+    return result
 
 
 @contextlib.contextmanager
@@ -149,19 +142,17 @@ def _loaded(
 
 def _limits(cases: Sequence[Case], positions: int, options: dict[str, Any]) -> dict[str, int]:
     """Sizes the KV cache for the cases. On a device it would otherwise fill the memory, and be the peak."""
-    for case in cases:
-        check_integer("--batch-size", case.batch_size, 1)
-        check_integer("--prompt-length", case.prompt_length, 1)
-        check_integer("--output-length", case.output_length, 1)
     step = check_integer("max_num_batched_tokens", options["max_num_batched_tokens"], 1)
     context = max(case.prompt_length + case.output_length + head_start(case, step) for case in cases)
-    if context > (allowed := options.get("max_model_len", positions)):
+    allowed = options.get("max_model_len", positions)
+    if context > allowed:
         raise InvalidInputError(
             f"The longest case needs a context of {context} tokens, but the limit is {allowed}. "
             "Lower --prompt-length or --output-length."
         )
     batch = max(case.batch_size for case in cases)
-    if batch > (allowed := min(step, options.get("max_num_seqs", batch))):
+    allowed = min(step, options.get("max_num_seqs", batch))
+    if batch > allowed:
         raise InvalidInputError(
             f"A batch of {batch} cannot run at once: the limit is {allowed}. "
             "Raise --max-num-seqs and --max-num-batched-tokens."
@@ -174,5 +165,4 @@ def _make_folder(folder: Path) -> None:
         folder.mkdir(parents=True, exist_ok=True)
     except OSError as error:
         raise InvalidInputError(f"Cannot create the folder {folder}: {error.strerror}.") from None
-    if not os.access(folder, os.W_OK):
-        raise InvalidInputError(f"Cannot write in {folder}: permission denied. Choose another place.")
+    check_writable(folder / "trace.json")

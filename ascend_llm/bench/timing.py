@@ -8,7 +8,7 @@ from ascend_llm.api.llm import LLM
 from ascend_llm.bench.internals import step_tokens
 from ascend_llm.bench.prompts import Prompts
 from ascend_llm.bench.results import Case
-from ascend_llm.engine.outputs import RequestOutput
+from ascend_llm.engine.outputs import RequestMetrics, RequestOutput
 from ascend_llm.engine.params import SamplingParams
 from ascend_llm.errors import GenerationError
 from ascend_llm.lookahead.config import LookaheadSetting
@@ -29,9 +29,13 @@ class Run:
     results: list[RequestOutput]
 
     @property
+    def timed(self) -> RequestMetrics:
+        return self.results[-1].metrics
+
+    @property
     def prefill_rate(self) -> float:
         tokens = sum(len(result.prompt_token_ids) - result.num_cached_tokens for result in self.results)
-        return tokens / self.results[-1].metrics.first_token_seconds
+        return tokens / self.timed.first_token_seconds
 
     @property
     def first_token_seconds(self) -> float:
@@ -39,17 +43,16 @@ class Run:
 
     @property
     def step_seconds(self) -> float:
-        last = self.results[-1].metrics
-        return last.decode_seconds / last.steps
+        return self.timed.decode_seconds / self.timed.steps
 
     @property
     def decode_rate(self) -> float:
-        last = self.results[-1].metrics
         tokens_per_step = 0.0
         for metrics in (result.metrics for result in self.results):
             # With drafts, or with too small a cache, a request may end before the last one does.
-            overlap = metrics.first_token_seconds + metrics.decode_seconds - last.first_token_seconds
-            tokens_per_step += metrics.tokens_per_step * min(1, max(0, overlap / last.decode_seconds))
+            end = metrics.first_token_seconds + metrics.decode_seconds
+            share_of_decode = (end - self.timed.first_token_seconds) / self.timed.decode_seconds
+            tokens_per_step += metrics.tokens_per_step * min(1, max(0, share_of_decode))
         return tokens_per_step / self.step_seconds
 
 
@@ -62,6 +65,6 @@ def run_batch(llm: LLM, prompts: Prompts, output_length: int, lookahead: Lookahe
     ]
     results = llm.generate([{"prompt_token_ids": prompt} for prompt in prompts], params)
     for result in results:
-        if error := result.outputs[0].error:
-            raise GenerationError(error)
+        if result.outputs[0].error:
+            raise GenerationError(result.outputs[0].error)
     return Run(results)

@@ -27,7 +27,7 @@ def step_bytes(llm: LLM, run: Run) -> int | None:
 
 def experts_in_use(llm: LLM, run: Run) -> float:
     """Distinct experts in a layer in a step. Replay hides the routing, so the same tokens are run again."""
-    decoder, steps = decoder_of(llm), run.results[-1].metrics.steps
+    decoder, steps = decoder_of(llm), run.timed.steps
     chunks: defaultdict[str, list[Tensor]] = defaultdict(list)
 
     def observe(name: str, tensor: Tensor) -> None:
@@ -41,4 +41,5 @@ def experts_in_use(llm: LLM, run: Run) -> float:
             llm.forward([result.prompt_token_ids + result.outputs[0].token_ids[:steps]], last_only=True)
             routes.append(torch.stack([torch.cat(layer)[-steps:] for layer in chunks.values()]))
     chosen = torch.cat(routes, -1).sort().values  # [layers, steps, requests * top_k]
+    # In a sorted row, each change of value is one more expert.
     return 1 + (chosen.diff() != 0).sum(-1).float().mean().item()

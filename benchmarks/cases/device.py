@@ -57,11 +57,8 @@ def measure_ours(folder: Path, options: argparse.Namespace, *, eager: bool) -> R
         backend = decoder_of(llm).backend
         case = Case(1, options.prompt_length, options.output_length)
         result = measure_case(llm, source, case, options.rounds, lookahead=None)
-        assert result.step_bytes and result.decode_step_seconds
         bandwidth = measure_bandwidth(backend)
-        result.bandwidth_share = (
-            result.step_bytes / result.decode_step_seconds.median / bandwidth.bytes_per_second
-        )
+        result.set_against(bandwidth)
         found = vars(result) | {
             "hardware": backend.describe(),
             "replays": not eager and backend.can_capture,
