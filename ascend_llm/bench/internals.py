@@ -1,8 +1,5 @@
 """All that the benchmarks need from behind an LLM's public interface."""
 
-import contextlib
-from collections.abc import Iterator
-
 import torch
 
 from ascend_llm.api.llm import LLM, engine_of
@@ -42,17 +39,3 @@ def step_tokens(llm: LLM) -> int:
 def synchronize(device: torch.device) -> None:
     if device.type != "cpu":
         torch.get_device_module(device).synchronize(device)
-
-
-@contextlib.contextmanager
-def replaced(owner: object, name: str, value: object) -> Iterator[None]:
-    """Replaces a method of a class, or of one instance, for a while."""
-    original = vars(owner).get(name)
-    setattr(owner, name, value)
-    try:
-        yield
-    finally:
-        if original is None:
-            delattr(owner, name)
-        else:
-            setattr(owner, name, original)

@@ -6,6 +6,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
+from unittest.mock import patch
 
 import torch
 
@@ -15,7 +16,7 @@ from ascend_llm.api.llm import LLM
 from ascend_llm.backends.cpu.backend import RecordedStep
 from ascend_llm.backends.graphs import DeviceGraph
 from ascend_llm.backends.interface import Backend, Operators
-from ascend_llm.bench.internals import decoder_of, replaced, synchronize
+from ascend_llm.bench.internals import decoder_of, synchronize
 from ascend_llm.bench.prompts import Prompts
 from ascend_llm.bench.results import OperatorTime, PhaseProfile
 from ascend_llm.bench.timing import run_batch
@@ -48,13 +49,14 @@ class Clock:
         backend = self._backend
         with contextlib.ExitStack() as stack:
             for name in TIMED:
-                stack.enter_context(replaced(backend, name, self._operator(name, getattr(backend, name))))
+                timed = self._operator(name, getattr(backend, name))
+                stack.enter_context(patch.object(backend, name, timed))
             # A recorded step holds its own references, so these are replaced on the classes.
             kernels: list[tuple[type, str]] = [(DeviceGraph, "rerun"), (RecordedStep, "rerun")]
             if self._has_kernels:
                 kernels += [(_C.Kernels, name) for name in vars(_C.Kernels) if not name.startswith("_")]
             for owner, name in kernels:
-                stack.enter_context(replaced(owner, name, self._kernel(getattr(owner, name))))
+                stack.enter_context(patch.object(owner, name, self._kernel(getattr(owner, name))))
             yield
 
     def operators(self, steps: int = 1) -> list[OperatorTime]:

@@ -1,12 +1,13 @@
 """Counts the bytes that a decode step must read."""
 
 from collections import defaultdict
+from unittest.mock import patch
 
 import torch
 from torch import Tensor
 
 from ascend_llm.api.llm import LLM
-from ascend_llm.bench.internals import decoder_of, replaced, traits_of
+from ascend_llm.bench.internals import decoder_of, traits_of
 from ascend_llm.bench.timing import Run
 from ascend_llm.models.sizes import weight_bytes
 
@@ -35,7 +36,7 @@ def experts_in_use(llm: LLM, run: Run) -> float:
             chunks[name].append(tensor.to("cpu", copy=True))
 
     routes, forward = [], decoder.forward
-    with replaced(decoder, "forward", lambda step, caches, observer=None: forward(step, caches, observe)):
+    with patch.object(decoder, "forward", lambda step, caches, observer=None: forward(step, caches, observe)):
         for result in run.results:
             chunks.clear()
             llm.forward([result.prompt_token_ids + result.outputs[0].token_ids[:steps]], last_only=True)
