@@ -19,6 +19,17 @@ class InvalidInputError(ValueError):
         self.argument = argument  # its name, where the server has to tell a client which field is wrong
 
 
+class PromptTooLongError(InvalidInputError):
+    size = ""  # such as "9000 tokens", for the server, which words this error as its clients expect
+
+    @classmethod
+    def of(cls, size: str, context_length: int, advice: str = "Shorten it.") -> "PromptTooLongError":
+        room = f"no room for output in a context of {context_length}"
+        error = cls(f"The prompt has {size}, which leaves {room}. {advice}")
+        error.size = size
+        return error
+
+
 class CheckpointError(InvalidInputError):
     """The model cannot be found, is damaged, or needs something that is not implemented."""
 

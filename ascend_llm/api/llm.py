@@ -23,6 +23,7 @@ from ascend_llm.checkpoint.text.tokenizer import Tokenizer
 from ascend_llm.engine.config import EngineConfig
 from ascend_llm.engine.engine import Engine
 from ascend_llm.engine.inputs import is_list
+from ascend_llm.engine.memory_budget import MemoryBudget
 from ascend_llm.engine.outputs import RequestOutput, StreamDelta
 from ascend_llm.engine.params import SamplingParams
 from ascend_llm.engine.request import Completion, request_output
@@ -206,10 +207,10 @@ class LLM:
                 f"There are {len(prompt_list)} prompts and {len(params_list)} SamplingParams. "
                 "Give one for all, or one for each."
             )
-        requests = []
+        requests, budget = [], MemoryBudget(engine.inputs.memory_limit)
         for index, (prompt, params) in enumerate(zip(prompt_list, params_list, strict=True)):
             try:
-                requests.append(self._prepare(prompt, params))
+                requests.append(self._prepare(prompt, params, budget))
             except InvalidInputError as error:
                 raise InvalidInputError(
                     f"Prompt {index}: {error}" if len(prompt_list) > 1 else error
@@ -356,9 +357,11 @@ class LLM:
             if self._engine:
                 self._engine.abort(completions)
 
-    def _prepare(self, prompt: object, params: object) -> list[Completion]:
+    def _prepare(
+        self, prompt: object, params: object, budget: MemoryBudget | None = None
+    ) -> list[Completion]:
         params = self.get_default_sampling_params() if params is None else params
-        return engine_of(self).inputs.prepare(prompt, params)
+        return engine_of(self).inputs.prepare(prompt, params, budget)
 
 
 def engine_of(llm: LLM) -> Engine:

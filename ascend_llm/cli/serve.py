@@ -4,6 +4,7 @@ import gc
 import importlib.util
 import logging
 import os
+import sys
 from typing import Annotated
 
 import typer
@@ -18,6 +19,8 @@ from ascend_llm.server.settings import Settings
 
 KEY_VARIABLE = "ASCEND_LLM_API_KEY"
 EXTRA = ("fastapi", "prometheus_client", "pydantic", "uvicorn")
+# A step gives up the GIL hundreds of times. Beside a busy thread, it waits this long each time.
+SWITCH_SECONDS = 0.0002
 
 
 @with_options(engine=ENGINE_OPTIONS)
@@ -37,6 +40,9 @@ def serve(
     max_queue: Annotated[
         int, typer.Option(help="Choices that may wait beside the running ones. More get 429.")
     ] = Settings.max_queue,
+    max_queue_bytes: Annotated[
+        int, typer.Option(help="Memory for open requests' prompts and results. One that needs more gets 400.")
+    ] = Settings.max_queue_bytes,
     client_timeout: Annotated[
         float, typer.Option(help="Seconds that a client may take to send a body, or go without reading.")
     ] = Settings.client_timeout,
@@ -57,6 +63,7 @@ def serve(
         api_key=os.environ.get(KEY_VARIABLE) if api_key is None else api_key,
         max_body_bytes=max_body_bytes,
         max_queue=max_queue,
+        max_queue_bytes=max_queue_bytes,
         client_timeout=client_timeout,
         drain_timeout=drain_timeout,
         template_variables=RequestOptions.parse({}, None, False, chat_template_kwargs).template_variables,
@@ -72,9 +79,12 @@ def serve(
             logging.getLogger("uvicorn").addHandler(_ErrorHandler(logging.WARNING))
             generation.logger.setLevel(logging.INFO if log_requests else logging.WARNING)
             gc.freeze()  # or each full collection would stall all requests while it walks torch's objects
+            usual_switch_seconds = sys.getswitchinterval()
+            sys.setswitchinterval(SWITCH_SECONDS)
             try:
                 server.run([listener])
             finally:
+                sys.setswitchinterval(usual_switch_seconds)
                 gc.unfreeze()
     if server.engine.is_dead:
         raise typer.Exit(1)

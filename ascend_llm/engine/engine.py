@@ -7,7 +7,7 @@ import logging
 import os
 import threading
 import weakref
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
@@ -166,9 +166,12 @@ class Engine:
 
     def _update_queue(self) -> None:
         if self._arrivals:
+            has_client = self._arrivals[0].request.client is not None
             with DeferredInterrupts():  # or Ctrl-C could lose another caller's completion
                 while self._arrivals:
                     self._scheduler.waiting.append(self._arrivals.popleft())
+            if has_client:
+                self._scheduler.waiting = _in_turns(self._scheduler.waiting)
         if self._has_aborted:
             self._has_aborted = False
             self._scheduler.drop_cancelled()
@@ -196,6 +199,17 @@ class Engine:
                 self._lock.release()
             except RuntimeError:
                 pass
+
+
+def _in_turns(waiting: Iterable[Completion]) -> deque[Completion]:
+    """Each client's first completion, then each one's second, so that nobody waits for all of another's."""
+    seen = Counter[object]()
+
+    def turn(completion: Completion) -> int:
+        seen[completion.request.client] += 1
+        return seen[completion.request.client]
+
+    return deque(sorted(waiting, key=turn))
 
 
 _engines = weakref.WeakSet[Engine]()

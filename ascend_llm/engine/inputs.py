@@ -9,10 +9,14 @@ from typing import Any, TypeGuard
 from ascend_llm.checkpoint.text.prompts import Prompter
 from ascend_llm.engine.config import EngineConfig
 from ascend_llm.engine.detokenizer import OutputText
+from ascend_llm.engine.memory_budget import MemoryBudget
 from ascend_llm.engine.params import SamplingParams
 from ascend_llm.engine.request import Completion, Request
-from ascend_llm.errors import InvalidInputError, quote
+from ascend_llm.errors import InvalidInputError, PromptTooLongError, quote
 from ascend_llm.models.config import ModelConfig
+from ascend_llm.util.host import host_memory
+
+LEAST_MEMORY_LIMIT = 256 << 20
 
 
 class InputProcessor:
@@ -22,84 +26,82 @@ class InputProcessor:
         self, model: ModelConfig, config: EngineConfig, prompter: Prompter, max_model_len: int
     ) -> None:
         self.model, self.config, self.max_model_len = model, config, max_model_len
-        self._prompter, self.tokenizer = prompter, prompter.tokenizer
+        self.prompter, self.tokenizer = prompter, prompter.tokenizer
+        prompter.context_length = max_model_len
+        self.memory_limit = max(LEAST_MEMORY_LIMIT, host_memory()[0] // 2)
         # The system's generator has no state for a forked child to inherit.
         self._seeds = random.SystemRandom() if config.seed is None else random.Random(config.seed)
 
-    def prepare(self, prompt: object, params: object) -> list[Completion]:
-        """The request's completions, not yet submitted."""
+    def prepare(self, prompt: object, params: object, budget: MemoryBudget | None = None) -> list[Completion]:
+        """The request's completions, not yet submitted. The prompts of one call share a `budget`."""
         if not isinstance(params, SamplingParams):
             raise InvalidInputError(f"sampling_params must be a SamplingParams, got {type(params).__name__}.")
+        params = dataclasses.replace(params)  # checks fields that were set after construction, too
         fields: Mapping[str, Any] = prompt if isinstance(prompt, Mapping) else {"prompt": prompt}
-        text, token_ids = fields.get("prompt"), fields.get("prompt_token_ids")
-        if token_ids is None and isinstance(text, str):
-            token_ids = self._prompter.require_tokenizer().encode(text) if text else []
-        elif token_ids is None:
+        if fields.get("stop") is not None and not params.ignore_eos:  # a chat format's way to end an answer
+            format_stops = SamplingParams(stop=fields["stop"]).stop
+            params.stop = [*(params.stop or ()), *(format_stops or ())]
+        text, given_ids = fields.get("prompt"), fields.get("prompt_token_ids")
+        if given_ids is None and isinstance(text, str):
+            given_ids = self.prompter.encode(text) if text else []
+        elif given_ids is None:
             raise InvalidInputError(
                 f'A prompt must be a string or {{"prompt_token_ids": [...]}}, got {quote(prompt)}. '
                 "For messages, use chat()."
             )
-        token_ids = token_ids.tolist() if hasattr(token_ids, "tolist") else token_ids
-        kinds: set[type] = set(map(type, token_ids)) if is_list(token_ids) else {object}
-        if bool in kinds or not all(issubclass(kind, Integral) for kind in kinds):
+        token_ids = self._read_token_ids(given_ids)
+        self._check_vocabulary(token_ids, None)
+        self._check_vocabulary(params.stop_token_ids or [0], "stop_token_ids")
+        if params.stop and not self.tokenizer:
             raise InvalidInputError(
-                f"prompt_token_ids must be a flat list of integers, got {quote(token_ids)}."
+                "Stop strings need the tokenizer. Use stop_token_ids, or drop skip_tokenizer_init."
             )
         answer_prefix = fields.get("answer_prefix")
         if not isinstance(answer_prefix, str | None):
             raise InvalidInputError(f"answer_prefix must be text, got {quote(answer_prefix)}.")
-        # A chat format may have its own way to end an answer.
-        if fields.get("stop") is not None and not params.ignore_eos:
-            stops = [
-                text
-                for stop in (params.stop, fields["stop"])
-                for text in SamplingParams(stop=stop).stop or ()
-            ]
-            params = dataclasses.replace(params, stop=stops)
-        return self._completions(text, list(map(int, token_ids)), params, answer_prefix)
-
-    def _completions(
-        self, prompt: str | None, token_ids: list[int], params: SamplingParams, answer_prefix: str | None
-    ) -> list[Completion]:
-        params = dataclasses.replace(params)  # checks fields that were set after construction, too
-        self._check(token_ids, params)
+        budget = budget or MemoryBudget(self.memory_limit)
+        room = self.max_model_len - len(token_ids)
+        characters = len(text) if isinstance(text, str) else 0
+        max_tokens = budget.add(characters, len(token_ids), params, room, self.model.vocab_size)
         request = Request(
-            prompt,
+            text,
             token_ids,
             params,
             seed=self._seeds.getrandbits(64) if params.seed is None else params.seed,
             rope=self.model.rope_for(len(token_ids)),
             end_tokens=frozenset(params.stop_token_ids or ()).union(
-                () if params.ignore_eos else self._prompter.end_tokens
+                () if params.ignore_eos else self.prompter.end_tokens
             ),
-            max_length=min(self.max_model_len, len(token_ids) + (params.max_tokens or self.max_model_len)),
+            max_length=len(token_ids) + max_tokens,
             lookahead=self.config.request_lookahead(params.lookahead),
             answer_prefix=answer_prefix,
         )
         return [Completion(request, index, self._new_text(request)) for index in range(params.n)]
 
-    def _check(self, token_ids: list[int], params: SamplingParams) -> None:
+    def _read_token_ids(self, given: Any) -> list[int]:
+        token_ids = given.tolist() if hasattr(given, "tolist") else given
+        if is_list(token_ids) and len(token_ids) >= self.max_model_len:
+            most, advice = self.model.max_positions, "Shorten it."
+            if most > self.max_model_len:
+                advice = f"Shorten it, or raise max_model_len (up to {most})."
+            raise PromptTooLongError.of(f"{len(token_ids)} tokens", self.max_model_len, advice)
+        kinds: set[type] = set(map(type, token_ids)) if is_list(token_ids) else {object}
+        if bool in kinds or not all(issubclass(kind, Integral) for kind in kinds):
+            raise InvalidInputError(
+                f"prompt_token_ids must be a flat list of integers, got {quote(token_ids)}."
+            )
         if not token_ids:
             raise InvalidInputError("The prompt is empty. Give it at least one token.")
-        if len(token_ids) >= self.max_model_len:
-            limit = self.model.max_positions
-            advice = f", or raise max_model_len (up to {limit})" if limit > self.max_model_len else ""
-            raise InvalidInputError(
-                f"The prompt has {len(token_ids)} tokens, which leaves no room for output in a context of "
-                f"{self.max_model_len}. Shorten it{advice}."
-            )
-        for name, tokens in ((None, token_ids), ("stop_token_ids", params.stop_token_ids or [0])):
-            for token in (min(tokens), max(tokens)):
-                if not 0 <= token < self.model.vocab_size:
-                    raise InvalidInputError(
-                        f"{name or 'The prompt'} holds the token id {quote(token)}, outside this model's "
-                        f"vocabulary (0 to {self.model.vocab_size - 1}). Use ids from its own tokenizer.",
-                        argument=name,
-                    )
-        if params.stop and not self.tokenizer:
-            raise InvalidInputError(
-                "Stop strings need the tokenizer. Use stop_token_ids, or drop skip_tokenizer_init."
-            )
+        return list(map(int, token_ids))
+
+    def _check_vocabulary(self, tokens: Sequence[int], argument: str | None) -> None:
+        for token in (min(tokens), max(tokens)):
+            if not 0 <= token < self.model.vocab_size:
+                raise InvalidInputError(
+                    f"{argument or 'The prompt'} holds the token id {quote(token)}, outside this model's "
+                    f"vocabulary (0 to {self.model.vocab_size - 1}). Use ids from its own tokenizer.",
+                    argument=argument,
+                )
 
     def _new_text(self, request: Request) -> OutputText | None:
         if self.tokenizer is None:

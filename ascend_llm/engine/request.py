@@ -37,6 +37,7 @@ class Request:
     lookahead: LookaheadSetting
     answer_prefix: str | None = None  # in a chat, what the prompt holds of the assistant's turn
     on_delta: Callable[[StreamDelta], None] | None = None  # called by the thread that runs the step
+    client: object = None  # in the queue, different clients take turns
     arrival: float = field(default_factory=time.perf_counter)
 
 

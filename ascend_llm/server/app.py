@@ -19,16 +19,18 @@ from ascend_llm.server.errors import ApiError
 from ascend_llm.server.generation import GenerationRoute
 from ascend_llm.server.metrics import Metrics
 from ascend_llm.server.settings import Settings
+from ascend_llm.server.sharing import SharedCpu
 
 ROUTES = "POST /v1/chat/completions and /v1/completions, and GET /v1/models, /health and /metrics"
 
 
 def create_app(engine: AsyncEngine, settings: Settings) -> ASGIApp:
     app = FastAPI(openapi_url=None)
-    admission = Admission(engine.engine.config.max_num_seqs + settings.max_queue)
-    metrics = Metrics(engine, admission)
+    places = engine.engine.config.max_num_seqs + settings.max_queue
+    admission = Admission(places, max(settings.max_queue_bytes, settings.max_body_bytes))
+    metrics, cpu = Metrics(engine, admission), SharedCpu()
     for path, kind in (("/v1/chat/completions", Chat), ("/v1/completions", Completions)):
-        route = GenerationRoute(kind(engine, settings), engine, admission, metrics, settings)
+        route = GenerationRoute(kind(engine, settings), engine, admission, cpu, metrics, settings)
         app.router.add_route(path, route, ["POST"])  # type: ignore[arg-type]
     card = {
         "id": settings.served_model_name,

@@ -7,15 +7,16 @@ import logging
 import threading
 from collections.abc import Callable, Iterator, Sequence
 
-from ascend_llm.api.llm import LLM, Prompt, engine_of
+from ascend_llm.api.llm import LLM, engine_of
 from ascend_llm.engine.outputs import StreamDelta
-from ascend_llm.engine.params import SamplingParams
 from ascend_llm.engine.request import Completion
 from ascend_llm.errors import DeviceError
+from ascend_llm.server.errors import ApiError
 
 logger = logging.getLogger(__name__)
 
 PROBE_SECONDS = 2
+PROGRESS_TOKENS = 64  # how often a job that does not stream tells its size
 CLOSE_SECONDS = 10  # a step that is stuck in a driver cannot be waited for
 
 
@@ -24,33 +25,62 @@ class EngineStoppedError(Exception):
 
 
 class Job:
-    """The output of completions that begin and are cancelled together."""
+    """The output of completions that begin and are cancelled together.
 
-    def __init__(self, count: int, *, streams: bool) -> None:
-        self.unfinished, self.streams = count, streams
-        self.held: list[StreamDelta] = []  # the engine thread's, until the caller has a reason to wake
-        self._deltas: list[StreamDelta] = []
-        self._failure: str | None = None
+    The engine's thread adds to it, and the event loop takes from it. Deltas that wait are joined into one for
+    each completion, which saves memory and gives a client that has fallen behind its backlog at once.
+    """
+
+    def __init__(self, count: int, on_progress: Callable[[int], None], *, streams: bool) -> None:
+        self.unfinished = count  # as far as the deltas that were taken tell
+        self._on_progress, self._streams = on_progress, streams
+        self._running, self._tokens, self._has_error = count, 0, False
+        self._deltas: dict[int, StreamDelta] = {}
+        self._lock = threading.Lock()  # for `_deltas`
+        self._failure: Exception | None = None
         self._ready = asyncio.Event()
 
+    @property
+    def _can_take(self) -> bool:
+        return self._streams or self._has_error or not self._running
+
+    def add(self, delta: StreamDelta) -> bool:
+        """Returns whether the event loop should call `notify` after this step."""
+        with self._lock:
+            joined = self._deltas.setdefault(delta.index, delta)
+            if joined is not delta:
+                joined.text += delta.text
+                joined.token_ids += delta.token_ids
+                if joined.logprobs is not None:
+                    joined.logprobs += delta.logprobs or []
+                joined.finish_reason = delta.finish_reason
+        self._has_error |= delta.finish_reason == "error"
+        self._running -= delta.finish_reason is not None
+        reports_so_far = self._tokens // PROGRESS_TOKENS
+        self._tokens += len(delta.token_ids)
+        return self._can_take or self._tokens // PROGRESS_TOKENS > reports_so_far
+
+    def notify(self) -> None:
+        if self._running:
+            self._on_progress(self._tokens)
+        if self._can_take:
+            self._ready.set()
+
+    def fail(self, error: Exception) -> None:
+        self._failure = error
+        self._ready.set()
+
     async def take(self) -> list[StreamDelta]:
-        """Waits for deltas, and returns all since the last call. Only a stream gets them at each step."""
+        """A stream gets what is new, in the order of the completions. Others wait for the end or an error."""
         await self._ready.wait()
         if self._failure is None:
             self._ready.clear()
-        elif not self._deltas:
-            raise EngineStoppedError(self._failure)
-        deltas, self._deltas = self._deltas, []
-        self.unfinished -= sum(delta.finish_reason is not None for delta in deltas)
-        return deltas
-
-    def deliver(self, deltas: list[StreamDelta]) -> None:
-        self._deltas += deltas
-        self._ready.set()
-
-    def fail(self, reason: str) -> None:
-        self._failure = reason
-        self._ready.set()
+        elif not (self._deltas and self._can_take):
+            raise self._failure
+        with self._lock:
+            deltas, self._deltas = self._deltas, {}
+        self.unfinished -= sum(delta.finish_reason is not None for delta in deltas.values())
+        return [deltas[index] for index in sorted(deltas)]
 
 
 class AsyncEngine:
@@ -61,7 +91,7 @@ class AsyncEngine:
         self.failure: str | None = None  # why it takes no more jobs
         self.is_dead = False
         self.generated_tokens = 0
-        self._jobs: set[Job] = set()
+        self._jobs: dict[Job, Sequence[Completion]] = {}
         self._wake = threading.Event()
         self._is_closing = False
         self._due: set[Job] = set()  # the engine thread's
@@ -72,23 +102,26 @@ class AsyncEngine:
         self._loop = asyncio.get_running_loop()
         self._thread.start()
 
-    def prepare(self, prompt: Prompt, params: SamplingParams) -> list[Completion]:
-        """May tokenise, so it is not for the loop's thread."""
-        return self.engine.inputs.prepare(prompt, params)
-
     @contextlib.contextmanager
-    def submit(self, completions: Sequence[Completion], *, streams: bool) -> Iterator[Job]:
-        """They join the running batch. Leaving the block cancels those that have not finished."""
+    def submit(
+        self, completions: Sequence[Completion], on_progress: Callable[[int], None], *, streams: bool
+    ) -> Iterator[Job]:
+        """They join the running batch. Leaving the block cancels those that have not finished.
+
+        `on_progress` gets the number of tokens so far. An ApiError that it raises ends the job.
+        """
         self.check()
-        job = Job(len(completions), streams=streams)
-        self._jobs.add(job)
+        job = Job(len(completions), on_progress, streams=streams)
+        self._jobs[job] = completions
         try:
+            for completion in completions:
+                completion.request.client = job
             self.engine.subscribe(completions, functools.partial(self._note, job))
             self.engine.submit(completions)
             self._wake.set()
             yield job
         finally:
-            self._jobs.remove(job)
+            del self._jobs[job]
             self.engine.abort(completions)
 
     def check(self) -> None:
@@ -109,7 +142,7 @@ class AsyncEngine:
         """Fails the open jobs and all later ones."""
         self.failure = self.failure or reason
         for job in self._jobs:
-            job.fail(self.failure)
+            job.fail(EngineStoppedError(self.failure))
         if self._probed:
             self._probed.set()
 
@@ -117,6 +150,14 @@ class AsyncEngine:
         self._is_closing = True
         self._wake.set()
         await asyncio.to_thread(self._thread.join, CLOSE_SECONDS)
+
+    def _notify(self, jobs: set[Job]) -> None:
+        for job in jobs & self._jobs.keys():
+            try:
+                job.notify()
+            except ApiError as error:
+                job.fail(error)
+                self.engine.abort(self._jobs[job])  # at once, since its client may not be reading
 
     # The rest runs on the engine's thread.
 
@@ -139,7 +180,9 @@ class AsyncEngine:
             self.engine.advance()
         except Exception as error:
             self.engine.recover(error)
-        self._hand_over()
+        if self._due:
+            self._on_loop(functools.partial(self._notify, self._due))
+            self._due = set()
 
     def _idle(self) -> None:
         self._wake.wait()
@@ -150,25 +193,10 @@ class AsyncEngine:
             self._on_loop(probed.set)
 
     def _note(self, job: Job, delta: StreamDelta) -> None:
-        job.held.append(delta)
         self.generated_tokens += len(delta.token_ids)
-        if job.streams or delta.finish_reason:
+        if job.add(delta):
             self._due.add(job)
-
-    def _hand_over(self) -> None:
-        batch = []
-        while self._due:
-            job = self._due.pop()
-            batch.append((job, job.held))
-            job.held = []
-        if batch:
-            self._on_loop(functools.partial(_deliver, batch))
 
     def _on_loop(self, call: Callable[[], object]) -> None:
         with contextlib.suppress(RuntimeError):  # the loop has closed during a long step
             self._loop.call_soon_threadsafe(call)
-
-
-def _deliver(batch: list[tuple[Job, list[StreamDelta]]]) -> None:
-    for job, deltas in batch:
-        job.deliver(deltas)

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 from ascend_llm.checkpoint.text.reasoning import CALL
 from ascend_llm.checkpoint.text.tokenizer import Tokenizer
+from ascend_llm.engine.memory_budget import MemoryBudget
 from ascend_llm.engine.outputs import StreamDelta
 from ascend_llm.engine.request import Completion
 from ascend_llm.errors import InvalidInputError
@@ -27,7 +28,7 @@ class Chat(Endpoint[ChatBody]):
         super().__init__(engine, settings)
         self._calls_tools = self._asks_for_json_calls()
 
-    def _open_reply(self, body: ChatBody) -> Reply:
+    def _open_reply(self, body: ChatBody, budget: MemoryBudget) -> Reply:
         if not self._llm.has_chat_template:
             raise InvalidInputError("This model has no chat template. Use /v1/completions.")
         tools = body.tools if body.tool_choice == "auto" else []
@@ -37,7 +38,6 @@ class Chat(Endpoint[ChatBody]):
                 "call that this server reads. Leave tools and tool_calls out, or serve a model such as Qwen3."
             )
             raise ApiError(400, message, "tools" if tools else "messages", "unsupported_parameter")
-        self._check_characters(str(message.get("content")) for message in body.messages)
         prompt = self._llm.chat_prompt(
             body.messages,
             add_generation_prompt=body.add_generation_prompt,
@@ -49,7 +49,7 @@ class Chat(Endpoint[ChatBody]):
             "max_tokens": body.max_completion_tokens or body.max_tokens,
             "logprobs": body.top_logprobs if body.logprobs else None,
         }
-        completions = self._prepare(prompt, sampling)
+        completions = self._prepare(prompt, sampling, budget)
         prefix = prompt.get("answer_prefix", "")
         parsers = [
             AnswerParser(prefix, tools=bool(tools), parallel_calls=body.parallel_tool_calls)

@@ -1,8 +1,11 @@
 """/v1/completions"""
 
+import itertools
 from collections import deque
+from collections.abc import Iterable
 
 from ascend_llm.checkpoint.text.tokenizer import Tokenizer
+from ascend_llm.engine.memory_budget import MemoryBudget
 from ascend_llm.engine.outputs import StreamDelta, TokenLogprobs
 from ascend_llm.engine.request import Completion
 from ascend_llm.errors import InvalidInputError
@@ -19,7 +22,7 @@ class Completions(Endpoint[CompletionBody]):
     def count_choices(self, body: CompletionBody) -> int:
         return body.n * len(body.prompt)
 
-    def _open_reply(self, body: CompletionBody) -> Reply:
+    def _open_reply(self, body: CompletionBody, budget: MemoryBudget) -> Reply:
         # The step that reads a prompt yields a token in any case. For max_tokens 0, the reply drops it.
         sampling = body.sampling() | {"max_tokens": max(1, body.max_tokens), "logprobs": body.logprobs}
         if body.echo and body.logprobs is not None:
@@ -27,17 +30,17 @@ class Completions(Endpoint[CompletionBody]):
         completions = []
         for index, given in enumerate(body.prompt):
             try:
-                completions += self._prepare(self._read_prompt(given, body), sampling)
+                completions += self._prepare(self._read_prompt(given, body), sampling, budget)
             except InvalidInputError as error:
-                message = f"Prompt {index}: {error}" if index else str(error)
-                raise InvalidInputError(message, argument=error.argument) from None
+                if index:
+                    error.args = (f"Prompt {index}: {error}",)
+                raise
         return CompletionReply(self._settings.served_model_name, body, completions, self._tokenizer)
 
     def _read_prompt(self, given: str | list[int], body: CompletionBody) -> Json:
         if not isinstance(given, str):
             return {"prompt_token_ids": given}
-        self._check_characters([given])
-        tokens = self._tokenizer.encode(given, add_special_tokens=body.add_special_tokens)
+        tokens = self._inputs.prompter.encode(given, add_special_tokens=body.add_special_tokens)
         return {"prompt": given, "prompt_token_ids": tokens}
 
 
@@ -96,8 +99,8 @@ class CompletionReply(Reply):
         placed = self._places[delta.index].take(delta)
         tokens = [token for token, _, _ in placed]
         entries: list[TokenLogprobs | None] = [entry for _, entry, _ in placed]
-        offsets = [len(echoed) + offset for _, _, offset in placed]
+        offsets: Iterable[int] = [len(echoed) + offset for _, _, offset in placed]
         if echoes:
             tokens, entries = prompt + tokens, (first.prompt_logprobs or []) + entries
-            offsets = logprobs.offsets_in_prompt(self._tokenizer, prompt, echoed) + offsets
+            offsets = itertools.chain(logprobs.offsets_in_prompt(self._tokenizer, prompt, echoed), offsets)
         return logprobs.for_completion(self._tokenizer, tokens, entries, offsets)

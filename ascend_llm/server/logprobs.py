@@ -1,6 +1,9 @@
-"""Log-probabilities in the three shapes that clients read."""
+"""Log-probabilities in the three shapes that clients read.
 
-from collections.abc import Sequence
+A long text has millions, so the arrays are iterators, which `json_pieces` reads while the reply is sent.
+"""
+
+from collections.abc import Iterable, Iterator, Sequence
 
 from ascend_llm.checkpoint.text.tokenizer import TokenDecoder, Tokenizer
 from ascend_llm.engine.outputs import Logprob, TokenLogprobs
@@ -11,19 +14,22 @@ IMPOSSIBLE = -9999.0  # JSON has no infinity, and OpenAI writes this
 
 def for_chat(
     tokenizer: Tokenizer, tokens: Sequence[int], entries: Sequence[TokenLogprobs], top: int
-) -> list[Json]:
+) -> Iterator[Json]:
     def describe(token: int, entry: TokenLogprobs) -> Json:
         data = tokenizer.token_bytes(token)
         return {"token": _name(data), "logprob": _number(entry[token]), "bytes": list(data)}
 
-    return [
+    return (
         describe(token, entry) | {"top_logprobs": [describe(each, entry) for each in _ranked(entry)[:top]]}
         for token, entry in zip(tokens, entries, strict=True)
-    ]
+    )
 
 
 def for_completion(
-    tokenizer: Tokenizer, tokens: Sequence[int], entries: Sequence[TokenLogprobs | None], offsets: list[int]
+    tokenizer: Tokenizer,
+    tokens: Sequence[int],
+    entries: Sequence[TokenLogprobs | None],
+    offsets: Iterable[int],
 ) -> Json:
     def by_name(entry: TokenLogprobs) -> dict[str, float]:
         named: dict[str, float] = {}
@@ -32,14 +38,14 @@ def for_completion(
         return named
 
     return {
-        "tokens": [_name(tokenizer.token_bytes(token)) for token in tokens],
-        "token_logprobs": [e and _number(e[token]) for token, e in zip(tokens, entries, strict=True)],
-        "top_logprobs": [entry and by_name(entry) for entry in entries],
+        "tokens": (_name(tokenizer.token_bytes(token)) for token in tokens),
+        "token_logprobs": (e and _number(e[token]) for token, e in zip(tokens, entries, strict=True)),
+        "top_logprobs": (entry and by_name(entry) for entry in entries),
         "text_offset": offsets,
     }
 
 
-def for_vllm(entries: Sequence[TokenLogprobs | None], top: int) -> list[Json | None]:
+def for_vllm(entries: Sequence[TokenLogprobs | None], top: int) -> Iterator[Json | None]:
     def describe(entry: TokenLogprobs) -> Json:
         own = next(iter(entry))
         return {
@@ -48,21 +54,20 @@ def for_vllm(entries: Sequence[TokenLogprobs | None], top: int) -> list[Json | N
             if token == own or each.rank <= top
         }
 
-    return [describe(entry) if entry else None for entry in entries]
+    return (describe(entry) if entry else None for entry in entries)
 
 
-def offsets_in_prompt(tokenizer: Tokenizer, tokens: Sequence[int], text: str) -> list[int]:
+def offsets_in_prompt(tokenizer: Tokenizer, tokens: Sequence[int], text: str) -> Iterator[int]:
     """Where each token starts. The tokenizer may have put a start token or a space before the text."""
     decoder = TokenDecoder(tokenizer, (), skip_special=False)
-    offsets, offset = [], 0
+    offset = 0
     for token in tokens:
         leftover, piece = decoder.add(token)
         offset = min(len(text), offset + len(leftover))
-        offsets.append(offset)
+        yield offset
         if not text.startswith(piece, offset):
             piece = "" if tokenizer.is_skipped(token) else piece.removeprefix(" ")
         offset += len(piece)
-    return offsets
 
 
 def _ranked(entry: TokenLogprobs) -> list[int]:

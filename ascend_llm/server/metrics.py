@@ -58,6 +58,7 @@ class Metrics(Collector):
             ("num_requests_waiting", "Choices that wait for room in it.", stats.waiting),
             ("queue_places_taken", "By open requests.", self._admission.taken),
             ("queue_places", "Past these, a request gets 429.", self._admission.capacity),
+            ("queue_bytes", "The memory that open requests hold, estimated.", self._admission.held_bytes),
             ("kv_cache_usage_perc", "The share of pages held, from 0 to 1.", stats.cache_usage),
             ("engine_up", "0 once the engine is dead.", not self._engine.is_dead),
         ):

@@ -3,14 +3,13 @@
 import time
 import uuid
 from abc import ABC, abstractmethod
-from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import ClassVar
 
 from ascend_llm.engine.outputs import StreamDelta
 from ascend_llm.engine.request import Completion
 from ascend_llm.server import logprobs
-from ascend_llm.server.encoding import Json, event
+from ascend_llm.server.encoding import Json
 from ascend_llm.server.schema import Body
 
 
@@ -30,29 +29,20 @@ class Reply(ABC):
         kind = self.CHUNK_OBJECT if body.stream else self.OBJECT
         self._envelope = {"id": self.id, "object": kind, "created": int(time.time()), "model": model}
 
-    @property
-    def has_logprobs(self) -> bool:
-        params = self.completions[0].params
-        return params.logprobs is not None or params.prompt_logprobs is not None
-
     def whole(self, deltas: Sequence[StreamDelta]) -> Json:
-        choices = [choice for delta in _joined(deltas) for choice in self._counted_choices(delta)]
-        return {**self._envelope, "choices": choices, "usage": self._usage()}
+        """For `json_pieces`, which makes the choices as it gets to them, and then the usage."""
+        choices = (choice for delta in deltas for choice in self._counted_choices(delta))
+        return {**self._envelope, "choices": choices, "usage": self._usage}
 
-    def events(self, deltas: Sequence[StreamDelta]) -> bytes:
-        """A client that has fallen behind gets its backlog in one chunk for each choice."""
-        events = []
-        for delta in _joined(deltas):
+    def chunks(self, deltas: Sequence[StreamDelta], *, last: bool) -> Iterator[Json]:
+        for delta in deltas:
             for choice in self._counted_choices(delta):
                 chunk = {**self._envelope, "choices": [choice]}
                 if self._options.include_usage:
                     chunk["usage"] = self._usage() if self._options.continuous_usage_stats else None
-                events.append(event(chunk))
-        return b"".join(events)
-
-    def usage_event(self) -> bytes:
-        wanted = self._options.include_usage
-        return event({**self._envelope, "choices": [], "usage": self._usage()}) if wanted else b""
+                yield chunk
+        if last and self._options.include_usage:
+            yield {**self._envelope, "choices": [], "usage": self._usage()}
 
     @abstractmethod
     def _choices(self, delta: StreamDelta) -> list[Json]:
@@ -85,22 +75,3 @@ class Reply(ABC):
             "total_tokens": self.prompt_tokens + self.completion_tokens,
             "prompt_tokens_details": {"cached_tokens": cached},
         }
-
-
-def _joined(deltas: Sequence[StreamDelta]) -> Sequence[StreamDelta]:
-    """One delta for each choice, in order."""
-    if len(deltas) == 1:
-        return deltas
-    groups = defaultdict[int, list[StreamDelta]](list)
-    for delta in deltas:
-        groups[delta.index].append(delta)
-    return [
-        StreamDelta(
-            index,
-            "".join(delta.text for delta in group),
-            [token for delta in group for token in delta.token_ids],
-            None if group[0].logprobs is None else [each for delta in group for each in delta.logprobs or ()],
-            group[-1].finish_reason,
-        )
-        for index, group in sorted(groups.items())
-    ]

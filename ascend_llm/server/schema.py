@@ -1,16 +1,27 @@
 """What a request's body may hold. A null is a field left out, and an unknown field is refused."""
 
+import json
+import math
 from collections.abc import Mapping
 from typing import Annotated, Any, ClassVar, TypeVar
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 
 from ascend_llm.checkpoint.text.conversation import REASONING_KEYS
+from ascend_llm.checkpoint.text.limits import count_json
 from ascend_llm.engine.params import SamplingParams
-from ascend_llm.errors import InvalidInputError
+from ascend_llm.errors import InvalidInputError, check_integer
 from ascend_llm.server.encoding import Json, parse_json
 from ascend_llm.server.errors import ApiError, unsupported
-from ascend_llm.server.settings import MAX_CHOICES, MAX_STOP_LENGTH, MAX_STOPS, MAX_TOP_LOGPROBS
+from ascend_llm.server.settings import (
+    MAX_CHOICES,
+    MAX_JSON_OBJECTS,
+    MAX_JSON_VALUES,
+    MAX_STOP_LENGTH,
+    MAX_STOPS,
+    MAX_TOP_LOGPROBS,
+    Settings,
+)
 
 B = TypeVar("B", bound="Body")
 
@@ -33,11 +44,16 @@ class Fields(BaseModel):
     def _drop_harmless(cls, given: Any) -> Any:
         if not isinstance(given, dict):
             raise ValueError("it must be a JSON object")
-        return {
+        fields = {
             name: value
             for name, value in given.items()
             if value is not None and name not in cls.IGNORED and value not in cls.NEUTRAL.get(name, ())
         }
+        # Only the first unknown field is reported, and pydantic would build an error for each.
+        known = cls.model_fields
+        for name in [name for name in fields if name not in known][1:]:
+            del fields[name]
+        return fields
 
 
 def _as_stops(value: object) -> object:
@@ -62,7 +78,7 @@ Stop = Annotated[str, Field(max_length=MAX_STOP_LENGTH)]
 class Sampling(Fields):
     """The fields that SamplingParams takes as they are, and whose ranges it checks."""
 
-    n: int = Field(1, le=MAX_CHOICES)
+    n: int = 1
     temperature: float | None = None
     top_p: float | None = None
     top_k: int | None = None
@@ -122,6 +138,7 @@ class Body(Sampling):
 
     def check(self) -> None:
         try:
+            check_integer("n", self.n, 1, MAX_CHOICES)
             SamplingParams(**self.sampling())
         except InvalidInputError as error:
             raise ApiError(400, str(error), error.argument) from None
@@ -183,9 +200,11 @@ class ChatBody(Body):
                 raise unsupported(f"tools[{index}].function.strict", advice)
 
 
-def read_body(kind: type[B], raw: bytes | bytearray) -> B:
+def read_body(kind: type[B], raw: bytes | bytearray, max_body_bytes: int) -> B:
     try:
-        given = parse_json(raw)
+        text = raw.decode(json.detect_encoding(raw), "surrogatepass")  # as json.loads does
+        _check_counts(text, scale=math.ceil(max_body_bytes / Settings.max_body_bytes))
+        given = parse_json(text)
     except ValueError as error:
         raise ApiError(400, f"The body is not valid JSON: {error}.") from None
     try:
@@ -201,3 +220,14 @@ def read_body(kind: type[B], raw: bytes | bytearray) -> B:
         raise ApiError(400, f"{param or 'The body'} is not valid: {cause}.", param or None) from None
     body.check()
     return body
+
+
+def _check_counts(text: str, scale: int) -> None:
+    most_values, most_objects = scale * MAX_JSON_VALUES, scale * MAX_JSON_OBJECTS
+    counts = count_json(text, most_objects)
+    if counts.commas > most_values or counts.objects > most_objects:
+        message = (
+            f"The body may hold {most_values} JSON values, of them {most_objects} strings, keys, arrays and "
+            "objects, and this one has more. Send less at once, or raise --max-body-bytes."
+        )
+        raise ApiError(400, message, code="request_too_large")

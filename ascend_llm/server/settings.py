@@ -9,8 +9,10 @@ MAX_CHOICES = 128  # `n`
 MAX_TOP_LOGPROBS = 20
 # The engine's thread looks for stop strings after each token, so everyone waits for that.
 MAX_STOPS, MAX_STOP_LENGTH = 64, 256
-# Text has about 4. Tokenising megabytes only to refuse them would take seconds.
-MAX_CHARACTERS_PER_TOKEN = 32
+# Parsing holds the GIL, and a value of 2 bytes can take 80 once it is parsed. These are for a body limit of
+# up to 8 MiB, and grow with a larger one.
+MAX_JSON_VALUES = 1 << 20
+MAX_JSON_OBJECTS = 1 << 18  # strings, keys, arrays and objects
 
 
 @dataclass(frozen=True)
@@ -19,6 +21,7 @@ class Settings:
     api_key: str | None = field(default=None, repr=False)
     max_body_bytes: int = 8 << 20
     max_queue: int = 1024
+    max_queue_bytes: int = 192 << 20
     client_timeout: float = 60
     drain_timeout: float = 30
     template_variables: dict[str, Any] = field(default_factory=dict)
@@ -26,6 +29,7 @@ class Settings:
     def __post_init__(self) -> None:
         check_integer("--max-body-bytes", self.max_body_bytes, 1)
         check_integer("--max-queue", self.max_queue, 0)
+        check_integer("--max-queue-bytes", self.max_queue_bytes, 1)
         check_number("--client-timeout", self.client_timeout, 0, 86_400, above_low=True)
         check_number("--drain-timeout", self.drain_timeout, 0)
         if not self.served_model_name:

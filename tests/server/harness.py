@@ -42,7 +42,13 @@ class Remote:
         return next((float(line.split()[-1]) for line in lines if line.startswith(f"ascend_llm_{name} ")), 0)
 
     def wait_until_idle(self):
-        names = ("queue_places_taken", "num_requests_running", "num_requests_waiting", "kv_cache_usage_perc")
+        names = (
+            "queue_places_taken",
+            "queue_bytes",
+            "num_requests_running",
+            "num_requests_waiting",
+            "kv_cache_usage_perc",
+        )
         wait_for(lambda: not any(map(self.metric, names)))
 
 

@@ -42,5 +42,5 @@ def test_tokens_have_their_bytes_and_their_places(tmp_path, write, added, offset
     tokenizer = Tokenizer(tmp_path)
     tokens = tokenizer.encode(TEXT)
     assert b"".join(map(tokenizer.token_bytes, tokens)) == (added + TEXT).encode()
-    assert offsets_in_prompt(tokenizer, tokens, TEXT) == offsets
+    assert list(offsets_in_prompt(tokenizer, tokens, TEXT)) == offsets
     assert tokenizer.token_bytes(999) == b""  # an id that only pads the model's vocabulary

@@ -1,10 +1,11 @@
 """A model's conventions for text: its tokenizer, its chat format and the tokens that end an answer."""
 
+import sys
 from pathlib import Path
 from typing import Any
 
 from ascend_llm.checkpoint.generation import GenerationDefaults
-from ascend_llm.checkpoint.text import qwen_chat
+from ascend_llm.checkpoint.text import limits, qwen_chat
 from ascend_llm.checkpoint.text.chat import ChatFormat
 from ascend_llm.checkpoint.text.conversation import REASONING_KEYS, Conversation, read_conversation
 from ascend_llm.checkpoint.text.reasoning import THINK
@@ -24,6 +25,7 @@ class Prompter:
         with_tokenizer: bool,
     ) -> None:
         self.tokenizer = Tokenizer(folder) if with_tokenizer else None
+        self.context_length = sys.maxsize  # the engine lowers it, once it has sized its cache
         self.end_tokens = defaults.end_token_ids
         self._templates = ChatFormat(folder, self.tokenizer.special_tokens) if self.tokenizer else None
         self._format, self._window = None, qwen_chat.DEFAULT_WINDOW
@@ -49,6 +51,12 @@ class Prompter:
             )
         return self.tokenizer
 
+    def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
+        """Refuses a text that is far too long for the context, and does so cheaply."""
+        tokenizer = self.require_tokenizer()
+        limits.check_text(text, tokenizer, self.context_length)
+        return tokenizer.encode(text, add_special_tokens=add_special_tokens)
+
     def chat_prompt(
         self, messages: object, chat_template: object = None, **options: object
     ) -> dict[str, Any]:
@@ -59,14 +67,20 @@ class Prompter:
             raise InvalidInputError(
                 f"chat_template must be a template's text or name, got {quote(chat_template)}."
             )
+        limits.check_template_inputs([messages, options], self.context_length)
         conversation = read_conversation(messages, **options)
+        # Again, now that the caller's objects have become lists and dicts.
+        limits.check_template_inputs(vars(conversation), self.context_length)
         name = chat_template or (None if self._templates.templates else self._format)
         if self._format and name in qwen_chat.STOP_TOKENS:
+            contents = [message["content"] for message in conversation.messages]
+            for text in ["".join(contents)] if name == "raw" else contents:  # chatml drops old turns itself
+                limits.check_text(text, tokenizer, self.context_length)
             return qwen_chat.format_prompt(name, tokenizer, conversation, self._window)
         text = self._templates.render(conversation, chat_template)
         return {
             "prompt": text,
-            "prompt_token_ids": tokenizer.encode(text, add_special_tokens=False),
+            "prompt_token_ids": self.encode(text, add_special_tokens=False),
             "answer_prefix": _answer_prefix(conversation, text),
         }
 
