@@ -2,6 +2,8 @@
 
 Each good answer must equal LLM.generate's, all pages must come back, and memory must stay flat. Throughput is
 LLM.generate's time for the same requests over the server's. The clients run on the same cores as the server.
+
+The part `large` times a small request and /health beside clients that ask for too much, or nearly so.
 """
 
 import argparse
@@ -17,7 +19,18 @@ from typing import Any
 import psutil
 
 from ascend_llm import LLM, SamplingParams
-from benchmarks.measuring import MIB, MODEL_HELP, SMOLLM, Report, at_least, failed, machine, model_name
+from benchmarks import large_requests
+from benchmarks.measuring import (
+    MIB,
+    MODEL_HELP,
+    SMOLLM,
+    Report,
+    add_parts,
+    at_least,
+    failed,
+    machine,
+    model_name,
+)
 from benchmarks.serving import Served, serve
 
 WORDS = "the a river stone café 天气 why blue seven old engine garden runs under quiet map of and is".split()  # noqa: SIM905
@@ -34,6 +47,8 @@ BAD_BODIES = [
     (413, b" " * (BODY_LIMIT + 1)),
 ]
 MEMORY_SLACK_MIB = 16  # for the allocator's arenas
+LARGE_CLIENTS = 6
+MOST_WAIT_SECONDS, MOST_GROWTH_MIB = 1, 500e6 / MIB  # beside them
 
 
 @dataclass
@@ -165,7 +180,13 @@ def generate(llm: LLM, requests: list[Request]) -> tuple[int, int, float]:
 
 def held_after_rest(served: Served) -> dict[str, float]:
     """The last clients that left are cancelled at the end of a step."""
-    names = ("kv_cache_usage_perc", "num_requests_running", "num_requests_waiting", "queue_places_taken")
+    names = (
+        "kv_cache_usage_perc",
+        "num_requests_running",
+        "num_requests_waiting",
+        "queue_places_taken",
+        "queue_bytes",
+    )
     for _ in range(20):
         metrics = served.metrics()
         if not (held := {name: metrics[name] for name in names if metrics[name]}):
@@ -200,8 +221,6 @@ def soak(options: argparse.Namespace) -> Report:
         "throughput": ratio >= options.least_ratio,
     }
     return {
-        "machine": machine(options.threads),
-        "model": options.model,
         "clients": options.clients,
         "requests": Counter(request.kind for request in requests),
         "wrong_answers": wrong,
@@ -215,6 +234,18 @@ def soak(options: argparse.Namespace) -> Report:
     }
 
 
+def beside_large_requests(options: argparse.Namespace) -> Report:
+    threads = ["--threads", options.threads] if options.threads else []
+    with serve(options.model, "--backend", "cpu", *threads) as served:
+        loads = large_requests.measure_all(served, LARGE_CLIENTS, options.seconds)
+    checks = {
+        "small_request_wait": all(load["small_seconds"] < MOST_WAIT_SECONDS for load in loads.values()),
+        "health_wait": all(load["health_seconds"] < MOST_WAIT_SECONDS for load in loads.values()),
+        "growth": all(load["growth_mib"] < MOST_GROWTH_MIB for load in loads.values()),
+    }
+    return {"large_requests": loads, "failed_checks": failed(checks)}
+
+
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--model", type=model_name, default=SMOLLM, help=MODEL_HELP)
     parser.add_argument("--clients", type=at_least(1), default=64)
@@ -225,10 +256,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--least-ratio", type=float, default=0.9)
     parser.add_argument("--threads", type=at_least(1))
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--seconds", type=float, default=8, help="for each load of the part `large`")
+    add_parts(parser, ["soak", "large"])
 
 
 def run(options: argparse.Namespace) -> Report:
-    report = soak(options)
+    report: Report = {"machine": machine(options.threads), "model": options.model, "failed_checks": []}
+    if "soak" in options.parts:
+        report |= soak(options)
     for name, value in report.items():
         print(f"{name}: {json.dumps(value)}")
+    if "large" in options.parts:
+        large = beside_large_requests(options)
+        report |= large | {"failed_checks": report["failed_checks"] + large["failed_checks"]}
     return report
