@@ -75,7 +75,9 @@ def test_a_worker_killed_while_idle_fails_health_and_the_exit_code(cli, tiny_moe
 def test_the_soak_passes_on_a_tiny_model(tiny_moe, monkeypatch, tmp_path):
     monkeypatch.syspath_prepend(Path(__file__).parents[2] / "scripts")
     options = ["--model", tiny_moe[0], "--requests", 200, "--least-ratio", 0, "--json", tmp_path / "out.json"]
-    monkeypatch.setattr(sys, "argv", ["benchmark_server", "--threads", "1", *map(str, options)])
+    monkeypatch.setattr(
+        sys, "argv", ["benchmark_server", "--threads", "1", "--parts", "soak", *map(str, options)]
+    )
     code = importlib.import_module("benchmark_server").main()
     report = json.loads((tmp_path / "out.json").read_text())
     assert (report["failed_checks"], code) == ([], 0)
