@@ -37,7 +37,7 @@ def loads() -> Iterator[tuple[str, str, dict[str, Any]]]:
     yield "700,000 unknown keys", CHAT, {"messages": HELLO} | dict.fromkeys(map(str, range(700_000)), 1)
     yield "8 MB of text", COMPLETIONS, {"prompt": "a b " * 2_000_000}
     yield "24,000 messages", CHAT, {"messages": [empty] * 24_000}
-    yield "260,000 unknown keys", CHAT, {"messages": HELLO} | dict.fromkeys(map(str, range(260_000)), 1)
+    yield "130,000 unknown keys", CHAT, {"messages": HELLO} | dict.fromkeys(map(str, range(130_000)), 1)
     yield "1,000,000 ids", COMPLETIONS, {"prompt": [1000] * 1_000_000}
     yield "echo of 260 ids, n 128", COMPLETIONS, echo(260, 128)
 

@@ -14,7 +14,7 @@ from ascend_llm.cli.opening import open_llm
 from ascend_llm.cli.options import ENGINE_OPTIONS, SAMPLING_OPTIONS, Model, Options, with_options
 from ascend_llm.cli.requests import RequestOptions, System, TemplateVariables, summary
 from ascend_llm.cli.terminal import note, show
-from ascend_llm.errors import GenerationError, InvalidInputError
+from ascend_llm.errors import GenerationError, InvalidInputError, PromptTooLongError
 
 if TYPE_CHECKING:
     from ascend_llm import LLM
@@ -102,9 +102,13 @@ class Conversation:
         answer_room = min(self._params.max_tokens or context, max(1, context // 4))
         longest_prompt = context - answer_room
         while True:
-            prompt = self._options.chat_prompt(self._llm, messages)
-            if len(prompt["prompt_token_ids"]) <= longest_prompt or len(messages) == 1:
-                return messages, prompt
+            try:
+                prompt = self._options.chat_prompt(self._llm, messages)
+                if len(prompt["prompt_token_ids"]) <= longest_prompt or len(messages) == 1:
+                    return messages, prompt
+            except PromptTooLongError:  # too long even to be measured
+                if len(messages) == 1:
+                    raise
             messages = messages[2:]
             # After a drop the whole prompt is computed again, so make room for several turns at once.
             longest_prompt = (context - answer_room) * 3 // 4

@@ -7,7 +7,9 @@ from ascend_llm.errors import InvalidInputError
 
 # What Python's objects take, in bytes.
 COMPLETION_BYTES = 2048
-TOKEN_BYTES = 48  # an integer, its places in lists, and its text
+STOP_BYTES = 200  # each completion has its own matcher for each stop string
+PROMPT_TOKEN_BYTES = 48
+OUTPUT_TOKEN_BYTES = 80  # its id, its text and its offset
 PROMPT_COPY_BYTES = 8  # each completion has its own list of the prompt's tokens
 LOGPROB_BYTES = 256
 LOGIT_BYTES = 8  # float32, in a row of its own and again in the result's tensor
@@ -34,12 +36,11 @@ class MemoryBudget:
 
         That is max_tokens, within the `room` that the context leaves. Without max_tokens, it is what fits.
         """
-        copies = params.n if self.is_reply else 1
-        self.prompt_bytes += length * TOKEN_BYTES + params.n * (COMPLETION_BYTES + length * PROMPT_COPY_BYTES)
-        self.prompt_bytes += copies * (
-            characters + length * _logprob_bytes(params.prompt_logprobs, vocab_size)
-        )
-        self.token_bytes = TOKEN_BYTES + _logprob_bytes(params.logprobs, vocab_size)
+        completion_bytes = COMPLETION_BYTES + length * PROMPT_COPY_BYTES + len(params.stop or ()) * STOP_BYTES
+        echo_bytes = characters + length * _logprob_bytes(params.prompt_logprobs, vocab_size)
+        echoes = params.n if self.is_reply else 1
+        self.prompt_bytes += length * PROMPT_TOKEN_BYTES + params.n * completion_bytes + echoes * echo_bytes
+        self.token_bytes = OUTPUT_TOKEN_BYTES + _logprob_bytes(params.logprobs, vocab_size)
         if params.output_logits:
             self.token_bytes += vocab_size * LOGIT_BYTES
 
@@ -60,6 +61,7 @@ class MemoryBudget:
             "prompt_logprobs": params.prompt_logprobs is not None,
             "output_logits": params.output_logits,
             "max_tokens": params.max_tokens not in (None, 1),
+            "stop": bool(params.stop),
         }
         names = [name for name, is_asked in amounts.items() if is_asked]
         advice = f", or ask for less in {', '.join(names)}" if names else ""

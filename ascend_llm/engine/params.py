@@ -27,7 +27,7 @@ class SamplingParams:
         temperature: 0 is greedy.
         top_k: 0 or -1 keeps all tokens.
         seed: With one, a request gives the same tokens whatever runs beside it.
-        max_tokens: None runs to the end of the context.
+        max_tokens: None runs to the end of the context, or as far as the host's memory holds the results.
         stop: Strings that end the request. The text stops before them.
         stop_token_ids: Tokens that end it, also with `ignore_eos`.
         repetition_penalty: Divides positive logits and multiplies negative ones, for tokens of the prompt

@@ -87,16 +87,16 @@ class CompletionReply(Reply):
         index, echoes = delta.index, self._echoes and delta.index not in self._started
         self._started.add(index)
         text = self._echoed[index // self._n] + delta.text if echoes else delta.text
-        scores = None if delta.logprobs is None else self._logprobs(delta, echoes)
-        if not (text or (scores and scores["tokens"]) or delta.finish_reason):
+        placed = [] if delta.logprobs is None else self._places[index].take(delta)
+        if not (text or placed or echoes or delta.finish_reason):
             return []
+        scores = None if delta.logprobs is None else self._logprobs(index, placed, echoes)
         choice = {"index": index, "text": text, "logprobs": scores, "finish_reason": delta.finish_reason}
         return [choice | self._prompt_logprobs(index)]
 
-    def _logprobs(self, delta: StreamDelta, echoes: bool) -> Json:
-        first, echoed = self._first_of_prompt(delta.index), self._echoed[delta.index // self._n]
+    def _logprobs(self, index: int, placed: list[tuple[int, TokenLogprobs, int]], echoes: bool) -> Json:
+        first, echoed = self._first_of_prompt(index), self._echoed[index // self._n]
         prompt = first.request.prompt_token_ids
-        placed = self._places[delta.index].take(delta)
         tokens = [token for token, _, _ in placed]
         entries: list[TokenLogprobs | None] = [entry for _, entry, _ in placed]
         offsets: Iterable[int] = [len(echoed) + offset for _, _, offset in placed]

@@ -12,7 +12,7 @@ MAX_STOPS, MAX_STOP_LENGTH = 64, 256
 # Parsing holds the GIL, and a value of 2 bytes can take 80 once it is parsed. These are for a body limit of
 # up to 8 MiB, and grow with a larger one.
 MAX_JSON_VALUES = 1 << 20
-MAX_JSON_OBJECTS = 1 << 18  # strings, keys, arrays and objects
+MAX_JSON_OBJECTS = 1 << 17  # strings, keys, arrays and objects
 
 
 @dataclass(frozen=True)

@@ -36,7 +36,7 @@ def test_a_huge_text_is_refused_without_being_tokenised_whole(plain, monkeypatch
 
 
 def test_a_text_of_very_long_tokens_is_taken_if_it_fits(tmp_path):
-    write_tiny(tmp_path)
+    write_tiny(tmp_path, max_position_embeddings=4096)
     path = tmp_path / "tokenizer.json"
     stored = json.loads(path.read_text())
     for place, size in enumerate((1, 2, 4, 8, 16, 32, 64)):  # up to 128 spaces, as Qwen has
@@ -44,9 +44,9 @@ def test_a_text_of_very_long_tokens_is_taken_if_it_fits(tmp_path):
         stored["model"]["merges"].append(["Ġ" * size] * 2)
     stored["model"]["vocab"] |= {"<|end|>": END, "<|start|>": END + 1}
     path.write_text(json.dumps(stored))
-    text, llm = "a" + " " * 128 * 1000, LLM(tmp_path, backend="cpu", threads=1, lookahead=None)
+    text, llm = "a" + " " * 128 * 4000, LLM(tmp_path, backend="cpu", threads=1, lookahead=None)
     expected = tokenizers.Tokenizer.from_file(str(path)).encode(text).ids
-    assert len(expected) == 1001
+    assert len(expected) == 4001
     assert llm.generate(text, greedy(1))[0].prompt_token_ids == expected
     assert llm.chat([{"role": "user", "content": text}], greedy(1))[0].outputs[0].token_ids
 
@@ -91,6 +91,7 @@ def test_a_conversation_somewhat_past_the_context_can_still_be_measured(plain):
     [
         (1, {"n": 1024, "logprobs": 200}, "n, logprobs"),
         (1, {"n": 1024, "output_logits": True, "max_tokens": 900}, "output_logits"),
+        (1, {"n": 1024, "stop": list(map(str, range(4096)))}, "stop"),
         (200, {"prompt_logprobs": 200, "max_tokens": 1}, "prompt_logprobs"),
         (200, {"logprobs": 200, "max_tokens": 900, "ignore_eos": True}, "logprobs"),
     ],

@@ -1,15 +1,16 @@
 """Refuses a prompt that is far too long before the work of rendering and tokenising all of it."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from ascend_llm.checkpoint.text.tokenizer import Tokenizer
 from ascend_llm.errors import InvalidInputError, PromptTooLongError
 
-# These checks only estimate, so they let a prompt be this many tokens too long. An exact check follows when
-# it is submitted. Until then a caller can measure a conversation and trim it.
-MARGIN_TOKENS = 1 << 16
-PIECE_CHARACTERS = 1 << 15  # a tokenizer needs over 100 bytes for each character that it is given at once
+# These checks only estimate, so they let a prompt be somewhat too long. The engine's exact check follows.
+# Until then a caller can measure a conversation and trim it.
+MARGIN_CHARACTERS, MARGIN_VALUES = 1 << 17, 1 << 16
+PIECE_CHARACTERS = 1 << 15  # a tokenizer needs about 100 bytes for each character that it is given at once
+TOKENS_FROM_A_CUT = 32  # a long token that is cut in two may become many short ones
 LONGEST_TOKEN = 256  # in characters
 MAX_DEPTH = 64  # templates indent JSON, which multiplies its size by its depth
 
@@ -29,20 +30,18 @@ def count_json(text: str, most: int) -> JsonCounts:
 
 def check_text(text: str, tokenizer: Tokenizer, context_length: int) -> None:
     """Counts tokens piece by piece, and stops early. Characters would not do: 128 spaces may be one token."""
-    if len(text) <= PIECE_CHARACTERS:
-        return
     tokens = 0
-    for start in range(0, len(text), PIECE_CHARACTERS):
+    for start in range(0, len(text) - MARGIN_CHARACTERS, PIECE_CHARACTERS):
         # Invalid Unicode is left for the encoding of the whole text, which can tell its place.
         piece = text[start : start + PIECE_CHARACTERS].encode(errors="replace").decode()
-        tokens += len(tokenizer.encode(piece, add_special_tokens=False))
-        if tokens > context_length + MARGIN_TOKENS:
+        tokens += len(tokenizer.encode(piece, add_special_tokens=False)) - TOKENS_FROM_A_CUT
+        if tokens > context_length:
             raise PromptTooLongError.of(f"{len(text)} characters", context_length)
 
 
 def check_template_inputs(inputs: object, context_length: int) -> None:
     """inputs: the messages, tools and variables. A value that a template shows takes a token or more."""
-    most, seen = context_length + MARGIN_TOKENS, 0
+    most, seen = context_length + MARGIN_VALUES, 0
 
     def visit(value: object, depth: int) -> None:
         nonlocal seen
@@ -60,7 +59,7 @@ def check_template_inputs(inputs: object, context_length: int) -> None:
                 if key == "arguments" and isinstance(part, str):  # of a tool call: JSON that will be parsed
                     seen += max(count_json(part, most))
                 visit(part, depth + 1)
-        elif isinstance(value, list | tuple):
+        elif isinstance(value, Sequence) and not isinstance(value, str):
             for part in value:
                 visit(part, depth + 1)
 
