@@ -118,6 +118,15 @@ def test_tools_are_refused_rather_than_dropped(llm):
         llm.chat_prompt(conversation("Hi"), tools=[{"name": "f"}])
 
 
+def test_chatml_continues_the_last_message_and_reads_developer_as_system(llm):
+    messages = [{"role": "developer", "content": "a"}, {"role": "assistant", "content": "It is"}]
+    prompt = llm.chat_prompt(messages, continue_final_message=True)
+    assert prompt["prompt"] == "<|im_start|>system\na<|im_end|>\n<|im_start|>assistant\nIt is"
+    assert prompt["prompt_token_ids"] == alibaba.tokenizer().encode(prompt["prompt"])
+    with pytest.raises(InvalidInputError, match="no place for tool_calls"):
+        llm.chat_prompt([{"role": "assistant", "tool_calls": [{"name": "f"}]}])
+
+
 def rigged(source, folder, chain, chat_format, **options):
     """A model that follows each token of `chain` with the next."""
     shutil.copytree(source, folder, dirs_exist_ok=True)

@@ -1,5 +1,6 @@
 import json
 import random
+import re
 
 import pytest
 
@@ -35,6 +36,16 @@ def parse(chunks, thinking=False, tools=True, parallel=True, truncated=False, pr
         ('<tool_call>{"name": "f", "arguments": "{\\"x\\": \\"é\\"}"}</tool_call>', {}, ("", "", [F])),
         (CALL.replace("é", "</tool_call>"), {}, ("", "", [("f", '{"x": "</tool_call>"}')])),
         (f"<tool_call>{{</tool_call>{CALL}", {}, ("", "<tool_call>{</tool_call>", [F])),
+        (f"<think>I should ask.\n{CALL}", {}, ("I should ask.", "", [F])),
+        (f"hm {CALL}\n{CALL}\nAsked.", {"thinking": True}, ("hm", "Asked.", [F, F])),
+        (f"<think>maybe {CALL} or", {"truncated": True}, (f"maybe {CALL} or", "", [])),
+        ("<think>a <tool_call> b", {}, ("a <tool_call> b", "", [])),
+        (f"One.\n{CALL}\nTwo.", {}, ("", "One.\nTwo.", [F])),
+        (f"One. {CALL}Two.{CALL}Three.", {}, ("", "One. Two.\nThree.", [F, F])),
+        (f"{CALL}\n{CALL}", {"parallel": False}, ("", CALL, [F])),
+        ("<think>hm</think>\n\n    return 1", {}, ("hm", "    return 1", [])),
+        (" on</think>Yes.", {"prefix": "<think>and so"}, (" on", "Yes.", [])),
+        (" <think> is a tag", {"prefix": "Now"}, ("", " <think> is a tag", [])),
     ],
 )
 def test_an_answer_is_split_into_its_parts(text, options, expected):
@@ -52,6 +63,12 @@ def test_an_answer_is_split_into_its_parts(text, options, expected):
         '{"name": "f", "arguments": [1]}',
         '{"name": "f", "arguments": {"x": NaN}}',
         '["name"]',
+        '{"name": "f", "name": "g", "arguments": {}}',
+        '{"name": "f", "arguments": {"x": 1}, "arguments": {"x": 2}}',
+        '{"name": "f", "arguments": {"x": 1}, "parameters": {"y": 2}}',
+        '{"name": "f", "city": "Oslo"}',
+        '{"name": "f", "arguments": "[1]"}',
+        '{"name": "f"} {"name": "g"}',
         pytest.param("[" * 5000, id="deep"),
     ],
 )
@@ -59,6 +76,39 @@ def test_an_answer_is_split_into_its_parts(text, options, expected):
 def test_a_malformed_call_stays_content(inside, ending):
     text = f"before\n<tool_call>{inside}{ending}"
     assert parse([text]) == ("", text, [])
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        '{"price":1.10,"x":1e2,"y":-0,"z":0.1234567890123456789012,"big":1e999}',
+        '{"x": 1, "x": 2}',
+        '{"x": "\\u00e9"}',
+        pytest.param('{"x": ' + "9" * 5000 + "}", id="long integer"),
+    ],
+)
+def test_arguments_are_passed_on_as_the_model_wrote_them(arguments):
+    for written in (arguments, json.dumps(arguments)):
+        text = f'<tool_call>{{"arguments": {written} , "name": "f"}}</tool_call>'
+        assert parse([text]) == ("", "", [("f", arguments)])
+
+
+def test_every_word_comes_out_once_and_apart_from_its_neighbours():
+    """Each word is numbered. Only white space stands next to one, so two that touch have run together."""
+    call = '<tool_call>{"name": "f", "arguments": {"x": "WORD"}}</tool_call>'
+    broken = [call.replace('"f"', "f"), call[:-12], call[:-15], call.replace("arguments", "other")]
+    pieces = ["<think>", "</think>", "<tool_call>", "</tool_call>", call, call, *broken, "\n", *4 * ["WORD"]]
+    rng = random.Random(0)
+    for _ in range(3000):
+        text = "".join(rng.choices(pieces, k=rng.randint(1, 8))).replace("DW", "D W")
+        words = [f"w{number}w" for number in range(text.count("WORD"))]
+        for word in words:
+            text = text.replace("WORD", word, 1)
+        options = {name: rng.random() < 0.6 for name in ("thinking", "tools", "parallel", "truncated")}
+        reasoning, content, calls = whole = parse([text], **options)
+        assert parse(list(text), **options) == whole
+        output = " ".join([reasoning, content, *(call.arguments for call in calls)])
+        assert sorted(re.findall(r"w\d+w", output)) == sorted(words) and "ww" not in output
 
 
 def test_content_is_held_back_only_while_it_may_be_a_tag():

@@ -105,7 +105,27 @@ def test_a_streamed_echo_adds_up_to_the_whole_reply_for_each_choice(remote):
         assert "".join(piece["text"] for piece in own) == choice["text"]
         assert {key: [item for piece in own for item in piece["logprobs"][key]] for key in scores} == scores
         for token, offset in zip(scores["tokens"], scores["text_offset"], strict=True):
-            assert len(token) != 1 or choice["text"][offset:].lstrip("\ufffd").startswith(token)
+            assert len(token) != 1 or choice["text"][offset:].startswith(token)
+
+
+@pytest.mark.parametrize("echo", [False, True])
+def test_tokens_of_a_stop_string_point_at_the_end_of_the_text(remote, echo):
+    body = {"prompt": "Hi", "max_tokens": 30, "seed": 3, "temperature": 1, "logprobs": 0, "ignore_eos": True}
+    (free,) = remote.ok(COMPLETIONS, body)["choices"]
+    stop = free["text"][8:14]
+    end = free["text"].index(stop)
+    body |= {"stop": stop, "echo": echo}
+    (whole,) = remote.ok(COMPLETIONS, body)["choices"]
+    offsets, start = whole["logprobs"]["text_offset"], 2 if echo else 0
+    expected = [start + min(offset, end) for offset in free["logprobs"]["text_offset"]]
+    assert offsets[start:] == expected[: len(offsets) - start]
+    assert offsets[-3:] == 3 * [len(whole["text"])]
+    text, streamed = "", []
+    for chunk in remote.ok(COMPLETIONS, body | {"stream": True}):
+        text += chunk["choices"][0]["text"]
+        streamed += chunk["choices"][0]["logprobs"]["text_offset"]
+        assert max(streamed) <= len(text)
+    assert streamed == offsets
 
 
 def test_an_impossible_token_has_a_logprob_that_json_can_hold(remote, llm, monkeypatch):

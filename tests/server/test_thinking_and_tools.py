@@ -107,10 +107,28 @@ def test_the_client_limits_the_calls(remote, dictate):
     def answer(**options):
         return remote.ok(CHAT, {"messages": HELLO, "tools": TOOLS, **options})["choices"][0]
 
-    assert len(answer(parallel_tool_calls=False)["message"]["tool_calls"]) == 1
+    single = answer(parallel_tool_calls=False)["message"]
+    assert len(single["tool_calls"]) == 1 and single["content"] == CALLS.partition("</tool_call>\n")[2]
     none = answer(tool_choice="none")
     assert none["finish_reason"] == "stop" and "tool_calls" not in none["message"]
-    assert "weather" not in prompts[-1]
+    assert "weather" not in prompts[-1] and none["message"]["content"] == CALLS
+
+
+def test_a_call_ends_reasoning_that_was_not_closed_unless_the_limit_cut_it(llm, remote, dictate):
+    dictate(text := f"Ask.\n{CALLS}")
+    body = {"messages": HELLO, "tools": TOOLS}
+    streamed = [chunk["choices"][0] for chunk in remote.ok(CHAT, body | {"stream": True})]
+    (whole,) = remote.ok(CHAT, body)["choices"]
+    for choice, message in ((whole, whole["message"]), (streamed[-1], streamed[-1]["delta"])):
+        assert (choice["finish_reason"], len(message["tool_calls"])) == ("tool_calls", 2)
+    assert whole["message"]["reasoning_content"] == "Ask."
+    (cut,) = remote.ok(CHAT, body | {"max_tokens": len(llm.get_tokenizer().encode(text))})["choices"]
+    assert cut["message"] == {"role": "assistant", "content": "", "reasoning_content": text}
+
+
+def test_the_library_keeps_the_tags_of_a_chat(llm, dictate):
+    dictate(text := f"<think>Ask.</think>{CALLS}")
+    assert llm.chat(HELLO, tools=TOOLS)[0].outputs[0].text == text
 
 
 def test_a_malformed_call_comes_back_as_content(remote, dictate):

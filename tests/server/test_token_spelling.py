@@ -1,7 +1,5 @@
 """Logprobs name a token by its bytes, in each kind of vocabulary."""
 
-import base64
-
 import pytest
 import tokenizers
 from tokenizers import decoders, models, normalizers, processors
@@ -9,13 +7,9 @@ from tokenizers import decoders, models, normalizers, processors
 from ascend_llm.checkpoint.text.tokenizer import Tokenizer
 from ascend_llm.server.logprobs import offsets_in_prompt
 from tests.tiny import write_tokenizer
+from tests.vocabularies import write_tiktoken
 
 TEXT = "a é a"
-
-
-def write_tiktoken(folder):
-    lines = (f"{base64.b64encode(bytes([byte])).decode()} {byte}\n" for byte in range(256))
-    (folder / "qwen.tiktoken").write_text("".join(lines))
 
 
 def write_sentencepiece(folder):
