@@ -99,11 +99,16 @@ def prompts(monkeypatch):
             [HI, say("assistant", "No.", reasoning_content="Hm."), HI],
             {},
         ),
+        (
+            [HI, say("tool", [{"text": "a", "score": 1}]), say("tool", [{"type": "text", "text": "b"}])],
+            [HI, say("tool", '[{"text": "a", "score": 1}]'), say("tool", "b")],
+            {},
+        ),
         ([HI, say("assistant", "It is ")], None, {"continue_final_message": True}),
         ([HI, say("assistant", "", reasoning="So")], None, {"continue_final_message": "reasoning"}),
         ([HI], None, {"add_generation_prompt": False}),
     ],
-    ids=["developer", "parts", "calls", "nulls", "continued", "continued reasoning", "not opened"],
+    ids=["developer", "parts", "calls", "nulls", "results", "continued", "continued reasoning", "not opened"],
 )
 def test_every_entrance_makes_transformers_prompt(
     llm, remote, run_row, reference, prompts, sent, meant, options
@@ -200,6 +205,7 @@ FIRST_SYSTEM_ONLY += "{{ m.content }}{% endfor %}"
         ([HI, say("assistant", "", tool_calls=[CALL])], {"chat_template": PLAIN_TEMPLATE}, "tool_calls of"),
         ([HI, say("assistant", "", tool_calls=["f"])], {}, r"messages\[1\].tool_calls\[0\] must be"),
         ([HI, say("tool", [{"type": "image_url"}])], {}, "message 1 must be text"),
+        ([HI, say("tool", object())], {}, "message 1 must be text"),
         ([HI], {"tools": [say]}, "The tool say needs"),
         ([HI], {"continue_final_message": True, "add_generation_prompt": True}, "only one of them"),
         ([HI], {"continue_final_message": "reasoning"}, "no text under that key"),

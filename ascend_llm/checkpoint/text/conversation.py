@@ -98,16 +98,15 @@ def _plain(value: object, name: str) -> Any:
         for method in ("model_dump", "tolist"):  # pydantic's models, as the openai client's are; arrays
             if hasattr(item, method):
                 return getattr(item, method)()
-        return function_schema(item) if name == "tools" and _is_function(item) else None
+        if name == "tools" and (inspect.isfunction(item) or inspect.ismethod(item)):
+            return function_schema(item)
+        # Bytes are neither text nor JSON, so this is refused wherever the object would have been read.
+        return type(item).__name__.encode()
 
     try:
         return msgspec.to_builtins(value, enc_hook=convert, builtin_types=(bytes, bytearray))
     except (TypeError, RecursionError) as error:
         raise InvalidInputError(f"{name} must be data as JSON holds it ({error}).", argument=name) from None
-
-
-def _is_function(value: object) -> bool:
-    return inspect.isfunction(value) or inspect.ismethod(value)
 
 
 def _read_message(given: object, index: int) -> dict[str, Any]:
@@ -126,30 +125,40 @@ def _read_message(given: object, index: int) -> dict[str, Any]:
             raise _wrong(f"messages[{index}].{key}", "text", message[key])
     reasoning = next((message[key] for key in REASONING_KEYS if key in message), None)
     if reasoning is not None:
-        message = {**message, "reasoning_content": reasoning, "thinking": message.get("thinking", reasoning)}
+        message["reasoning_content"] = reasoning
+        message.setdefault("thinking", reasoning)
     message["content"] = _read_content(message, index)
     return message
 
 
 def _read_content(message: dict[str, Any], index: int) -> str:
-    content, is_result = message.get("content"), message["role"] in ("tool", "function", "ipython")
-    if content is None and (is_result or message["role"] == "assistant" or "tool_calls" in message):
+    content: Any = message.get("content")
+    is_tool_result = message["role"] in ("tool", "function", "ipython")
+    may_be_empty = is_tool_result or message["role"] == "assistant" or "tool_calls" in message
+    if may_be_empty and content in (None, ""):
         content = message.get("refusal", "")
     if isinstance(content, str):
         return content
-    parts = content if isinstance(content, list | tuple) else [None]
-    if not any(isinstance(part, dict) and part.get("type") in MEDIA_TYPES for part in parts):
-        texts = [part.get("text", part.get("refusal")) if isinstance(part, dict) else None for part in parts]
+    is_list = isinstance(content, list | tuple)
+    if is_tool_result and not (is_list and content and all(map(_is_part, content))):
+        with contextlib.suppress(TypeError):  # what a tool returned, not yet serialised
+            return json.dumps(content, ensure_ascii=False)
+    elif is_list and all(isinstance(part, dict) and part.get("type") not in MEDIA_TYPES for part in content):
+        texts = [part.get("text", part.get("refusal")) for part in content]
         if all(isinstance(text, str) for text in texts):
-            return "\n".join(map(str, texts))
-        if is_result:  # what a tool returned, not yet serialised
-            with contextlib.suppress(TypeError):
-                return json.dumps(content, ensure_ascii=False)
+            return "\n".join(texts)
     raise InvalidInputError(
         f'The content of message {index} must be text, or a list of parts such as {{"type": "text", '
         '"text": "Hi"}. Images, audio and files are not supported.',
         argument=None if content is None else f"messages[{index}].content",
     )
+
+
+def _is_part(item: object) -> bool:
+    """Whether it is a part of a content, and not a record in the list that a tool returned."""
+    if not isinstance(item, dict):
+        return False
+    return item.get("type") in ("text", "input_text", "output_text", *MEDIA_TYPES) or list(item) == ["text"]
 
 
 def _read_calls(calls: object, name: str) -> list[dict[str, Any]]:
@@ -169,8 +178,9 @@ def _read_calls(calls: object, name: str) -> list[dict[str, Any]]:
         # Templates may print the whole dict, and models write the name first.
         function = {"name": function["name"], **_without_client_keys(function), "arguments": arguments}
         if "function" in call:
-            call = _without_client_keys(call) | {"type": call.get("type") or "function", "function": function}
-        checked.append(call if "function" in call else function)
+            checked.append(_without_client_keys(call) | {"type": "function", "function": function})
+        else:
+            checked.append(function)
     return checked
 
 

@@ -50,8 +50,8 @@ def format_prompt(name: str, tokenizer: Tokenizer, conversation: Conversation, w
         return {"prompt": text, "prompt_token_ids": tokenizer.encode(text), "stop": [RAW_STOP]}
 
     window = check_integer("max_window_size", variables.get("max_window_size", window), 0)
-    messages, tokens = _fit_window(tokenizer, messages, window)
-    text = "\n".join(f"{TURN_START}{m['role']}\n{m['content']}{TURN_END}" for m in messages)
+    kept, tokens = _fit_window(tokenizer, messages, window)
+    text = "\n".join(f"{TURN_START}{m['role']}\n{m['content']}{TURN_END}" for m in kept)
     if conversation.continued_key:
         text, tokens = text.removesuffix(TURN_END), tokens[:-1]
     elif conversation.add_generation_prompt:

@@ -32,7 +32,7 @@ LONG_TEXT = 10_000  # characters; some milliseconds of work
 REPLACEMENT = "\ufffd"  # what invalid UTF-8 decodes to
 # Python writes one replacement for a character that is cut short. SentencePiece writes one for each byte.
 REPLACE_EACH_BYTE = "ascend_llm.replace_each_byte"
-codecs.register_error(REPLACE_EACH_BYTE, lambda error: (REPLACEMENT, error.start + 1))  # type: ignore[attr-defined]
+codecs.register_error(REPLACE_EACH_BYTE, lambda error: (REPLACEMENT, error.start + 1))
 
 
 class Vocabulary(Protocol):

@@ -53,7 +53,8 @@ def start_row(llm: LLM, value: object, options: RequestOptions) -> Generator[Str
         if key in fields and not isinstance(fields[key], kind):
             raise InvalidInputError(f"{key} must be {wanted}, got {fields[key]!r:.60}.")
     raw = fields.get("raw", options.raw)
-    if raw and "prompt" in fields and (chat_only := fields.keys() & {"system", *CHAT_KEYS}):
+    chat_only = [key for key in ("system", *CHAT_KEYS) if fields.get(key, False) is not False]
+    if raw and "prompt" in fields and chat_only:
         raise InvalidInputError(f"{min(chat_only)} needs the chat template, so it cannot go with raw.")
     if "prompt_token_ids" in fields and fields.get("tools"):
         raise InvalidInputError("tools needs the chat template, so it cannot go with prompt_token_ids.")
