@@ -10,13 +10,13 @@ from torch import Tensor
 from ascend_llm.backends.ascend import device, environment, graphs, kernels
 from ascend_llm.backends.ascend.check import self_check
 from ascend_llm.backends.ascend.kernels import PLAIN
-from ascend_llm.backends.ascend.ops import attention, dense, int8, moe
+from ascend_llm.backends.ascend.ops import attention, int8, moe
 from ascend_llm.backends.interface import Experts, FormatKernels, Graph, SelfCheck
 from ascend_llm.backends.quantized import DYNAMIC, STATIC
 from ascend_llm.backends.shapes import OperatorShapes
+from ascend_llm.backends.torch_ops import dense
 from ascend_llm.backends.torch_ops.attention import PagedCache, StepViews
 from ascend_llm.backends.torch_ops.backend import TorchBackend
-from ascend_llm.backends.torch_ops.dense import with_bias
 from ascend_llm.backends.torch_ops.loading import FLOAT_KERNELS
 from ascend_llm.backends.weights import FLOAT
 
@@ -79,7 +79,10 @@ class AscendBackend(TorchBackend):
         return self._graph_pool.capture(self.device, lambda pool: graphs.capture(forward, pool, stream))
 
     def rms_norm(self, x: Tensor, weight: Tensor, epsilon: float, bias: Tensor | None = None) -> Tensor:
-        return with_bias(dense.rms_norm(x, weight, epsilon, self.kernels["rms_norm"]), bias)
+        if self.kernels["rms_norm"] == PLAIN:
+            return dense.rms_norm(x, weight, epsilon, bias)
+        normed: Tensor = torch_npu.npu_rms_norm(x, weight, epsilon)[0]
+        return normed if bias is None else normed.add_(bias)
 
     def add_rms_norm(
         self,
@@ -92,11 +95,15 @@ class AscendBackend(TorchBackend):
     ) -> tuple[Tensor, Tensor]:
         if self.kernels["add_rms_norm"] == PLAIN:
             return super().add_rms_norm(residual, branch, scale, weight, epsilon, bias)
-        normed, total = dense.add_rms_norm(residual, branch, scale, weight, epsilon)
-        return with_bias(normed, bias), total
+        scaled = branch if scale == 1 else branch * scale
+        normed, _, total = torch_npu.npu_add_rms_norm(residual, scaled, weight, epsilon)
+        return normed if bias is None else normed.add_(bias), total
 
     def swiglu(self, gate_up: Tensor) -> Tensor:
-        return dense.swiglu(gate_up, self.kernels["swiglu"])
+        if self.kernels["swiglu"] == PLAIN:
+            return dense.swiglu(gate_up)
+        activated: Tensor = torch_npu.npu_swiglu(gate_up.contiguous())
+        return activated
 
     def rope(self, query: Tensor, key: Tensor, step: StepViews) -> tuple[Tensor, Tensor]:
         return attention.rope(query, key, step, self.kernels["rope"])

@@ -2,9 +2,9 @@
 
 import importlib
 import json
-import os
-import select
+import multiprocessing
 import time
+from multiprocessing.connection import Connection
 from typing import Any
 
 from ascend_llm.backends.ascend.environment import describe_error
@@ -16,49 +16,39 @@ class ChildLostError(Exception):
 
 
 class Child:
-    """`module.serve(job)` runs in a fresh interpreter, and what it yields comes back as JSON."""
+    """`module.serve(job)` runs in a fresh interpreter, and what it yields comes back."""
 
     def __init__(self, module: str, job: Any) -> None:
-        self._replies, write_end = os.pipe()
-        self._pending = b""
-        try:
-            self._process = Process(__name__, [module, json.dumps(job), str(write_end)], write_end)
-        finally:
-            os.close(write_end)
+        # The writing end stays open here too, so the child's end shows in its process and never in the pipe.
+        self._replies, self._writing_end = multiprocessing.Pipe(duplex=False)
+        descriptor = self._writing_end.fileno()
+        self._process = Process(__name__, [module, json.dumps(job), str(descriptor)], descriptor)
 
     def __enter__(self) -> "Child":
         return self
 
     def __exit__(self, *exception: object) -> None:
         self._process.close()
-        os.close(self._replies)
+        self._replies.close()
+        self._writing_end.close()
 
     def receive(self, timeout: float) -> Any:
         deadline = time.monotonic() + timeout
-        while b"\n" not in self._pending:
-            data = self._read(0.1)
-            if not data and self._process.wait(0.01) is not None and not self._read(0):
+        while not self._replies.poll(0.1):
+            if self._process.wait(0) is not None and not self._replies.poll():
                 raise ChildLostError(self._process.describe_end())
-            if not data and time.monotonic() > deadline:
+            if time.monotonic() > deadline:
                 raise ChildLostError(f"hung for {timeout:g} s")
-        line, self._pending = self._pending.split(b"\n", 1)
-        reply = json.loads(line)
-        if "error" in reply:
-            raise ChildLostError(f"raised {reply['error']}")
-        return reply["value"]
-
-    def _read(self, seconds: float) -> bool:
-        poller = select.poll()  # unlike select, it takes descriptors past 1023
-        poller.register(self._replies, select.POLLIN)
-        data = os.read(self._replies, 1 << 16) if poller.poll(seconds * 1000) else b""
-        self._pending += data
-        return bool(data)
+        value, error = json.loads(self._replies.recv_bytes())
+        if error:
+            raise ChildLostError(f"raised {error}")
+        return value
 
 
 def main(module: str, job: str, descriptor: str) -> None:
-    with open(int(descriptor), "w", buffering=1) as replies:
-        try:
-            for value in importlib.import_module(module).serve(json.loads(job)):
-                replies.write(json.dumps({"value": value}) + "\n")
-        except Exception as error:
-            replies.write(json.dumps({"error": describe_error(error)}) + "\n")
+    replies = Connection(int(descriptor), readable=False)
+    try:
+        for value in importlib.import_module(module).serve(json.loads(job)):
+            replies.send_bytes(json.dumps([value, None]).encode())
+    except Exception as error:
+        replies.send_bytes(json.dumps([None, describe_error(error)]).encode())

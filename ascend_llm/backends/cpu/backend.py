@@ -85,7 +85,7 @@ class CpuBackend(Backend):
             memory = map_zeros(math.prod(shape) * self.dtype.itemsize, huge_pages=False)
             return as_array(memory, shape, self.dtype)
 
-        size = head_size + -head_size % PANEL
+        size = math.ceil(head_size / PANEL) * PANEL
         return PagedCache(zeros(kv_heads, pages, size, PANEL), zeros(kv_heads, pages, PANEL, size))
 
     def memory(self) -> tuple[int, int]:
@@ -148,22 +148,16 @@ class CpuBackend(Backend):
         return new_query, new_key
 
     def write_kv(self, key: Tensor, value: Tensor, cache: PagedCache, prepared: BareStep) -> None:
-        step = prepared.step
-        self.kernels.write_kv(key.numpy(), value.numpy(), step.slots.numpy(), cache.keys, cache.values)
+        slots = prepared.step.slots.numpy()
+        self.kernels.write_kv(key.numpy(), value.numpy(), slots, cache.keys, cache.values)
 
     def attention(self, query: Tensor, cache: PagedCache, prepared: BareStep, scale: float) -> Tensor:
         step = prepared.step
         out = self._empty(*query.shape)
+        layout = step.page_table.numpy(), step.query_lengths.numpy(), step.kv_lengths.numpy()
+        tree_mask = None if step.tree_mask is None else step.tree_mask.numpy()
         self.kernels.attention(
-            query.numpy(),
-            cache.keys,
-            cache.values,
-            step.page_table.numpy(),
-            step.query_lengths.numpy(),
-            step.kv_lengths.numpy(),
-            None if step.tree_mask is None else step.tree_mask.numpy(),
-            scale,
-            out.numpy(),
+            query.numpy(), cache.keys, cache.values, *layout, tree_mask, scale, out.numpy()
         )
         return out
 
@@ -242,7 +236,7 @@ class CpuBackend(Backend):
         try:
             self.kernels.start_recording()
             self._recording = actions
-            with DeferredInterrupts():  # the pool's finalizers would swallow one
+            with DeferredInterrupts():  # one inside `run_torch` could leave the recording half stopped
                 result = forward()
         finally:
             self._recording = None

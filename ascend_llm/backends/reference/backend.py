@@ -56,6 +56,12 @@ class ReferenceBackend(TorchBackend):
     formats = FORMATS
     _groups_on_device = False  # whether the experts' product can run without reading counts back
 
+    rms_norm = staticmethod(dense.rms_norm)
+    swiglu = staticmethod(dense.swiglu)
+    gating = staticmethod(moe.gating)
+    init_routing = staticmethod(moe.init_routing)
+    finalize = staticmethod(moe.finalize)
+
     def choose_kernels(self, shapes: OperatorShapes, check: SelfCheck = "replace") -> None:
         aligned = shapes.hidden_size % 8 == shapes.expert_size % 8 == 0
         is_bfloat16 = self.dtype == torch.bfloat16 and not shapes.expert_formats
@@ -64,12 +70,6 @@ class ReferenceBackend(TorchBackend):
 
     def capture(self, forward: Callable[[], Tensor]) -> tuple[Graph, Tensor]:
         return self._graph_pool.capture(self.device, lambda pool: capture_cuda(forward, pool))
-
-    def rms_norm(self, x: Tensor, weight: Tensor, epsilon: float, bias: Tensor | None = None) -> Tensor:
-        return dense.with_bias(dense.rms_norm(x, weight, epsilon), bias)
-
-    def swiglu(self, gate_up: Tensor) -> Tensor:
-        return dense.swiglu(gate_up)
 
     def rope(self, query: Tensor, key: Tensor, step: StepViews) -> tuple[Tensor, Tensor]:
         query, key = attention.rotate(query, *step.rotation), attention.rotate(key, *step.rotation)
@@ -81,14 +81,6 @@ class ReferenceBackend(TorchBackend):
     def attention(self, query: Tensor, cache: PagedCache, step: StepViews, scale: float) -> Tensor:
         return attention.join([attention.attend(query, cache, step, batch, scale) for batch in step.batches])
 
-    def gating(self, logits: Tensor, top_k: int, renormalize: bool) -> tuple[Tensor, Tensor]:
-        return moe.gating(logits, top_k, renormalize)
-
-    def init_routing(
-        self, x: Tensor, expert_ids: Tensor, experts: int, own: range | None = None, reader: Experts = None
-    ) -> tuple[Tensor, Tensor, Tensor]:
-        return moe.init_routing(x, expert_ids, experts, own)
-
     def grouped_matmul(self, x: Tensor, experts: Experts, counts: Tensor) -> Tensor:
         if not isinstance(experts, Tensor):
             product: Tensor = experts(x, counts)
@@ -96,13 +88,3 @@ class ReferenceBackend(TorchBackend):
         if self._groups_on_device:
             return torch._grouped_mm(x, experts, offs=counts.cumsum(0, dtype=torch.int32))
         return moe.grouped_matmul(x, experts, counts)
-
-    def finalize(
-        self,
-        rows: Tensor,
-        row_index: Tensor,
-        weights: Tensor,
-        expert_ids: Tensor | None = None,
-        own: range | None = None,
-    ) -> Tensor:
-        return moe.finalize(rows, row_index, weights, own)

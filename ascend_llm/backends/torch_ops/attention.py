@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache, cached_property
 from typing import NamedTuple
@@ -40,17 +40,11 @@ class SequenceBatch(NamedTuple):
     def tokens(self) -> slice:
         return slice(self.first_token, self.first_token + self.size * self.queries)
 
-    def split(self, most: int) -> list["SequenceBatch"]:
-        return [
-            SequenceBatch(
-                self.first_sequence + at,
-                self.first_token + at * self.queries,
-                min(most, self.size - at),
-                self.queries,
-                self.has_tree,
-            )
-            for at in range(0, self.size, most)
-        ]
+    def split(self, most: int) -> Iterator["SequenceBatch"]:
+        for start in range(0, self.size, most):
+            first_sequence, first_token = self.first_sequence + start, self.first_token + start * self.queries
+            size = min(most, self.size - start)
+            yield SequenceBatch(first_sequence, first_token, size, self.queries, self.has_tree)
 
 
 @cache
@@ -80,10 +74,8 @@ class StepViews(BareStep):
     @cached_property
     def rotation(self) -> tuple[Tensor, Tensor]:
         """cos and sin, [tokens, 1, head_size]."""
-        cos, sin = (
-            torch.cat([half, half], -1).to(self.dtype)[:, None] for half in (self.step.cos, self.step.sin)
-        )
-        return cos, sin
+        cos, sin = (torch.cat([half, half], -1).to(self.dtype) for half in (self.step.cos, self.step.sin))
+        return cos[:, None], sin[:, None]
 
     @cached_property
     def slots(self) -> Tensor:
@@ -112,9 +104,8 @@ class StepViews(BareStep):
         if not batch.has_tree:
             return node <= torch.arange(batch.queries, device=device)[:, None]
         assert step.tree_mask is not None
-        words = step.tree_mask[
-            batch.tokens.start - self.causal_tokens : batch.tokens.stop - self.causal_tokens
-        ]
+        first_row = batch.first_token - self.causal_tokens
+        words = step.tree_mask[first_row : first_row + batch.size * batch.queries]
         bits = (words[..., None] & _single_bits(device)) != 0  # torch_npu's `>>` does not broadcast
         tree = bits.int().view(len(node), batch.queries, -1)
         in_tree = tree.gather(2, node.clamp(0, batch.queries - 1).expand(-1, batch.queries, -1))

@@ -16,14 +16,10 @@ class Linear:
         return functional.linear(x, self.weight, self.bias)
 
 
-def rms_norm(x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
+def rms_norm(x: Tensor, weight: Tensor, epsilon: float, bias: Tensor | None = None) -> Tensor:
     wide = x.float()
-    return weight * (wide * torch.rsqrt(wide.square().mean(-1, keepdim=True) + epsilon)).to(x.dtype)
-
-
-def with_bias(x: Tensor, bias: Tensor | None) -> Tensor:
-    """In place."""
-    return x if bias is None else x.add_(bias)
+    normed = weight * (wide * torch.rsqrt(wide.square().mean(-1, keepdim=True) + epsilon)).to(x.dtype)
+    return normed if bias is None else normed.add_(bias)
 
 
 def swiglu(gate_up: Tensor) -> Tensor:

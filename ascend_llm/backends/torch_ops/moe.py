@@ -30,7 +30,7 @@ def forward_permutation(expert_ids: Tensor, own: range | None = None) -> tuple[T
 
 
 def init_routing(
-    x: Tensor, expert_ids: Tensor, experts: int, own: range | None
+    x: Tensor, expert_ids: Tensor, experts: int, own: range | None = None, reader: object = None
 ) -> tuple[Tensor, Tensor, Tensor]:
     order, row_index = forward_permutation(expert_ids, own)
     own = own or range(experts)
@@ -56,7 +56,13 @@ def grouped_matmul(x: Tensor, stack: Tensor, counts: Tensor) -> Tensor:
     return expert_loop(out, counts, lambda expert, rows: x[rows] @ stack[expert])
 
 
-def finalize(rows: Tensor, row_index: Tensor, weights: Tensor, own: range | None) -> Tensor:
+def finalize(
+    rows: Tensor,
+    row_index: Tensor,
+    weights: Tensor,
+    expert_ids: Tensor | None = None,
+    own: range | None = None,
+) -> Tensor:
     if own is None:
         gathered = rows.index_select(0, row_index)
     else:

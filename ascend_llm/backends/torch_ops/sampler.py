@@ -17,7 +17,8 @@ def sample(logits: Tensor, batch: SamplingBatch) -> Sampled:
     # float32 holds token ids exactly, so everything comes back in one copy.
     host = join([_choose(logits, penalized, batch, rows) for rows in parts]).cpu().numpy()
 
-    drawn, likeliest = np.where(host[:, 2:3] == 0, host[:, :2], NOT_FINITE).astype(np.int32).T.tolist()
+    is_finite = host[:, 2:3] == 0
+    drawn, likeliest = np.where(is_finite, host[:, :2], NOT_FINITE).astype(np.int32).T.tolist()
     scores = None
     if batch.top_logprobs is not None:
         width = 1 + batch.top_logprobs
@@ -30,7 +31,7 @@ def _choose(all_logits: Tensor, penalized: Tensor, batch: SamplingBatch, rows: s
     logits, settings = all_logits[rows], batch.settings[rows]
     argmax = logits.argmax(-1, keepdim=True)
     tokens = argmax if penalized is all_logits else penalized[rows].argmax(-1, keepdim=True)
-    if settings[:, 0].any():
+    if settings[:, 0].any():  # some row has a temperature
         tokens = _draw(penalized[rows], tokens, settings)
     columns = [tokens, argmax, (logits - logits).sum(-1, keepdim=True)]
     if batch.top_logprobs is not None:
@@ -46,9 +47,8 @@ def _choose(all_logits: Tensor, penalized: Tensor, batch: SamplingBatch, rows: s
 def _penalize(logits: Tensor, penalties: Penalties) -> Tensor:
     if not len(penalties.rows):
         return logits
-    places = torch.from_numpy(penalties.rows.astype(np.int64) * logits.shape[1] + penalties.tokens).to(
-        logits.device
-    )
+    flat_places = penalties.rows.astype(np.int64) * logits.shape[1] + penalties.tokens
+    places = torch.from_numpy(flat_places).to(logits.device)
     factor, subtrahend = torch.from_numpy(penalties.amounts).to(logits.device).unbind(1)
     before = logits.flatten().gather(0, places)
     after = torch.where(before > 0, before / factor, before * factor) - subtrahend
@@ -61,7 +61,7 @@ def _draw(logits: Tensor, greedy: Tensor, settings: NDArray[np.float32]) -> Tens
     vocab_size = logits.shape[1]
     weights = ((logits - logits.amax(-1, keepdim=True)) / temperature.clamp(min=1e-30)).exp()
     weights = weights * (weights >= min_p)
-    if settings[:, 1].any() or (settings[:, 2] < 1).any():
+    if settings[:, 1].any() or (settings[:, 2] < 1).any():  # top-k or top-p, which need a sort
         ranked = weights.sort(-1, descending=True).values
         last = torch.where(top_k > 0, top_k.clamp(max=vocab_size), vocab_size).long() - 1
         least = ranked.gather(1, last)

@@ -45,7 +45,7 @@ def test_healthy_links_are_read_by_the_drivers_numbers(install):
     assert install() == links.find_tool()
     found = links.read_links(links.find_tool(), 3)
     assert found == [Link(device, True, f"192.0.2.{device}", False) for device in (2, 3, 10)]
-    assert not links.find_problems(found)
+    assert not list(links.find_problems(found))
 
 
 @pytest.mark.parametrize(

@@ -3,6 +3,8 @@
 No input lies near a tie between two int8 values, so a right device quantises exactly as the CPU does.
 """
 
+from functools import partial
+
 import torch
 from torch import Tensor
 
@@ -32,22 +34,14 @@ class Int8Probes(Probes):
         return self._products([*self._projections(), (NARROW, WIDER_THAN_ONE_CALL)], StaticInput(STEP, -9))
 
     def dynamic_grouped_matmul(self) -> list[Tensor]:
-        return self._grouped_products(static=False)
+        return self._grouped_products(self._experts, self._rows)
 
     def static_grouped_matmul(self) -> list[Tensor]:
-        return self._grouped_products(static=True)
+        return self._grouped_products(partial(self._experts, static=True), partial(self._rows, static=True))
 
     def quantized_routing(self) -> list[Tensor]:
-        shapes, outputs = self.shapes, list[Tensor]()
-        weights = self._experts(shapes.hidden_size, NARROW, static=False)
-        for tokens in TOKEN_COUNTS:
-            x, expert_ids = self._rows(tokens, shapes.hidden_size), self._on_device(self._expert_ids(tokens))
-            rows, row_index, counts = self.backend.init_routing(
-                x, expert_ids, shapes.experts, shapes.own, weights
-            )
-            rows = self.backend.grouped_matmul(rows, weights, counts)
-            outputs += [rows[: max(int(counts.cpu().sum()), 0)], row_index, counts]
-        return outputs
+        depth = self.shapes.hidden_size
+        return self._route(lambda tokens: self._rows(tokens, depth), self._experts(depth, NARROW))
 
     def _projections(self) -> list[tuple[int, int]]:
         """(in, out) of each."""
@@ -68,21 +62,8 @@ class Int8Probes(Probes):
                 outputs.append(self.backend.linear(self._rows(tokens, depth, bool(static)), matrix))
         return outputs
 
-    def _grouped_products(self, *, static: bool) -> list[Tensor]:
-        hidden, width = self.shapes.hidden_size, self.shapes.expert_size
-        outputs = []
-        for depth, width_out in ((hidden, 2 * width), (width, hidden)):
-            experts = self._experts(depth, width_out, static=static)
-            for counts, rows in self._groups():
-                out = self.backend.grouped_matmul(
-                    self._rows(rows, depth, static), experts, self._on_device(counts)
-                )
-                outputs.append(out[: int(counts.sum())])
-            del experts
-        return outputs
-
-    def _experts(self, depth: int, width: int, *, static: bool) -> Experts:
-        count = self.shapes.own_experts or self.shapes.experts
+    def _experts(self, depth: int, width: int, static: bool = False) -> Experts:
+        count = self.own_experts
         weights = self._weights(depth, width + count)  # each expert starts a row later
         inputs = [StaticInput(STEP / 4 ** (e % 2), e % 7 - 3) if static else None for e in range(count)]
         return self.backend.load_experts(

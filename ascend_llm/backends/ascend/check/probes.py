@@ -1,13 +1,13 @@
 """Seeded inputs that bring out each operator's known faults. A probe runs unchanged on any backend."""
 
-import dataclasses
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from ascend_llm.backends.interface import Experts
 from ascend_llm.backends.sampling import Penalties, SamplingBatch
 from ascend_llm.backends.shapes import OperatorShapes
 from ascend_llm.backends.step import Step
@@ -28,6 +28,7 @@ class Probes:
     def __init__(self, backend: TorchBackend, shapes: OperatorShapes, dtype: torch.dtype) -> None:
         self.backend, self.shapes, self.dtype = backend, shapes, dtype
         self.generator = torch.Generator()
+        self.own_experts = shapes.own_experts or shapes.experts
 
     def run(self, operator: str) -> list[Tensor]:
         self.generator.manual_seed(0)
@@ -98,31 +99,17 @@ class Probes:
         return outputs
 
     def routing(self) -> list[Tensor]:
-        outputs: list[Tensor] = []
-        for tokens in TOKEN_COUNTS:
-            x = self._noise(tokens, self.shapes.hidden_size)
-            expert_ids = self._on_device(self._expert_ids(tokens))
-            rows, row_index, counts = self.backend.init_routing(
-                x, expert_ids, self.shapes.experts, self.shapes.own
-            )
-            outputs += [rows[: max(int(counts.cpu().sum()), 0)], row_index, counts]
-        return outputs
+        return self._route(lambda tokens: self._noise(tokens, self.shapes.hidden_size))
 
     def grouped_matmul(self) -> list[Tensor]:
-        experts = self.shapes.own_experts or self.shapes.experts
-        hidden, width = self.shapes.hidden_size, self.shapes.expert_size
-        outputs = []
-        for inputs, width_out in ((hidden, 2 * width), (width, hidden)):
-            stack = torch.empty(
-                experts, inputs, width_out, dtype=self.backend.dtype, device=self.backend.device
-            )
+        def stack(depth: int, width: int) -> Tensor:
+            backend = self.backend
+            experts = torch.empty(self.own_experts, depth, width, dtype=backend.dtype, device=backend.device)
             for expert in self._used_experts():
-                stack[expert].copy_(self._noise(inputs, width_out) * 2**-5)
-            for counts, rows in self._groups():
-                out = self.backend.grouped_matmul(self._noise(rows, inputs), stack, self._on_device(counts))
-                outputs.append(out[: int(counts.sum())])
-            del stack
-        return outputs
+                experts[expert].copy_(self._noise(depth, width) * 2**-5)
+            return experts
+
+        return self._grouped_products(stack, self._noise)
 
     def finalize(self) -> list[Tensor]:
         outputs = []
@@ -132,38 +119,53 @@ class Probes:
             rows = self._noise(len(row_index), self.shapes.hidden_size)
             weights = self._noise(*expert_ids.shape).abs()
             rows[int((row_index.cpu() >= 0).sum()) :].fill_(torch.nan)  # no expert of this rank wrote them
-            outputs.append(
-                self.backend.finalize(rows, row_index, weights, self._on_device(expert_ids), self.shapes.own)
-            )
+            ids = self._on_device(expert_ids)
+            outputs.append(self.backend.finalize(rows, row_index, weights, ids, self.shapes.own))
         return outputs
 
     def _used_experts(self) -> list[int]:
         """With empty ones before, between and after."""
-        experts = self.shapes.own_experts or self.shapes.experts
-        return sorted({1 % experts, experts // 2, max(experts - 2, 0)})
+        return sorted({1 % self.own_experts, self.own_experts // 2, max(self.own_experts - 2, 0)})
 
-    def _groups(self) -> Iterator[tuple[Tensor, int]]:
-        """Each expert's count of rows, and the number of all rows."""
-        used = self._used_experts()
+    def _route(self, make_rows: Callable[[int], Tensor], reader: Experts = None) -> list[Tensor]:
+        """Rows that are routed for a `reader` can be seen only through their product with it."""
+        backend, shapes, outputs = self.backend, self.shapes, list[Tensor]()
+        for tokens in TOKEN_COUNTS:
+            x, expert_ids = make_rows(tokens), self._on_device(self._expert_ids(tokens))
+            rows, row_index, counts = backend.init_routing(x, expert_ids, shapes.experts, shapes.own, reader)
+            if reader is not None:
+                rows = backend.grouped_matmul(rows, reader, counts)
+            outputs += [rows[: max(int(counts.cpu().sum()), 0)], row_index, counts]
+        return outputs
+
+    def _grouped_products(
+        self, make_experts: Callable[[int, int], Experts], make_rows: Callable[[int, int], Tensor]
+    ) -> list[Tensor]:
+        hidden, expert_size, used = self.shapes.hidden_size, self.shapes.expert_size, self._used_experts()
         cases, spare_rows = [(1, 1, 1), TOKEN_COUNTS], 0
         if self.shapes.own:  # some rows belong to other ranks' experts, and in the last case all do
             cases, spare_rows = [*cases, (0, 0, 0)], 5
-        for sizes in cases:
-            counts = torch.zeros(self.shapes.own_experts or self.shapes.experts, dtype=torch.int64)
-            counts[used] = torch.tensor(sizes[: len(used)])
-            yield counts, int(counts.sum()) + spare_rows
+        outputs = []
+        for depth, width in ((hidden, 2 * expert_size), (expert_size, hidden)):
+            experts = make_experts(depth, width)
+            for sizes in cases:
+                counts = torch.zeros(self.own_experts, dtype=torch.int64)
+                counts[used] = torch.tensor(sizes[: len(used)])
+                rows = int(counts.sum())
+                x = make_rows(rows + spare_rows, depth)
+                outputs.append(self.backend.grouped_matmul(x, experts, self._on_device(counts))[:rows])
+            del experts  # the device may have no room for both stacks
+        return outputs
 
     def _attend(self, step: StepViews) -> Tensor:
         # The step's own values are large, so that one of them seen wrongly stands out among hundreds.
         cache = self._cache(loud_slots=step.step.slots.cpu().long())
-        return self.backend.attention(
-            self._qkv(len(step.step.slots))[0], cache, step, self.shapes.head_size**-0.5
-        )
+        query = self._qkv(len(step.step.slots))[0]
+        return self.backend.attention(query, cache, step, self.shapes.head_size**-0.5)
 
     def _cache(self, loud_slots: Tensor | None = None) -> PagedCache:
-        keys, values = self._host_noise(
-            2, PAGES, self.backend.page_size, self.shapes.kv_heads, self.shapes.head_size
-        )
+        shape = (PAGES, self.backend.page_size, self.shapes.kv_heads, self.shapes.head_size)
+        keys, values = self._host_noise(2, *shape)
         if loud_slots is not None:
             values.flatten(0, 1)[loud_slots] *= 16
         return PagedCache(self._on_device(keys), self._on_device(values))
@@ -176,10 +178,9 @@ class Probes:
         for row, (cached, new) in enumerate(lengths):
             for column in range((cached + new + size - 1) // size):
                 table[row, column] = next(free_pages)
-            positions += range(cached, cached + new)
-            slots += [
-                int(table[row, place // size]) * size + place % size for place in range(cached, cached + new)
-            ]
+            places = range(cached, cached + new)
+            positions += places
+            slots += [int(table[row, place // size]) * size + place % size for place in places]
             seen = [1]  # a binary tree: node i hangs under (i - 1) // 2
             for node in range(1, new if tree else 0):
                 seen.append(seen[(node - 1) // 2] | 1 << node)
@@ -200,15 +201,12 @@ class Probes:
             page_table=self._on_device(table),
             query_lengths=integers(queries),
             kv_lengths=integers(keys),
-            tree_mask=None,
+            tree_mask=integers(np.array(masks, "<u8").view(np.int32).reshape(-1, 2)) if tree else None,
             logit_rows=integers([0]),
             host_query_lengths=queries,
             host_kv_lengths=keys,
-            causal_sequences=len(lengths),
+            causal_sequences=0 if tree else len(lengths),
         )
-        if tree:
-            words = np.array(masks, "<u8").view(np.int32).reshape(-1, 2)
-            step = dataclasses.replace(step, tree_mask=integers(words), causal_sequences=0)
         return self.backend.prepare(step)
 
     def _qkv(self, tokens: int) -> tuple[Tensor, ...]:

@@ -163,10 +163,8 @@ def _check_cpu(report: Diagnosis) -> None:
     }
     if chosen != available[0]:
         tell = report.warn if chosen in available else report.error
-        tell(
-            f"{host.INSTRUCTION_SET_VARIABLE} is {chosen}, but this CPU's best is {available[0]}.",
-            "Unset it.",
-        )
+        variable = host.INSTRUCTION_SET_VARIABLE
+        tell(f"{variable} is {chosen}, but this CPU's best is {available[0]}.", "Unset it.")
 
 
 def _check_settings(report: Diagnosis) -> None:

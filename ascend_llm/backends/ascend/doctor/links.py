@@ -4,6 +4,7 @@ import contextlib
 import re
 import shutil
 import subprocess
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from ascend_llm.backends.ascend import environment
@@ -37,7 +38,8 @@ def read_links(tool: str, devices_seen: int) -> list[Link]:
     nodes = (node.name.removeprefix("davinci") for node in environment.ROOT.glob("dev/davinci*"))
     links = []
     for device in sorted(int(node) for node in nodes if node.isdecimal()) or range(devices_seen):
-        links.append(link := Link(device))
+        link = Link(device)
+        links.append(link)
         try:
             _fill(tool, link)
         except subprocess.TimeoutExpired:
@@ -49,41 +51,31 @@ def read_links(tool: str, devices_seen: int) -> list[Link]:
     return links
 
 
-def find_problems(links: list[Link]) -> list[tuple[str, str]]:
+def find_problems(links: list[Link]) -> Iterator[tuple[str, str]]:
     """Each with its fix."""
-    problems = []
     if failed := [link for link in links if link.error]:
-        problems.append(
-            (
-                f"hccn_tool failed for device {_numbers(failed)}: {failed[-1].error}.",
-                f"Try `hccn_tool -i {failed[-1].device} -link -g` as root, outside any container.",
-            )
+        yield (
+            f"hccn_tool failed for device {_numbers(failed)}: {failed[-1].error}.",
+            f"Try `hccn_tool -i {failed[-1].device} -link -g` as root, outside any container.",
         )
     if down := [link for link in links if link.up is False]:
-        problems.append(
-            (
-                f"The link of device {_numbers(down)} is down. One host works without it; several do not.",
-                "Check the cable, the optical module and the switch's port.",
-            )
+        yield (
+            f"The link of device {_numbers(down)} is down. One host works without it; several do not.",
+            "Check the cable, the optical module and the switch's port.",
         )
     if bare := [link for link in links if link.up and not link.address and not link.error]:
-        problems.append(
-            (
-                f"Device {_numbers(bare)} has no IPv4 address. Other hosts need an address to reach it.",
-                f"Unless it uses IPv6, run `hccn_tool -i {bare[0].device} -ip -s address IP netmask MASK`.",
-            )
+        yield (
+            f"Device {_numbers(bare)} has no IPv4 address. Other hosts need an address to reach it.",
+            f"Unless it uses IPv6, run `hccn_tool -i {bare[0].device} -ip -s address IP netmask MASK`.",
         )
-    on, off = ([link for link in links if link.tls is state] for state in (True, False))
+    on, off = [link for link in links if link.tls], [link for link in links if link.tls is False]
     if on and off:
-        problems.append(
-            (
-                f"TLS is on for device {_numbers(on)} and off for {_numbers(off)}, so HCCL cannot connect "
-                "them over the network.",
-                "Give every device of every host the same setting: `hccn_tool -i N -tls -s enable 1` "
-                "(which needs certificates), or `enable 0`.",
-            )
+        yield (
+            f"TLS is on for device {_numbers(on)} and off for {_numbers(off)}, so HCCL cannot connect "
+            "them over the network.",
+            "Give every device of every host the same setting: `hccn_tool -i N -tls -s enable 1` "
+            "(which needs certificates), or `enable 0`.",
         )
-    return problems
 
 
 def _numbers(links: list[Link]) -> str:

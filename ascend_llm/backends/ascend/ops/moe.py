@@ -97,7 +97,7 @@ def finalize(
     if kernel == PLAIN:
         if expert_ids is not None:  # the fault may be in the index that routing returned
             row_index = plain.forward_permutation(expert_ids, own)[1]
-        return plain.finalize(rows, row_index, weights, own)
+        return plain.finalize(rows, row_index, weights, own=own)
     out: Tensor
     if kernel == "npu_moe_finalize_routing":
         # Mode 2 reads the index token-major. The default, 0, would read it slot-major.
