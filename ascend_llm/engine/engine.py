@@ -169,7 +169,8 @@ class Engine:
             has_client = self._arrivals[0].request.client is not None
             with DeferredInterrupts():  # or Ctrl-C could lose another caller's completion
                 while self._arrivals:
-                    self._scheduler.waiting.append(self._arrivals.popleft())
+                    self._scheduler.waiting.append(self._arrivals[0])
+                    self._arrivals.popleft()  # only now, or another thread could find `has_work` false
             if has_client:
                 self._scheduler.waiting = _in_turns(self._scheduler.waiting)
         if self._has_aborted:

@@ -3,9 +3,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
-from ascend_llm import LLM, SamplingParams
+from ascend_llm import LLM, InvalidInputError, SamplingParams
 from tests.engine.checks import assert_idle, assert_same_bits, greedy, one_by_one
-from tests.insides import loop_of
 from tests.tiny import random_prompt, reference_logits
 
 PROMPTS = [random_prompt(length, seed=length) for length in (1, 2, 15, 16, 17, 70, 131)]
@@ -55,8 +54,11 @@ def test_decoding_goes_on_while_a_long_prompt_is_read(cpu_llm):
     short = llm.stream(random_prompt(3), greedy(50))
     next(short)
     next(llm.stream(random_prompt(150), greedy(1)))
-    (running,) = loop_of(llm).scheduler.running
-    assert running.generated == 1 + 150 // 15  # each step held its token and 15 of the prompt
+    llm.close()  # from here on, the stream can give only what was made before
+    made = []
+    with pytest.raises(InvalidInputError, match="closed"):
+        made.extend(short)
+    assert len(made) == 150 // 15  # each step held its token and 15 of the prompt
 
 
 def test_threads_share_one_engine(target, steady_moe):

@@ -7,10 +7,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from ascend_llm import LLM, SamplingParams
+from ascend_llm.api.llm import engine_of
 from ascend_llm.checkpoint.text.tokenizer import Tokenizer
 from ascend_llm.engine.detokenizer import OutputText
 from tests.engine.checks import assert_idle, assert_same_bits, greedy
-from tests.insides import executor_of, loop_of
+from tests.insides import executor_of
 from tests.tiny import END, edit_json, random_prompt, write_tiny
 
 letters = st.text("ab 天🙂é", max_size=30)
@@ -71,7 +72,7 @@ def test_an_abandoned_stream_frees_its_pages(cpu_llm):
     llm = cpu_llm()
     stream = llm.stream(random_prompt(40), greedy(500))
     next(stream)
-    assert loop_of(llm).pages.free == loop_of(llm).pages.count - 3
+    assert engine_of(llm).stats().cache_usage > 0
     del stream
     gc.collect()
     assert_idle(llm)

@@ -9,7 +9,6 @@ import torch
 
 from ascend_llm import LLM, InvalidInputError, KVCache, SamplingParams
 from ascend_llm.api import forward
-from ascend_llm.api.llm import engine_of
 from tests.insides import executor_of
 from tests.tiny import VOCAB_SIZE, random_prompt, write_tiny
 
@@ -136,7 +135,7 @@ def test_open_streams_run_together_from_the_call(dense):
     first, second, dropped = (llm.stream({"prompt_token_ids": row}, params) for row in ROWS)
     del dropped
     assert len(list(first)) == 5
-    engine_of(llm).advance = lambda: pytest.fail("the second stream did not share the first one's steps")
+    llm.close()  # no more steps: the second stream must have shared the first one's
     assert len(list(second)) == 5
 
 

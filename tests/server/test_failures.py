@@ -16,6 +16,10 @@ from tests.server.harness import COMPLETIONS, ENDLESS, before_each_step, finish,
 POISON = 200
 
 
+def held_choices(remote):
+    return remote.metric("num_requests_running") + remote.metric("num_requests_waiting")
+
+
 def fail_the_step(monkeypatch, llm):
     def check(segments):
         if any(list(segment.tokens) == [POISON] * 3 for segment in segments):
@@ -50,15 +54,18 @@ def test_one_requests_failure_leaves_the_others_their_answers(llm, library, gate
         connections = []
         for body in ({"prompt": "a", **sampling}, bad, {"prompt": "b", **sampling}, bad | {"stream": True}):
             connections.append(remote.send(COMPLETIONS, body))
-            wait_for(lambda: len(remote.server.engine._jobs) == len(connections))
+            wait_for(lambda: held_choices(remote) == len(connections))
         gate.set()
         first, failed, second, failed_stream = map(finish, connections)
         assert [each.data["choices"][0]["text"] for each in (first, second)] == expected
         assert refusal(failed) == (500, None)
         assert failed_stream.data[-1]["error"]["code"] == "generation_failed"
-        assert remote.call("/health").status == remote.call(COMPLETIONS, {"prompt": "a"}).status == 200
+        assert remote.call("/health").status == 200
+        batch_sizes = []
+        before_each_step(monkeypatch, llm, lambda segments: batch_sizes.append(len(segments)))
+        remote.ok(COMPLETIONS, {"prompt": "a", "n": 4, "max_tokens": 1})
+        assert batch_sizes == [4]  # the batch has its full size again
     assert_idle(llm)
-    assert loop_of(llm).scheduler.max_running == 4
 
 
 @pytest.mark.parametrize(
@@ -72,7 +79,7 @@ def test_a_dead_engine_fails_health_and_the_open_requests(llm, gate, monkeypatch
     before_each_step(monkeypatch, llm, fail)
     with running(llm) as remote:
         whole, stream = (remote.send(COMPLETIONS, ENDLESS | {"stream": own}) for own in (False, True))
-        wait_for(lambda: len(remote.server.engine._jobs) == 2)
+        wait_for(lambda: held_choices(remote) == 2)
         gate.set()
         assert refusal(finish(whole)) == (503, None)
         assert "The card is gone." in finish(stream).data[-1]["error"]["message"]

@@ -147,10 +147,10 @@ def test_large_requests_share_one_limit_and_leave_room_for_small_ones(llm, gate)
 
 
 def test_output_that_outgrows_the_shared_limit_ends_a_large_request_and_no_small_one(llm, gate):
-    large = ENDLESS | {"max_tokens": 500, "logprobs": 20}  # 2.7 MiB in the end
-    with running(llm, max_queue_bytes=3 << 20, max_body_bytes=2000) as remote:
+    large = ENDLESS | {"max_tokens": 250, "logprobs": 20}  # 1.4 MiB in the end
+    with running(llm, max_queue_bytes=3 << 19, max_body_bytes=2000) as remote:
         connections = [
-            remote.send(COMPLETIONS, body) for body in (large, large, ENDLESS | {"max_tokens": 500})
+            remote.send(COMPLETIONS, body) for body in (large, large, ENDLESS | {"max_tokens": 250})
         ]
         wait_for(lambda: remote.metric("queue_places_taken") == 3 and remote.metric("queue_bytes") > 6000)
         gate.set()

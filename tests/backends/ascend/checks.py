@@ -2,7 +2,6 @@ import os
 import subprocess
 import sys
 
-from ascend_llm.api.llm import engine_of
 from tests.conftest import TARGETS
 from tests.engine.checks import greedy
 from tests.engine.test_lookahead import LOOPING
@@ -21,14 +20,13 @@ def assert_right_output(llm, model):
 
 
 def one_decode_step(llm, batch, **params):
-    engine = engine_of(llm)
-    requests = [engine.inputs.prepare(random_prompt(3 + i, i), greedy(9, **params)) for i in range(batch)]
-    engine.submit(completions := [request[0] for request in requests])
+    first, *others = (llm.stream(random_prompt(3 + i, i), greedy(9, **params)) for i in range(batch))
     for _ in range(3):
-        engine.advance()
+        next(first)
     with record() as seen:
-        engine.advance()
-    engine.abort(completions)
+        next(first)
+    for stream in (first, *others):
+        stream.close()
     return seen
 
 
