@@ -9,6 +9,7 @@ import tempfile
 from pathlib import Path
 
 from ascend_llm import LLM
+from ascend_llm.api.llm import engine_of
 from ascend_llm.bench.results import Spread
 from ascend_llm.runtime.steps import Segment
 from benchmarks.measuring import Report, at_least, machine, seconds
@@ -29,7 +30,7 @@ def run(options: argparse.Namespace) -> Report:
     with tempfile.TemporaryDirectory() as folder:
         write_tiny(Path(folder), head_dim=128, num_hidden_layers=options.layers)
         llm = LLM(folder, lookahead=None, self_check="off", max_num_seqs=16, max_model_len=256)
-    runner = llm._engine.executor.runners["engine"]
+    runner = engine_of(llm).executor.runners["engine"]
     rope = runner.decoder.config.rope
     report = {}
     for batch in (1, 16):

@@ -7,6 +7,7 @@ from unittest import mock
 import psutil
 
 from ascend_llm import LLM, DeviceError, LookaheadConfig, SamplingParams
+from ascend_llm.api.llm import engine_of
 from ascend_llm.engine.sampling import greedy_batch
 from ascend_llm.runtime.step_plan import StepPlan
 from ascend_llm.runtime.steps import Segment
@@ -20,7 +21,7 @@ SETTINGS = {"backend": "cpu", "lookahead": LookaheadConfig(2, 4, 2)}
 
 def hand_over(llm: LLM) -> Report:
     """A real step's message goes out and every rank's answer comes back, with no model run between."""
-    executor, arrivals, report = llm._engine.executor, [], {}
+    executor, arrivals, report = engine_of(llm).executor, [], {}
     start_call, results = executor.team.start, executor.team.results
 
     def answers() -> list:
@@ -67,7 +68,7 @@ def run(options: argparse.Namespace) -> Report:
         layout = {"tensor_parallel_size": options.ranks, "enable_expert_parallel": split == "expert"}
         with LLM(options.model, **layout, **SETTINGS) as llm:
             (result,) = llm.chat(MESSAGES, GREEDY)
-            workers = [psutil.Process(member.process.pid) for member in llm._engine.executor.team._members]
+            workers = [psutil.Process(member.process.pid) for member in engine_of(llm).executor.team._members]
             same = result.outputs[0].token_ids == expected.outputs[0].token_ids
             speed = expected.metrics.decode_seconds / result.metrics.decode_seconds
             share = max(worker.memory_info().rss - imports for worker in workers) / weights

@@ -179,6 +179,15 @@ def test_only_a_window_of_rows_is_alive_and_results_are_written_on_the_way(job, 
     assert [written for _, written in counts] == [max(0, index - 7) for index in range(60)]
 
 
+def test_rows_with_many_choices_make_the_window_narrower(job, monkeypatch):
+    monkeypatch.setattr(job_module, "MIN_OPEN_ROWS", 8)
+    written, stream = [], LLM.stream
+    monkeypatch.setattr(LLM, "stream", lambda *given: written.append(len(job.records())) or stream(*given))
+    job.write([{"prompt": "a", "n": 9}] * 4)
+    job.run()
+    assert written == [0, 1, 2, 3]
+
+
 def test_an_output_cut_anywhere_resumes_to_the_same_bytes(job):
     job.write(["你好", 7, {"prompt": "c", "temperature": 1, "seed": 1}])
     job.run()

@@ -11,6 +11,7 @@ from typing import Any
 from rich.progress import MofNCompleteColumn
 
 from ascend_llm import LLM, StreamDelta
+from ascend_llm.api.llm import engine_of
 from ascend_llm.cli.jobs.input import TOO_LONG, InputRow, JobInput
 from ascend_llm.cli.jobs.output import JobOutput
 from ascend_llm.cli.jobs.rows import copied_fields, describe_unknown, result_fields, start_row, unknown_keys
@@ -124,11 +125,12 @@ class Job:
         """Gives each row once the rows behind it, as many as may be open, have been begun too."""
         most = max(MIN_OPEN_ROWS, OPEN_ROWS_FOR_EACH_SEQUENCE * self._engine.get("max_num_seqs", 0))
         open_rows: deque[tuple[InputRow, Begun]] = deque()
-        characters = 0
+        characters, stats = 0, engine_of(llm).stats
         for row in rows:
             open_rows.append((row, self._begin(llm, row)))
             characters += row.size
-            while len(open_rows) >= most or characters > MAX_OPEN_CHARACTERS:
+            # A row with a large n is many completions, each with its own copy of the prompt.
+            while len(open_rows) >= most or characters > MAX_OPEN_CHARACTERS or stats().waiting > most:
                 characters -= open_rows[0][0].size
                 yield open_rows.popleft()
         while open_rows:
