@@ -2,6 +2,8 @@
 
 import json
 import shutil
+from datetime import datetime
+from types import SimpleNamespace
 
 import pytest
 import transformers
@@ -110,7 +112,10 @@ def test_prompts_equal_apply_chat_templates(folder, store):
 
 @pytest.mark.real_model
 @pytest.mark.parametrize("name", [GRANITE, SMOLLM])
-def test_published_templates_give_the_same_prompts(name):
+def test_published_templates_give_the_same_prompts(name, monkeypatch):
+    clock = SimpleNamespace(now=lambda: datetime(2025, 1, 2))  # granite's template writes the date
+    for module in ("ascend_llm.checkpoint.text.chat", "transformers.utils.chat_template_utils"):
+        monkeypatch.setattr(f"{module}.datetime", clock)
     folder = ModelSource.find(name).folder
     prompter = Prompter(folder, GenerationDefaults.read(folder, Fields({}, "")), None, with_tokenizer=True)
     reference = transformers.AutoTokenizer.from_pretrained(folder)
