@@ -5,9 +5,9 @@
 #include <memory>
 #include <new>
 
-#include "../simd/arithmetic.h"
 #include "../core/tensor.h"
 #include "../core/thread_pool.h"
+#include "../simd/arithmetic.h"
 
 namespace ascend_llm {
 
