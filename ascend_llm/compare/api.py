@@ -1,6 +1,6 @@
 """The two public calls. All that can be refused is refused before any weights are read."""
 
-import dataclasses
+import logging
 import os
 from collections.abc import Sequence
 from pathlib import Path
@@ -11,30 +11,32 @@ from ascend_llm.backends.interface import SelfCheck
 from ascend_llm.compare import loss, recording
 from ascend_llm.compare.against_model import compare_with_reference
 from ascend_llm.compare.between_traces import compare_traces
-from ascend_llm.compare.formats import raw_folder
+from ascend_llm.compare.formats.raw_folder import RawFolder, is_raw
 from ascend_llm.compare.formats.trace_folder import MANIFEST, Trace, is_trace
 from ascend_llm.compare.report.report import Report
-from ascend_llm.compare.run import hugging_face, references
+from ascend_llm.compare.run import hugging_face
 from ascend_llm.compare.run.prompts import Prompt
-from ascend_llm.compare.run.references import Reference
-from ascend_llm.compare.run.tested import BackendChoice, Subject
+from ascend_llm.compare.run.references import OwnReference, Reference
+from ascend_llm.compare.run.tested import BackendOptions, ModelUnderTest
 from ascend_llm.errors import InvalidInputError, check_choice, check_number
 from ascend_llm.runtime.parallel import torchrun
 from ascend_llm.util.files import check_new_folder, whole_folder
 
-Place = str | os.PathLike[str]
+logger = logging.getLogger(__name__)
+
+PathLike = str | os.PathLike[str]
 NAMED_REFERENCES = ("auto", "transformers", "reference")
 
 
 def compare(
-    model: Place,
+    model: PathLike,
     prompt: str | None = None,
     *,
     token_ids: Sequence[int] | None = None,
-    reference: Place = "auto",
+    reference: PathLike = "auto",
     layer: int | None = None,
     tolerance: float | None = None,
-    float_model: Place | None = None,
+    float_model: PathLike | None = None,
     backend: str = "auto",
     device: str | torch.device | None = None,
     dtype: str | torch.dtype = "auto",
@@ -62,20 +64,12 @@ def compare(
     """
     if tolerance is not None:
         tolerance = check_number("tolerance", tolerance, 0, above_low=True)
-    choice = BackendChoice(
-        backend,
-        device,
-        dtype,
-        threads,
-        self_check,
-        manual_finalize,
-        tensor_parallel_size,
-        bool(enable_expert_parallel),
-    )
+    split = (tensor_parallel_size, bool(enable_expert_parallel))
+    options = BackendOptions(backend, device, dtype, threads, self_check, manual_finalize, *split)
     of_traces = isinstance(model, str | os.PathLike) and is_trace(Path(os.path.expanduser(model)))
     if not of_traces:
-        _follow_rank_zero(choice)
-    wanted, folder = Prompt.of(prompt, token_ids), _reference_folder(reference)
+        _follow_rank_zero(options)
+    asked, folder = Prompt.of(prompt, token_ids), _reference_folder(reference)
     if of_traces:
         if folder is None or not is_trace(folder):
             raise InvalidInputError(
@@ -84,27 +78,26 @@ def compare(
             )
         if float_model is not None:
             raise InvalidInputError(f"{model} is a trace, but --float needs the quantised model's weights.")
-        tested = Trace(Path(os.path.expanduser(model)))
-        tested.check_prompt(wanted.token_ids)
-        unused = choice != BackendChoice() or revision or prompt is not None
-        notes = (
-            ["Nothing runs for two traces, so the prompt and backend options are not used."] if unused else []
-        )
-        return compare_traces(tested, Trace(folder), layer, tolerance, notes)
-    subject = Subject(model, revision, layer, choice)
-    chosen = _from_folder(folder, subject, wanted) if folder else _from_weights(reference, subject, wanted)
+        recorded, other = Trace(Path(os.path.expanduser(model))), Trace(folder)
+        recorded.check_prompt(asked.token_ids)
+        if options != BackendOptions() or revision or prompt is not None:
+            other.notes.append("Nothing runs for two traces, so the prompt and backend options are not used.")
+        return Report(compare_traces(recorded, other, layer, tolerance))
+    tested = ModelUnderTest(model, revision, layer, options)
+    chosen = _from_folder(folder, tested, asked) if folder else _from_weights(reference, tested, asked)
     if float_model is None:
-        return Report(compare_with_reference(subject, chosen, tolerance))
+        return Report(compare_with_reference(tested, chosen, tolerance))
     # A headerless folder has no tokens.
-    tokens = (wanted.workload(subject.stored) if chosen.kind == "raw" else chosen.workload).prompt
-    original = loss.open_original(float_model, subject)
-    findings = compare_with_reference(subject, chosen, tolerance)
-    return Report(dataclasses.replace(findings, loss=loss.measure(subject, original, tokens)))
+    workload = asked.workload(tested.stored) if isinstance(chosen, RawFolder) else chosen.workload
+    original = loss.open_float_model(float_model, tested)
+    findings = compare_with_reference(tested, chosen, tolerance)
+    findings.loss = loss.measure(tested, original, os.fspath(float_model), workload.prompt)
+    return Report(findings)
 
 
 def trace(
-    model: Place,
-    out: Place,
+    model: PathLike,
+    out: PathLike,
     prompt: str | None = None,
     *,
     token_ids: Sequence[int] | None = None,
@@ -125,32 +118,25 @@ def trace(
     `format="raw"` writes the headerless files of one MoE layer instead. The rest is as in `compare`.
     """
     check_choice("format", format, ("safetensors", "raw"))
-    choice = BackendChoice(
-        backend,
-        device,
-        dtype,
-        threads,
-        self_check,
-        manual_finalize,
-        tensor_parallel_size,
-        bool(enable_expert_parallel),
-    )
-    _follow_rank_zero(choice)
-    wanted, folder = Prompt.of(prompt, token_ids), check_new_folder(out)
-    subject = Subject(model, revision, layer, choice)
+    split = (tensor_parallel_size, bool(enable_expert_parallel))
+    options = BackendOptions(backend, device, dtype, threads, self_check, manual_finalize, *split)
+    _follow_rank_zero(options)
+    asked, folder = Prompt.of(prompt, token_ids), check_new_folder(out)
+    tested = ModelUnderTest(model, revision, layer, options)
     record = recording.record_raw if format == "raw" else recording.record_trace
     with whole_folder(folder) as draft:
-        record(subject, wanted.workload(subject.stored), draft)
+        for note in record(tested, asked.workload(tested.stored), draft):
+            logger.warning(note)
     return folder
 
 
-def _follow_rank_zero(choice: BackendChoice) -> None:
+def _follow_rank_zero(options: BackendOptions) -> None:
     """Under torchrun only rank 0 returns, so only its host needs the reference and the output folder."""
-    if rank := torchrun.rank_under_torchrun(choice.tensor_parallel_size):
+    if rank := torchrun.rank_under_torchrun(options.tensor_parallel_size):
         torchrun.follow(rank)
 
 
-def _reference_folder(reference: Place) -> Path | None:
+def _reference_folder(reference: PathLike) -> Path | None:
     if reference in NAMED_REFERENCES:
         return None
     if not reference or not isinstance(reference, str | os.PathLike):
@@ -160,7 +146,7 @@ def _reference_folder(reference: Place) -> Path | None:
         raise InvalidInputError(
             f"There is no folder {folder}. Use transformers, reference or a trace's folder."
         )
-    if not is_trace(folder) and not raw_folder.is_raw(folder):
+    if not is_trace(folder) and not is_raw(folder):
         raise InvalidInputError(
             f"{folder} has neither {MANIFEST} nor x_in.bin, so there is nothing to compare with. "
             "Make a reference with `ascend-llm trace`."
@@ -168,25 +154,26 @@ def _reference_folder(reference: Place) -> Path | None:
     return folder
 
 
-def _from_folder(folder: Path, subject: Subject, prompt: Prompt) -> Reference:
+def _from_folder(folder: Path, tested: ModelUnderTest, prompt: Prompt) -> Reference:
     if not is_trace(folder):
-        unused = ["The prompt is not used: x_in.bin is the input."] if prompt.given else []
-        return raw_folder.read(folder, subject.sizes, subject.moe_layer(), unused)
+        notes = ["The prompt is not used: x_in.bin is the input."] if prompt.given else []
+        return RawFolder(folder, tested, notes)
     recorded = Trace(folder)
-    recorded.check_fits(subject.sizes, subject.name)
-    recorded.check_prompt(prompt.encode(subject.stored) if prompt.given else None)
-    reference = recorded.as_reference(subject.layer)
-    reference.notes.extend(recorded.notes_beside(subject.is_quantized))
-    return reference
+    recorded.check_fits(tested, tested.name)
+    recorded.check_prompt(prompt.encode(tested.stored) if prompt.given else None)
+    # The model's sections have the same taps, and also say which weights compute them.
+    recorded.sections = tested.architecture.select(recorded.layer_to_compare(tested.layer))
+    recorded.check_files(recorded.sections)
+    return recorded
 
 
-def _from_weights(name: Place, subject: Subject, prompt: Prompt) -> Reference:
-    workload, notes = prompt.workload(subject.stored), []
-    if name == "transformers" or (name == "auto" and subject.layer is None):
-        obstacle = hugging_face.obstacle(subject.stored, workload)
+def _from_weights(name: PathLike, tested: ModelUnderTest, prompt: Prompt) -> Reference:
+    workload, notes = prompt.workload(tested.stored), []
+    if name == "transformers" or (name == "auto" and tested.layer is None):
+        obstacle = hugging_face.obstacle(tested, workload)
         if not obstacle:
-            return hugging_face.reference(subject, workload)
+            return hugging_face.TransformersReference(tested, workload)
         if name == "transformers":
             raise InvalidInputError(f"{obstacle} Use `--reference reference`, which reads a layer at a time.")
         notes.append(f"{obstacle} Our reference backend is the reference.")
-    return references.own(subject, workload, notes)
+    return OwnReference(tested, workload, notes)

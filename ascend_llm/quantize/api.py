@@ -3,41 +3,29 @@
 import hashlib
 import math
 import os
+from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
 from pathlib import Path
 
 import torch
 
 import ascend_llm
 from ascend_llm.backends.cpu import CpuBackend
-from ascend_llm.backends.interface import Backend
 from ascend_llm.checkpoint.formats.modelslim import DYNAMIC, FLOAT
 from ascend_llm.checkpoint.source import ModelSource
 from ascend_llm.checkpoint.text.tokenizer import Tokenizer
 from ascend_llm.errors import check_integer, check_number
-from ascend_llm.models.decoder import Ends, Layer
 from ascend_llm.models.stored import StoredModel
 from ascend_llm.quantize import checks
-from ascend_llm.quantize.batches import Batch, calibration_batches, scored_batches
-from ascend_llm.quantize.calibration_text import BUILT_IN, LEAST_TOKENS, Sample, read_clean, take_sample
+from ascend_llm.quantize.calibration_text import BUILT_IN, LEAST_TOKENS, Sequences, read_clean, take_sample
 from ascend_llm.quantize.folding import end_tensors, layer_tensors
-from ascend_llm.quantize.progress import each_layer
-from ascend_llm.quantize.projections import ROLES
 from ascend_llm.quantize.quality import Quality, Tally
 from ascend_llm.quantize.report import REPORT_FILE, VERSION, GroupReport, Report
-from ascend_llm.quantize.selection import choose_float
-from ascend_llm.quantize.sensitivity import Finding, smooth_head, survey_layer
+from ascend_llm.quantize.sensitivity import Sensitivity, choose_float, measure_layer, smooth_head
 from ascend_llm.quantize.smoothing import Smoothing
 from ascend_llm.quantize.writer import Writer
+from ascend_llm.runtime.layerwise import HEAD, LayerwiseModel, Prefill, with_progress
 from ascend_llm.util.files import check_new_folder, whole_folder
-
-
-@dataclass(frozen=True)
-class Measured:
-    findings: list[Finding]
-    head: Smoothing | None
-    held_out: list[Batch]  # after the float model's last layer
 
 
 def quantize(
@@ -69,13 +57,12 @@ def quantize(
     text = read_clean(text_file)
     stored = StoredModel(ModelSource.find(model, revision))
     checks.check_source(stored, str(model))
-    layers = stored.config.num_layers
-    named = checks.named_groups(keep_float, layers)
+    named = checks.named_groups(keep_float, stored.config)
     sample = take_sample(text, str(text_file), Tokenizer(stored.source.folder), stored.config, most_tokens)
 
     with whole_folder(folder) as draft:
-        named_roles = [sum(name.endswith(role) for name in named) for role in ROLES]
-        float_share = min(1, budget + max(named_roles) / layers)
+        named_roles = Counter(name.rpartition(".")[2] for name in named)
+        float_share = min(1, budget + max(named_roles.values(), default=0) / stored.config.num_layers)
         checks.check_room(stored, 2, float_share, draft, folder)  # before a download, and after it
         stored.check()
         dtype = stored.dtype()
@@ -87,8 +74,10 @@ def quantize(
         own_threads = torch.get_num_threads()
         torch.set_num_threads(min(own_threads, backend.threads))
         try:
-            measured = _measure(stored, backend, sample, quantize_head)
-            kept = choose_float(measured.findings, budget, named)
+            original = LayerwiseModel(stored, backend)
+            held_out = _scored_batches(original, sample.held_out)
+            measured, head = _measure(original, sample.calibration, held_out, quantize_head)
+            kept = choose_float(measured, budget, named)
             recipe: dict[str, object] = {
                 "version": VERSION,
                 "release": ascend_llm.__version__,
@@ -96,73 +85,70 @@ def quantize(
                 "calibration_sha256": hashlib.sha256(text.encode()).hexdigest(),
                 "calibration_tokens": sum(map(len, sample.calibration)),
                 "float_budget": budget,
-                "kept_float": [finding.name for finding in measured.findings if finding.name in kept],
+                "kept_float": [each.name for each in measured if each.name in kept],
                 "head": DYNAMIC if quantize_head else FLOAT,
             }
-            _write(stored, writer, measured, kept)
+            smoothings = {each.name: each.smoothing for each in measured if each.name not in kept}
+            writer.add_shard(end_tensors(stored, head))
+            for index in with_progress("Writing", range(stored.config.num_layers), logged=True):
+                writer.add_shard(layer_tensors(stored, index, smoothings))
             writer.add_listings(recipe)
             written = StoredModel(ModelSource(draft))
-            quality = _evaluate(stored, written, backend, sample, measured.held_out)
+            quality = _evaluate(original, LayerwiseModel(written, backend), sample.held_out, held_out)
         finally:
             torch.set_num_threads(own_threads)
 
-        groups = [
-            GroupReport(
-                f.name, FLOAT if f.name in kept else DYNAMIC, f.smoothing.strength, math.sqrt(f.error)
-            )
-            for f in measured.findings
-        ]
-        sizes = (each.own_bytes(dtype.itemsize).total for each in (stored, written))
+        groups = []
+        for each in measured:
+            kind = FLOAT if each.name in kept else DYNAMIC
+            groups.append(GroupReport(each.name, kind, each.smoothing.strength, math.sqrt(each.error)))
+        before, after = (each.own_bytes(dtype.itemsize).total for each in (stored, written))
         name = stored.source.hub_name or stored.source.folder.resolve().name
-        report = Report(name, recipe, next(sizes), next(sizes), quality, groups)
+        report = Report(name, recipe, before, after, quality, groups)
         writer.add_json(REPORT_FILE, report.to_json())
     return report
 
 
-def _measure(stored: StoredModel, backend: Backend, sample: Sample, with_head: bool) -> Measured:
-    calibration = calibration_batches(sample.calibration, stored.config, backend)
-    held_out = scored_batches(sample.held_out, stored.config, backend)
-    _embed(stored, backend, calibration + held_out)
-    findings = []
-    for index in each_layer("Measuring", stored.config.num_layers):
-        layer = Layer(stored, index, backend)
-        findings += survey_layer(stored, index, layer, calibration)
-        _advance(layer, held_out)
-        del layer  # before the next is read
-    head = smooth_head(stored, Ends(stored, backend), calibration) if with_head else None
-    return Measured(findings, head, held_out)
+def _scored_batches(model: LayerwiseModel, sequences: Sequences) -> list[Prefill]:
+    """One for each sequence, because a logit for every token and word takes much memory."""
+    return [Prefill(model, [tokens], scored=True) for tokens in sequences]
 
 
-def _write(stored: StoredModel, writer: Writer, measured: Measured, kept: set[str]) -> None:
-    smoothings = {
-        finding.name: finding.smoothing for finding in measured.findings if finding.name not in kept
-    }
-    writer.add_shard(end_tensors(stored, measured.head))
-    for index in each_layer("Writing", stored.config.num_layers):
-        writer.add_shard(layer_tensors(stored, index, smoothings, kept))
+def _measure(
+    model: LayerwiseModel, sequences: Sequences, held_out: list[Prefill], with_head: bool
+) -> tuple[list[Sensitivity], Smoothing | None]:
+    """Also takes the `held_out` batches through all the layers."""
+    pairs = math.ceil(len(sequences) / 2)  # each from distant parts of the text
+    batches = [Prefill(model, sequences[first::pairs], scored=False) for first in range(pairs)]
+    measured = []
+    for _ in model.each_layer("Measuring", batches + held_out):
+        measured += measure_layer(model, batches)
+        for batch in held_out:
+            batch.advance(model)
+    head = None
+    if with_head:
+        model.load(HEAD)
+        head = smooth_head(model, batches)
+    model.unload()
+    return measured, head
 
 
 def _evaluate(
-    stored: StoredModel, written: StoredModel, backend: Backend, sample: Sample, in_float: list[Batch]
+    original: LayerwiseModel, written: LayerwiseModel, sequences: Sequences, in_float: list[Prefill]
 ) -> Quality:
     """Through the ordinary loader, so the figures are those of the files."""
-    written.check()
-    batches = scored_batches(sample.held_out, written.config, backend)
-    _embed(written, backend, batches)
-    for index in each_layer("Checking", written.config.num_layers):
-        _advance(Layer(written, index, backend), batches)
-    tally, float_ends, ends = Tally(), Ends(stored, backend), Ends(written, backend)
-    for tokens, exact, batch in zip(sample.held_out, in_float, batches, strict=True):
-        tally.add(tokens, exact.logits(float_ends), batch.logits(ends))
+    written.stored.check()
+    batches = _scored_batches(written, sequences)
+    for _ in written.each_layer("Checking", batches):
+        for batch in batches:
+            batch.advance(written)
+    written.load(HEAD)
+    original.load(HEAD)
+    tally = Tally()
+    for tokens, exact, batch in zip(sequences, in_float, batches, strict=True):
+        tally.add(tokens, _logits(original, exact), _logits(written, batch))
     return tally.quality()
 
 
-def _embed(stored: StoredModel, backend: Backend, batches: list[Batch]) -> None:
-    ends = Ends(stored, backend)
-    for batch in batches:
-        batch.embed(ends)
-
-
-def _advance(layer: Layer, batches: list[Batch]) -> None:
-    for batch in batches:
-        batch.advance(layer)
+def _logits(model: LayerwiseModel, batch: Prefill) -> torch.Tensor:
+    return batch.advance(model, ["logits"])["logits"]

@@ -8,8 +8,8 @@ from pathlib import Path
 from rich import filesize
 
 from ascend_llm.errors import CheckpointError, InvalidInputError, quote
+from ascend_llm.models.config import ModelConfig
 from ascend_llm.models.stored import StoredModel
-from ascend_llm.quantize.projections import ROLES, group_name
 from ascend_llm.util.host import host_memory
 
 TOKENIZER_FILES = ("tokenizer.json", "qwen.tiktoken", "vocab.json")
@@ -26,15 +26,22 @@ def check_source(stored: StoredModel, name: str) -> None:
     stored.check_index()
 
 
-def named_groups(patterns: Sequence[str], layers: int) -> set[str]:
+def named_groups(patterns: Sequence[str], config: ModelConfig) -> set[str]:
     if isinstance(patterns, str) or not all(isinstance(pattern, str) for pattern in patterns):
         raise InvalidInputError(f"keep_float must be a list of names, got {quote(patterns)}.")
-    names, found = [group_name(index, role) for index in range(layers) for role in ROLES], set()
+    layers, found = config.num_layers, set()
+    roles = {
+        f"layers.{index}.{role}": role
+        for index in range(layers)
+        for block in config.blocks(index)
+        for role in block.foldings()
+    }
     for pattern in patterns:
-        if not (matches := fnmatch.filter(names, pattern)):
+        if not (matches := fnmatch.filter(roles, pattern)):
+            known = ", ".join(dict.fromkeys(roles.values()))
             raise InvalidInputError(
                 f"--keep-float {pattern!r:.60} matches nothing. Names are like layers.0.down or "
-                f"layers.*.qkv, with a layer below {layers} and one of {', '.join(ROLES)}."
+                f"layers.*.qkv, with a layer below {layers} and one of {known}."
             )
         found.update(matches)
     return found
@@ -43,13 +50,11 @@ def named_groups(patterns: Sequence[str], layers: int) -> set[str]:
 def check_room(stored: StoredModel, itemsize: int, float_share: float, draft: Path, out: Path) -> None:
     """From config.json alone. `float_share` is the most of the layers' weights that may stay float."""
     config = stored.config
-    ends, inner = stored.own_bytes(1, []).total, stored.own_bytes(1, ends=False).total  # in numbers
+    ends, inner = stored.own_bytes(1, []).total, stored.own_bytes(1, ends=False).total  # counts of weights
     # Scales and offsets take 8 bytes a row, and an int8 head may lie beside a tied embedding.
-    each = 1 + float_share * (itemsize - 1) + 16 / config.hidden_size
-    needed, free = (
-        round(inner * each + ends * (itemsize + 1)) + SMALL_FILES_BYTES,
-        shutil.disk_usage(draft).free,
-    )
+    bytes_per_weight = 1 + float_share * (itemsize - 1) + 16 / config.hidden_size
+    needed = round(inner * bytes_per_weight + ends * (itemsize + 1)) + SMALL_FILES_BYTES
+    free = shutil.disk_usage(draft).free
     if needed > free:
         raise InvalidInputError(
             f"{out} may need {filesize.decimal(needed)}, and its disk has {filesize.decimal(free)} free. "

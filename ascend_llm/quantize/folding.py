@@ -1,10 +1,10 @@
-"""Makes the tensors of one part of the quantised model.
+"""Makes the tensors of one layer of the quantised model, or of its embedding and head.
 
-Each group's columns are multiplied by its divisors, and whatever makes its input is divided by them: a norm,
-the value rows or the up rows. In float the model would compute what it did before.
+Each product's columns are multiplied by its divisors, and whatever makes its input is divided by them: a
+norm, the value rows or the up rows. In float the model would compute what it did before.
 """
 
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from itertools import groupby
 
 import torch
@@ -13,47 +13,39 @@ from torch import Tensor
 from ascend_llm.checkpoint.formats.modelslim import DYNAMIC, FLOAT
 from ascend_llm.checkpoint.shards import Piece, Shards
 from ascend_llm.models.stored import StoredModel
-from ascend_llm.quantize.projections import (
-    HEAD,
-    NORM_BEFORE,
-    Projection,
-    head_group,
-    layer_groups,
-    to_int8,
-    written_layout,
-)
+from ascend_llm.quantize.projections import Projection, head_matmul, layer_matmuls, to_int8
 from ascend_llm.quantize.smoothing import Smoothing
 
 Tensors = dict[str, tuple[str, Tensor]]  # name: (its type in the description, its values)
-FEEDS = {"qkv": "output", "gate_up": "down"}  # the last part of each makes the other's input
 
 
-def layer_tensors(
-    stored: StoredModel, index: int, smoothings: Mapping[str, Smoothing], in_float: Collection[str]
-) -> Tensors:
-    """`smoothings` is by group name, and may leave out groups that stay float."""
-    shards, config, groups = stored.shards, stored.config, layer_groups(stored, index)
-    source, target = stored.layout.layer(index), written_layout(stored).layer(index)
+def layer_tensors(stored: StoredModel, index: int, smoothings: Mapping[str, Smoothing]) -> Tensors:
+    """`smoothings` is by name, and has the products that become int8."""
+    shards, matmuls = stored.shards, layer_matmuls(stored, index)
+    columns: dict[str, Smoothing] = {}  # by role: what a weight's inputs are multiplied by
+    rows: dict[str, Smoothing] = {}  # and what its outputs are divided by
+    for role, matmul in matmuls.items():
+        if matmul.folding and matmul.name in smoothings:
+            into, heads = matmul.folding
+            columns[role] = rows[into] = smoothing = smoothings[matmul.name]
+            if heads:  # the query heads that read one value head have equal divisors
+                first_of_each = smoothing.divisors.view(heads[0], -1, heads[1])[:, 0]
+                rows[into] = Smoothing(smoothing.strength, first_of_each.reshape(1, -1))
+    for norm, block in zip(("attention_norm", "ffn_norm"), stored.config.blocks(index), strict=True):
+        if norm in rows:  # all its readers must make up for it, also a float one such as the router
+            columns |= dict.fromkeys(block.input_roles, rows[norm])
 
-    def divisors(role: str | None, expert: int = 0) -> Tensor | None:
-        smoothing = smoothings.get(groups[role].name) if role else None
-        return smoothing.of(expert) if smoothing else None
+    def divisors(by_role: dict[str, Smoothing], role: str, expert: int = 0) -> Tensor | None:
+        return by_role[role].of(expert) if role in by_role else None
 
-    after_norm = {norm: role for role, norm in NORM_BEFORE.items()}
+    norms = stored.layout.layer(index).vectors
     tensors = {
-        piece.name: (FLOAT, _divided(shards, piece, divisors(after_norm.get(norm))))
-        for norm, piece in source.vectors.items()
+        piece.name: (FLOAT, _divided(shards, piece, divisors(rows, role))) for role, piece in norms.items()
     }
-    if "router" in source.matrices:  # it reads the same norm as the experts
-        module = target.matrices["router"].parts[0].name.removesuffix(".weight")
-        router = Projection(module, source.matrices["router"].parts[0])
-        tensors |= _projections(shards, [router], divisors("gate_up"), None, is_float=True)
-    for role, group in groups.items():
-        for expert, parts in enumerate(group.stack):
-            rows = divisors(FEEDS.get(role), expert)
-            if rows is not None and role == "qkv":  # query heads that share a value head have equal divisors
-                rows = rows.view(config.num_kv_heads, -1, config.head_size)[:, 0].flatten()
-            tensors |= _projections(shards, parts, divisors(role, expert), rows, group.name in in_float)
+    for role, matmul in matmuls.items():
+        for expert, parts in enumerate(matmul.stack):
+            factors = divisors(columns, role, expert), divisors(rows, role, expert)
+            tensors |= _projections(shards, parts, *factors, is_float=matmul.name not in smoothings)
     shards.unmap()
     return tensors
 
@@ -62,13 +54,13 @@ def end_tensors(stored: StoredModel, head_smoothing: Smoothing | None) -> Tensor
     """The head becomes int8 if it has a smoothing."""
     shards, source, names = stored.shards, stored.layout.ends(), stored.family.names
     divisors = head_smoothing.of(0) if head_smoothing else None
-    norm, embedding = source.vectors[NORM_BEFORE[HEAD]], source.matrices["embedding"].parts[0]
+    norm, embedding = source.vectors["final_norm"], source.matrices["embedding"].parts[0]
     tensors = {
         norm.name: (FLOAT, _divided(shards, norm, divisors)),
         f"{names.embedding}.weight": (FLOAT, _divided(shards, embedding, None)),
     }
-    if head_smoothing or HEAD in source.matrices:
-        tensors |= _projections(shards, head_group(stored).stack[0], divisors, None, not head_smoothing)
+    if head_smoothing or "head" in source.matrices:
+        tensors |= _projections(shards, head_matmul(stored).stack[0], divisors, None, not head_smoothing)
     shards.unmap()
     return tensors
 
@@ -96,12 +88,9 @@ def _projections(
         else:
             rounded = to_int8(weight, module)
             scale = rounded.scale[:, None]
-            values = {
-                "weight": rounded.values,
-                "weight_scale": scale,
-                "weight_offset": torch.zeros_like(scale),
-            }
-            tensors |= {f"{module}.{kind}": (DYNAMIC, tensor) for kind, tensor in values.items()}
+            tensors[f"{module}.weight"] = (DYNAMIC, rounded.values)
+            tensors[f"{module}.weight_scale"] = (DYNAMIC, scale)
+            tensors[f"{module}.weight_offset"] = (DYNAMIC, torch.zeros_like(scale))
         biases = [
             shards.read(part.bias).float() / (1 if rows is None else rows) for part, rows in own if part.bias
         ]

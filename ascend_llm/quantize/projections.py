@@ -1,4 +1,4 @@
-"""The matrices that can become int8, grouped by the input that they share."""
+"""The matrices that can become int8, as the blocks declare them."""
 
 import math
 from dataclasses import dataclass
@@ -10,14 +10,10 @@ from torch import Tensor
 from ascend_llm.backends.quantized import Int8Weight
 from ascend_llm.checkpoint.shards import Piece, Shards
 from ascend_llm.errors import CheckpointError
+from ascend_llm.models.blocks.block import Folding
 from ascend_llm.models.layout import Layout
-from ascend_llm.models.pieces import Pieces
 from ascend_llm.models.rank import Rank
 from ascend_llm.models.stored import StoredModel
-
-ROLES = ("qkv", "output", "gate_up", "down")
-HEAD = "head"
-NORM_BEFORE = {"qkv": "attention_norm", "gate_up": "ffn_norm", HEAD: "final_norm"}
 
 
 @dataclass(frozen=True)
@@ -32,54 +28,46 @@ class Projection:
 
 
 @dataclass(frozen=True)
-class Group:
-    """Projections that one matmul computes, and so are all int8 or all float."""
+class Matmul:
+    """The projections that one product computes, which are all int8 or all float. Reports call it a group."""
 
     name: str  # such as "layers.7.down"
-    role: str
     stack: list[list[Projection]]  # each expert's parts, or those of one dense matrix
-    share_read: float = 1.0  # by one token
+    folding: Folding | None  # None if it must stay float
+    of_experts: bool = False
 
     @property
     def weights(self) -> int:
         return len(self.stack) * sum(math.prod(part.weight.sliced_shape) for part in self.stack[0])
 
 
-def written_layout(stored: StoredModel) -> Layout:
-    """The names that tensors have in a quantised checkpoint, where no experts are fused."""
-    return Layout(stored.config, stored.family.names, (), Rank())
+def layer_matmuls(stored: StoredModel, index: int) -> dict[str, Matmul]:
+    """By role. Projections get the names that they have in a checkpoint without fused experts."""
+    source = stored.layout.layer(index)
+    target = Layout(stored.config, stored.family.names, (), Rank()).layer(index)
+
+    def projections(weights: list[Piece], names: list[Piece], biases: list[Piece | None]) -> list[Projection]:
+        modules = [piece.name.removesuffix(".weight") for piece in names]
+        return [Projection(*fields) for fields in zip_longest(modules, weights, biases)]
+
+    stacks = {
+        role: [projections(matrix.parts, target.matrices[role].parts, matrix.biases)]
+        for role, matrix in source.matrices.items()
+    }
+    for role, stack in source.experts.items():
+        stacks[role] = [projections(*pair, []) for pair in zip(stack, target.experts[role], strict=True)]
+    mixer, feed_forward = stored.config.blocks(index)
+    foldings = mixer.foldings() | feed_forward.foldings()
+    return {
+        role: Matmul(f"layers.{index}.{role}", stack, foldings.get(role), role in source.experts)
+        for role, stack in stacks.items()
+    }
 
 
-def group_name(layer: int, role: str) -> str:
-    return f"layers.{layer}.{role}"
-
-
-def layer_groups(stored: StoredModel, index: int) -> dict[str, Group]:
-    source, target = stored.layout.layer(index), written_layout(stored).layer(index)
-    moe, groups = stored.config.moe_in(index), {}
-    for role in ROLES:
-        share = moe.top_k / moe.num_experts if moe and role in source.experts else 1.0
-        groups[role] = Group(group_name(index, role), role, _stack(source, target, role), share)
-    return groups
-
-
-def head_group(stored: StoredModel) -> Group:
+def head_matmul(stored: StoredModel) -> Matmul:
     matrices = stored.layout.ends().matrices
-    weight = matrices.get(HEAD, matrices["embedding"]).parts[0]
-    return Group(HEAD, HEAD, [[Projection(stored.family.names.head, weight)]])
-
-
-def _stack(source: Pieces, target: Pieces, role: str) -> list[list[Projection]]:
-    def joined(weights: list[Piece], names: list[Piece], biases: list[Piece | None]) -> list[Projection]:
-        return [
-            Projection(named.name.removesuffix(".weight"), weight, bias)
-            for (weight, named), bias in zip_longest(zip(weights, names, strict=True), biases)
-        ]
-
-    if role in source.experts:
-        return [joined(*pair, []) for pair in zip(source.experts[role], target.experts[role], strict=True)]
-    matrix = source.matrices[role]
-    return [joined(matrix.parts, target.matrices[role].parts, matrix.biases)]
+    weight = matrices.get("head", matrices["embedding"]).parts[0]
+    return Matmul("head", [[Projection(stored.family.names.head, weight)]], Folding("final_norm"))
 
 
 def to_int8(weight: Tensor, module: str) -> Int8Weight:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 ROWS_AT_ONCE = 32
 
@@ -31,7 +32,7 @@ class Tally:
         for following, *pair in zip(*(column.split(ROWS_AT_ONCE) for column in columns), strict=True):
             exact, ours = (side.log_softmax(1) for side in pair)
             losses = [-side.gather(1, following)[:, 0] for side in (exact, ours)]
-            divergence = (exact.exp() * (exact - ours)).sum(1)
+            divergence = functional.kl_div(ours, exact, reduction="none", log_target=True).sum(1)
             self._rows.append(torch.stack([*losses, divergence, exact.argmax(1) == ours.argmax(1)], 1))
 
     def quality(self) -> Quality:

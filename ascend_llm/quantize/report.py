@@ -37,13 +37,12 @@ class Report:
         quality, kept = self.quality, self.recipe["kept_float"]
         sizes = [filesize.decimal(size, precision=2) for size in (self.float_bytes, self.bytes)]
         change = f"{quality.perplexity_change:+.2%}, standard error {quality.perplexity_change_error:.2%}"
+        count = f"{len(kept)} of {len(self.groups)} groups"
         rounded = [group for group in self.groups if group.name not in kept]
         worst = sorted(rounded, key=lambda group: -group.error)[:3]
         rows = {
             "Weights": f"{sizes[0]} -> {sizes[1]} ({self.bytes / self.float_bytes:.1%})",
-            "Kept in float": f"{len(kept)} of {len(self.groups)} groups"
-            + ": " * bool(kept)
-            + ", ".join(kept),
+            "Kept in float": f"{count}: {', '.join(kept)}" if kept else count,
             "Largest errors": ", ".join(f"{group.name} {group.error:.1%}" for group in worst) or "none",
             "Held-out text": f"{quality.tokens:,} tokens",
             "Perplexity": f"{quality.float_perplexity:.3f} -> {quality.perplexity:.3f} ({change})",

@@ -1,5 +1,7 @@
-"""Runs the calibration text through one float layer, and measures what int8 would do to each group."""
+"""Runs the calibration text through the float model, and measures what int8 would do to each product."""
 
+import statistics
+from collections.abc import Collection
 from dataclasses import dataclass
 
 import torch
@@ -7,134 +9,133 @@ from torch import Tensor
 
 from ascend_llm.backends.quantized import Int8Weight
 from ascend_llm.errors import CheckpointError
-from ascend_llm.models.decoder import Ends, Layer
-from ascend_llm.models.stored import StoredModel
-from ascend_llm.quantize.batches import Batch
-from ascend_llm.quantize.projections import HEAD, NORM_BEFORE, Group, head_group, layer_groups, to_int8
-from ascend_llm.quantize.smoothing import Loudness, Smoothing, Source, choose_smoothing, relative_error
+from ascend_llm.models.blocks.block import Block, Mixer
+from ascend_llm.quantize.projections import Matmul, head_matmul, layer_matmuls, to_int8
+from ascend_llm.quantize.smoothing import ChannelPower, Smoothing, choose_smoothing, relative_error
+from ascend_llm.runtime.layerwise import LayerwiseModel, Prefill
 
-Taps = dict[str, Tensor]
-KEPT_TAPS = {"attn_norm", "attn.context", "attn.out", "ffn_norm", "mlp.act", "moe.act", "moe.counts"}
+# A float product doubles the bytes that each token reads of it. That pays only if it removes this many times
+# the error that as many bytes would remove in the median product.
+LEAST_GAIN = 8
 
 
 @dataclass(frozen=True)
-class Finding:
+class Sensitivity:
     name: str
     weights: int
     weights_read: float  # by one token
     smoothing: Smoothing
-    error: float  # squared, that this group alone adds to the residual stream, as a share of the stream
+    error: float  # squared, that this product alone adds to the residual stream, as a share of the stream
 
 
-def survey_layer(stored: StoredModel, index: int, layer: Layer, batches: list[Batch]) -> list[Finding]:
-    """Advances the batches. Loudness comes from all but the first, and choices are tried on the first."""
-    groups, config = layer_groups(stored, index), stored.config
-    trial = _Trial(stored, layer, batches[0], _advance(stored, layer, batches[0]))
-    inputs = _inputs(trial.taps)
-    loudness = {role: Loudness(len(rows), rows[0].shape[1]) for role, rows in inputs.items()}
+def choose_float(measured: list[Sensitivity], budget: float, named: Collection[str]) -> set[str]:
+    """`budget` is a share of all the products' weights. Those that the user `named` are kept beside it."""
+
+    def gain(each: Sensitivity) -> float:
+        return each.error / each.weights_read
+
+    least = LEAST_GAIN * statistics.median(map(gain, measured))
+    room, kept = budget * sum(each.weights for each in measured), set(named)
+    for each in sorted(measured, key=gain, reverse=True):
+        if each.name not in kept and gain(each) > least and each.weights <= room:
+            kept.add(each.name)
+            room -= each.weights
+    return kept
+
+
+def measure_layer(model: LayerwiseModel, batches: list[Prefill]) -> list[Sensitivity]:
+    """Advances the batches through the loaded layer.
+
+    The first tests what the others' statistics suggest.
+    """
+    stored, index = model.stored, model.section.layer
+    assert index is not None
+    matmuls, norms = layer_matmuls(stored, index), stored.layout.layer(index).vectors
+    blocks = {role: block for block in model.layer.blocks for role in block.foldings()}
+    trial = _Trial(model, batches[0])
+    inputs = {role: trial.inputs(block, role) for role, block in blocks.items()}
+    power = {role: ChannelPower(len(rows), rows[0].shape[1]) for role, rows in inputs.items()}
     for batch in batches[1:]:
-        for role, rows in _inputs(_advance(stored, layer, batch)).items():
-            for expert, own in enumerate(rows):
-                loudness[role].add(expert, own)
+        other = _Trial(model, batch)
+        for role, block in blocks.items():
+            for expert, rows in enumerate(other.inputs(block, role)):
+                power[role].add(expert, rows)
 
-    norms = stored.layout.layer(index).vectors
-    sources = {role: Source(stored.shards.read(norms[NORM_BEFORE[role]])) for role in ("qkv", "gate_up")}
-    sources |= {"output": Source(heads=(config.num_kv_heads, config.head_size)), "down": Source()}
-    findings = []
-    for role, group in groups.items():
-        smoothing = choose_smoothing(stored.shards, group, loudness[role], inputs[role], sources[role])
-        error = trial.error(group, smoothing)
-        findings.append(
-            Finding(group.name, group.weights, group.weights * group.share_read, smoothing, error)
-        )
-    return findings
+    measured, moe = [], stored.config.moe_in(index)
+    for role, block in blocks.items():
+        matmul = matmuls[role]
+        smoothing = choose_smoothing(stored.shards, matmul, norms, power[role], inputs[role])
+        read = matmul.weights * (moe.top_k / moe.num_experts) if moe and matmul.of_experts else matmul.weights
+        error = trial.error(block, role, matmul, smoothing)
+        measured.append(Sensitivity(matmul.name, matmul.weights, read, smoothing, error))
+    return measured
 
 
-def smooth_head(stored: StoredModel, ends: Ends, batches: list[Batch]) -> Smoothing:
-    inputs: list[Tensor] = []
-    for batch in batches:
-        batch.logits(ends, lambda name, x: inputs.append(x.clone()) if name == "final_norm" else None)
-    loudness = Loudness(1, stored.config.hidden_size)
-    for rows in inputs[1:]:
-        loudness.add(0, rows)
-    norm = stored.shards.read(stored.layout.ends().vectors[NORM_BEFORE[HEAD]])
-    return choose_smoothing(stored.shards, head_group(stored), loudness, inputs[:1], Source(norm))
+def smooth_head(model: LayerwiseModel, batches: list[Prefill]) -> Smoothing:
+    stored = model.stored
+    first, *others = (batch.advance(model, ["final_norm"])["final_norm"] for batch in batches)
+    power = ChannelPower(1, stored.config.hidden_size)
+    for rows in others:
+        power.add(0, rows)
+    return choose_smoothing(stored.shards, head_matmul(stored), stored.layout.ends().vectors, power, [first])
 
 
-def _advance(stored: StoredModel, layer: Layer, batch: Batch) -> Taps:
-    taps = {}
-
-    def keep(name: str, tensor: Tensor) -> None:
-        if (stage := name.removeprefix(layer.prefix)) in KEPT_TAPS:
-            taps[stage] = tensor.clone()
-
-    batch.advance(layer, keep)
-    if not all(part is None or part.sum().isfinite() for part in batch.hidden):
-        raise CheckpointError(
-            f"{stored.source.hub_name or stored.source.folder} gives numbers that are not finite in "
-            f"{layer.prefix[:-1]}, before any quantising. Download it again."
-        )
-    return taps
+def _input_tap(block: Block) -> str:
+    return "attn_norm" if isinstance(block, Mixer) else "ffn_norm"
 
 
-def _inputs(taps: Taps) -> dict[str, list[Tensor]]:
-    """By role: [tokens, in] for each expert, or one entry if all have the same input."""
-    is_moe = "moe.counts" in taps
-    return {
-        "qkv": [taps["attn_norm"]],
-        "output": [taps["attn.context"].flatten(1)],
-        "gate_up": [taps["ffn_norm"]],
-        "down": list(taps["moe.act"].split(taps["moe.counts"].tolist())) if is_moe else [taps["mlp.act"]],
-    }
-
-
-@dataclass(frozen=True)
 class _Trial:
-    """Repeats one branch of a float layer with a single group in int8. The routing stays as it was."""
+    """Takes a batch through the float layer. It can then repeat a block with a single product in int8."""
 
-    stored: StoredModel
-    layer: Layer
-    batch: Batch
-    taps: Taps
+    def __init__(self, model: LayerwiseModel, batch: Prefill) -> None:
+        self._model, self._batch = model, batch
+        self._sources = {product.role: product.source for product in model.section.products.values()}
+        kept = {*self._sources.values(), "moe.counts", *(f"{block.name}.out" for block in model.layer.blocks)}
+        self._taps = batch.advance(model, kept - {"moe.expanded_x"})
+        assert batch.hidden is not None
+        self._stream, self._branch = batch.hidden
+        if not all(part is None or part.sum().isfinite() for part in batch.hidden):
+            raise CheckpointError(
+                f"{model.stored.source.hub_name or model.stored.source.folder} gives numbers that are not "
+                f"finite in {model.section.name}, before any quantising. Download it again."
+            )
 
-    def error(self, group: Group, smoothing: Smoothing) -> float:
-        weights, role, (stream, branch) = self.layer.weights, group.role, self.batch.hidden
-        assert branch is not None
-        original, weights[role] = weights[role], self._load(group, smoothing)
-        try:
-            if role in ("qkv", "output"):
-                result, exact = self._attend(role, smoothing.of(0)), self.taps["attn.out"]
-            else:
-                result, exact = self._feed_forward(role, smoothing.divisors), branch
-        finally:
-            weights[role] = original
-        scale = self.stored.config.residual_scale
-        return scale**2 * relative_error(result, exact, stream + scale * branch)
+    def inputs(self, block: Block, role: str) -> list[Tensor]:
+        """[tokens, in] for each expert, or one entry if all have the same input."""
+        if role in block.input_roles:
+            return [self._taps[_input_tap(block)]]
+        rows = self._taps[self._sources[role]].flatten(1)
+        is_by_expert = self._sources[role] == "moe.act"
+        return list(rows.split(self._taps["moe.counts"].tolist())) if is_by_expert else [rows]
 
-    def _load(self, group: Group, smoothing: Smoothing) -> object:
-        shards, backend = self.stored.shards, self.layer.backend
+    def error(self, block: Block, role: str, matmul: Matmul, smoothing: Smoothing) -> float:
+        """The routing stays as it was, because the router's input is not divided."""
+        layer, batch, divisors = self._model.layer, self._batch, smoothing.divisors
+        if len(divisors) > 1:  # the rows are sorted by expert
+            divisors = divisors.repeat_interleave(self._taps["moe.counts"], 0)
+
+        def divide(name: str, rows: Tensor) -> Tensor:
+            return (rows.flatten(1) / divisors).view_as(rows) if name == self._sources[role] else rows
+
+        x = divide(_input_tap(block), self._taps[_input_tap(block)])
+        original, layer.weights[role] = layer.weights[role], self._load(matmul, smoothing)
+        if isinstance(block, Mixer):
+            result = layer.mix(x, batch.prepared, layer.new_cache(batch.pages), divide)
+        else:
+            result = layer.feed_forward(x, divide)
+        layer.weights[role] = original
+        assert self._branch is not None
+        scale, exact = layer.config.residual_scale, self._taps[f"{block.name}.out"]
+        return scale**2 * relative_error(result, exact, self._stream + scale * self._branch)
+
+    def _load(self, matmul: Matmul, smoothing: Smoothing) -> object:
+        shards, backend = self._model.stored.shards, self._model.backend
 
         def parts(expert: int) -> list[Int8Weight]:
             divisors = smoothing.of(expert)
-            return [to_int8(part.read(shards).mul_(divisors), part.module) for part in group.stack[expert]]
+            return [to_int8(part.read(shards).mul_(divisors), part.module) for part in matmul.stack[expert]]
 
-        if "moe.counts" in self.taps and group.role in ("gate_up", "down"):
-            return backend.load_experts(len(group.stack), map(parts, range(len(group.stack))))
-        biases = [shards.read(part.bias).float() for part in group.stack[0] if part.bias]
+        if matmul.of_experts:
+            return backend.load_experts(len(matmul.stack), map(parts, range(len(matmul.stack))))
+        biases = [shards.read(part.bias).float() for part in matmul.stack[0] if part.bias]
         return backend.load_matrix(parts(0), torch.cat(biases) if biases else None)
-
-    def _attend(self, role: str, divisors: Tensor) -> Tensor:
-        def tap(name: str, x: Tensor) -> Tensor:
-            return x / divisors.view(x.shape[1:]) if (role, name) == ("output", "attn.context") else x
-
-        x = self.taps["attn_norm"] / divisors if role == "qkv" else self.taps["attn_norm"]
-        return self.layer.mix(x, self.batch.prepared, self.batch.new_cache(self.layer), tap)
-
-    def _feed_forward(self, role: str, divisors: Tensor) -> Tensor:
-        x, counts = self.taps["ffn_norm"], self.taps.get("moe.counts")
-        divided = ("moe.expanded_x",) if role == "gate_up" else ("mlp.act", "moe.act")
-        if counts is None and role == "gate_up":
-            x = x / divisors
-        elif counts is not None and role == "down":
-            divisors = divisors.repeat_interleave(counts, 0)
-        return self.layer.feed_forward(x, lambda name, rows: rows / divisors if name in divided else rows)

@@ -9,7 +9,7 @@ from ascend_llm import cli
 from ascend_llm.backends import select
 from ascend_llm.compare import trace
 from ascend_llm.compare.run import parallel
-from ascend_llm.compare.run.tested import Subject
+from ascend_llm.compare.run.tested import ModelUnderTest
 from tests.compare.models import TOKENS
 from tests.compare.threads import ThreadTeam
 from tests.tiny import write_tiny
@@ -79,16 +79,16 @@ def plant(monkeypatch):
 def in_threads(monkeypatch):
     """Ranks run as threads. in_threads(change) also calls change(backend) on rank 1."""
     monkeypatch.setattr(parallel, "start_team", ThreadTeam)
-    open_backend = Subject.open_backend
+    open_backend = ModelUnderTest.open_backend
 
     def plant(change):
-        def open_faulty(subject, *arguments):
-            backend = open_backend(subject, *arguments)
-            if subject.stored.rank.index == 1:
+        def open_faulty(model, *arguments):
+            backend = open_backend(model, *arguments)
+            if model.stored.rank.index == 1:
                 change(backend)
             return backend
 
-        monkeypatch.setattr(Subject, "open_backend", open_faulty)
+        monkeypatch.setattr(ModelUnderTest, "open_backend", open_faulty)
 
     return plant
 

@@ -57,7 +57,7 @@ def counts_read_as_running_sums(multiply, x, experts, counts):
     return out
 
 
-def finalize_slot_major(finalize, rows, index, weights, ids):
+def finalize_slot_major(finalize, rows, index, weights, *_):
     return finalize(rows, index.view(weights.shape[::-1]).T.flatten(), weights, None)
 
 

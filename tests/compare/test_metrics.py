@@ -5,10 +5,11 @@ import math
 import pytest
 import torch
 
-from ascend_llm.compare.judge import dispatch, routing
+from ascend_llm.compare.judge import routing
 from ascend_llm.compare.judge.metrics import difference, logit_agreement
-from ascend_llm.compare.judge.tolerance import Gauge, Precision
+from ascend_llm.compare.judge.rounding import Precision, RoundingEstimator
 from ascend_llm.compare.run.workload import Workload
+from ascend_llm.runtime.layerwise import HEAD, Section
 
 IDS = torch.tensor([[2, 0], [1, 2], [0, 2]])
 
@@ -42,12 +43,12 @@ def test_logit_agreement_has_each_metric():
     ],
 )
 def test_an_index_convention_is_recognised(index, convention):
-    assert dispatch.index_convention(torch.tensor(index).view(3, 2), IDS) == convention
+    assert routing.index_convention(torch.tensor(index).view(3, 2), IDS) == convention
 
 
 def test_a_scatter_index_may_be_slot_major():
     ids = torch.tensor([[1, 2], [2, 0], [0, 1]])
-    assert dispatch.index_convention(torch.tensor([[4, 2], [0, 5], [3, 1]]), ids) == "scatter, slot-major"
+    assert routing.index_convention(torch.tensor([[4, 2], [0, 5], [3, 1]]), ids) == "scatter, slot-major"
 
 
 @pytest.mark.parametrize(
@@ -60,21 +61,22 @@ def test_a_scatter_index_may_be_slot_major():
     ],
 )
 def test_counts_are_told_from_running_sums(counts, form):
-    assert dispatch.counts_form(torch.tensor(counts), IDS) == form
+    assert routing.counts_form(torch.tensor(counts), IDS) == form
 
 
 def test_a_flip_is_a_tie_only_within_the_slack():
-    scores = routing.Scores(torch.tensor([[3.0, 2.0, 1.99, 0.0]]).expand(4, -1), torch.full((4,), 0.1))
-    gaps = scores.flip_gaps(
-        torch.tensor([[1, 0], [0, 2], [0, 3], [0, 0]]), torch.tensor([[0, 1]]).expand(4, -1)
-    )
+    logits, slack = torch.tensor([[3.0, 2.0, 1.99, 0.0]]).expand(4, -1), torch.full((4,), 0.1)
+    own, other = torch.tensor([[1, 0], [0, 2], [0, 3], [0, 0]]), torch.tensor([[0, 1]]).expand(4, -1)
+    gaps = routing.flip_gaps(own, other, logits, slack)
     assert gaps.tolist() == pytest.approx([0, 0.1, 20, math.inf], abs=1e-4)
 
 
 def test_a_sum_that_cancels_gets_the_rounding_of_its_terms_however_lucky_the_measurement():
-    gauge = Gauge(Precision(torch.bfloat16), Workload((1, 2)), accumulates=False)
+    estimator = RoundingEstimator(Precision(torch.bfloat16), Workload((1, 2)), accumulates=False)
     stream = torch.tensor([[3000.0, 0.0], [3.0, 4.0]])
     exact = {"input": stream, "ffn_input": stream, "output": torch.tensor([[30.0, 0.0], [4.0, 3.0]])}
-    assert gauge.measure(exact, exact)["output"].flatten().tolist() == pytest.approx([100 * 2**-9, 2**-9])
-    head = {"final_input": exact["output"]}  # the same sum, made again by the next part
-    assert gauge.measure(head, head)["final_input"].flatten().tolist() == pytest.approx([100 * 2**-9, 2**-9])
+    estimates = estimator.estimate(Section("layers.0", 0), exact, exact)
+    assert estimates["output"].flatten().tolist() == pytest.approx([100 * 2**-9, 2**-9])
+    head = {"final_input": exact["output"]}  # the same sum, made again by the next section
+    estimates = estimator.estimate(HEAD, head, head)
+    assert estimates["final_input"].flatten().tolist() == pytest.approx([100 * 2**-9, 2**-9])

@@ -11,7 +11,8 @@ import pytest
 import torch
 
 from ascend_llm.checkpoint.text.tokenizer import Tokenizer
-from ascend_llm.quantize import api, checks, writer
+from ascend_llm.models.decoder import Layer
+from ascend_llm.quantize import checks, writer
 from ascend_llm.quantize.calibration_text import read_clean, take_sample
 from tests.quantize.models import rewrite
 from tests.tiny import edit_json
@@ -141,14 +142,14 @@ def test_a_signal_leaves_nothing(quantize, monkeypatch, tmp_path, number):
 
 
 def test_only_one_layer_is_ever_loaded(quantize, monkeypatch):
-    alive, others, load = weakref.WeakSet(), [], api.Layer
+    alive, others, load = weakref.WeakSet(), [], Layer.__init__
 
-    def counted(*arguments):
+    def counted(layer, *arguments):
         others.append(len(alive))
-        alive.add(layer := load(*arguments))
-        return layer
+        alive.add(layer)
+        load(layer, *arguments)
 
-    monkeypatch.setattr(api, "Layer", counted)
+    monkeypatch.setattr(Layer, "__init__", counted)
     assert quantize().code == 0
     assert others == [0] * 4
 

@@ -11,9 +11,8 @@ from ascend_llm import LLM
 from ascend_llm.checkpoint.source import ModelSource
 from ascend_llm.models.stored import StoredModel
 from ascend_llm.quantize import quantize, smoothing
-from ascend_llm.quantize.selection import choose_float
-from ascend_llm.quantize.sensitivity import Finding
-from ascend_llm.quantize.smoothing import Smoothing, Source
+from ascend_llm.quantize.sensitivity import Sensitivity, choose_float
+from ascend_llm.quantize.smoothing import Smoothing, nudged_for_norm
 from tests.models.alibaba import write_qwen1
 from tests.quantize.models import (
     description_of,
@@ -95,7 +94,7 @@ def test_a_model_kept_wholly_in_float_is_unchanged(source, run):
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_a_divided_norm_needs_no_rounding(dtype):
     norm = torch.cat([torch.randn(500), torch.tensor([0, 1e-7])]).to(dtype)
-    divisors = Source(norm).exact(1 + 30 * torch.rand(1, 502))
+    divisors = nudged_for_norm(1 + 30 * torch.rand(1, 502), norm)
     written = (norm.float() / divisors).to(dtype)
     torch.testing.assert_close(written.float() * divisors, norm.float()[None], rtol=1e-6, atol=0)
 
@@ -121,8 +120,8 @@ def test_a_group_that_smoothing_cannot_help_stays_float_within_the_budget(source
 
 def test_float_goes_first_to_what_a_token_reads_least_of():
     none = Smoothing(0, torch.ones(1, 1))
-    findings = [Finding(f"usual {index}", 100, 100, none, 1) for index in range(8)]
-    findings += [Finding("attention", 100, 100, none, 50), Finding("experts", 100, 25, none, 20)]
+    findings = [Sensitivity(f"usual {index}", 100, 100, none, 1) for index in range(8)]
+    findings += [Sensitivity("attention", 100, 100, none, 50), Sensitivity("experts", 100, 25, none, 20)]
     assert choose_float(findings, 0.15, ()) == {"experts"}
     assert choose_float(findings, 1, ["usual 0"]) == {"experts", "attention", "usual 0"}
 

@@ -1,138 +1,84 @@
-"""Common mistakes in a matrix product, float or int8, computed on purpose from the weights on disk."""
+"""Common mistakes in a matrix product, computed on purpose from the weights on disk."""
 
-import dataclasses
 from collections.abc import Callable, Iterator
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from ascend_llm.backends.quantized import Int8Part, Part, StaticInput, int8s, quantize_rows
-from ascend_llm.checkpoint.formats.modelslim import read_part
+from ascend_llm.backends.weights import Weight
+from ascend_llm.checkpoint.formats.base import read_weight
 from ascend_llm.compare.explain.evidence import Evidence, Mistakes
-from ascend_llm.compare.run.w8a8 import Quantizer, ToIntegers, unrounded
-from ascend_llm.compare.run.widening import ExpertsOnDisk
-from ascend_llm.compare.stages import EXPERT_IDS, EXPERT_ROWS, PRODUCTS
+from ascend_llm.compare.run.arithmetic import Arithmetic
+from ascend_llm.compare.run.widening import ExpertsOnDisk, arithmetic_of
+from ascend_llm.compare.stages import EXPERT_IDS, EXPERT_ROWS
 from ascend_llm.models.stored import StoredModel
-
-Int8Product = Callable[[Tensor, Int8Part], Tensor]
+from ascend_llm.models.taps import Product
 
 
 def in_products(evidence: Evidence, stored: StoredModel) -> Mistakes:
-    if evidence.stage not in PRODUCTS:
+    if evidence.product is None:
         return
-    product = _Product(evidence, stored)
-    if evidence.stage not in (*EXPERT_ROWS, "logits"):  # the head is too large to widen whole
-        yield f"The weight {product.name} is transposed.", evidence.expected + product.each(_transposition)
-        yield from evidence.miscounted(product.bias(), f"The bias that goes with {product.name}")
-    quantizer, slices = evidence.quantizer, product.slices
-    kinds = {part.static is not None for _, parts in product.groups() for part in int8s(parts)}
-    if not kinds:
-        return
-
-    def made_with(wrong: Int8Product) -> Tensor:
-        def by_part(x: Tensor, part: Part) -> Tensor:
-            return wrong(x, part) if isinstance(part, Int8Part) else x.new_zeros(len(x), len(part))
-
-        return product.each(by_part)
-
-    rest = evidence.expected - made_with(lambda x, part: quantizer.product(x, part, slices))
-    for description, wrong in _int8_mistakes(quantizer, slices, kinds):
-        yield description, rest + made_with(wrong)
+    weights = _Weights(evidence, evidence.product, stored)
+    if evidence.stage not in (*EXPERT_ROWS, "logits"):  # those are too large to widen whole
+        yield f"The weight {weights.name} is transposed.", evidence.expected + weights.apply(_transposition)
+        yield from evidence.bias_mistakes(weights.bias(), f"The bias that goes with {weights.name}")
+    for arithmetic in {weights.arithmetic(part) for _, parts in weights.groups() for part in parts}:
+        if mistakes := list(arithmetic.mistakes()):
+            of_other_parts = evidence.expected - weights.apply(arithmetic.product, arithmetic)
+            for description, wrong_product in mistakes:
+                yield description, of_other_parts + weights.apply(wrong_product, arithmetic)
 
 
-class _Product:
-    """The weights of a stage, each with the rows that it multiplies."""
+class _Weights:
+    """Those of one stage, each with the rows that it multiplies."""
 
-    def __init__(self, evidence: Evidence, stored: StoredModel) -> None:
-        source, role, chosen = PRODUCTS[evidence.stage]
-        self._evidence, self._shards, pieces = evidence, stored.shards, evidence.pieces(stored)
+    def __init__(self, evidence: Evidence, product: Product, stored: StoredModel) -> None:
+        self._evidence, self._shards = evidence, stored.shards
         self._divisor = stored.config.logits_divisor if evidence.stage == "logits" else 1
-        of_experts = evidence.stage in EXPERT_ROWS
-        self._x = evidence.known[source].flatten(0, 1) if of_experts else evidence.known[source].flatten(1)
-        self._experts = ExpertsOnDisk(stored.shards, pieces.experts[role]) if of_experts else None
-        self.slices = evidence.quantizer.slices(role, of_experts)
-        matrix = None if of_experts else pieces.matrices.get(role) or pieces.matrices["embedding"]
-        self._pieces, self._biases = (matrix.parts[chosen], matrix.biases[chosen]) if matrix else ([], [])
-        self.name = " and ".join(piece.name for piece in self._pieces)
+        self._slices = evidence.quantizer.slices(evidence.section).get(product.role, 1)
+        pieces, x = evidence.section.pieces(stored), evidence.known[product.source]
+        self._stack = pieces.experts.get(product.role)
+        self._x = x.flatten(0, 1) if self._stack else x.flatten(1)
+        if not self._stack:
+            matrix = pieces.matrices.get(product.role) or pieces.matrices["embedding"]  # a tied head
+            self._pieces, self._biases = matrix.parts[product.parts], matrix.biases[product.parts]
+            self.name = " and ".join(piece.name for piece in self._pieces)
 
-    def groups(self) -> Iterator[tuple[Tensor | slice, list[Part]]]:
-        if self._experts is None:
-            yield slice(None), [read_part(self._shards, piece) for piece in self._pieces]
+    def arithmetic(self, part: Weight) -> Arithmetic:
+        return arithmetic_of(part, torch.float32, self._evidence.quantizer, self._slices)
+
+    def groups(self) -> Iterator[tuple[Tensor | slice, list[Weight]]]:
+        if not self._stack:
+            yield slice(None), [read_weight(self._shards, piece) for piece in self._pieces]
             return
-        ids = self._evidence.known[EXPERT_IDS].flatten()
+        ids, experts = self._evidence.known[EXPERT_IDS].flatten(), ExpertsOnDisk(self._shards, self._stack)
         for expert in ids.unique().tolist():
-            yield ids == expert, list(self._experts.read(expert).parts)
+            yield ids == expert, experts[expert]
 
-    def each(self, change: Callable[[Tensor, Part], Tensor]) -> Tensor:
-        """In the stage's shape."""
+    def apply(self, product: Callable[[Tensor, Weight], Tensor], only: Arithmetic | None = None) -> Tensor:
+        """In the stage's shape. With `only`, the outputs of parts in another format are zero."""
+
+        def of_part(x: Tensor, part: Weight) -> Tensor:
+            is_chosen = only is None or only == self.arithmetic(part)
+            return product(x, part) if is_chosen else x.new_zeros(len(x), len(part))
+
         got = self._evidence.got
         out = torch.zeros(len(self._x), got.numel() // len(self._x))
         for rows, parts in self.groups():
-            out[rows] = torch.cat([change(self._x[rows], part) for part in parts], 1)
+            out[rows] = torch.cat([of_part(self._x[rows], part) for part in parts], 1)
         return out.view(got.shape) / self._divisor
 
     def bias(self) -> Tensor:
-        """What a row of zeros gives. A static product has its bias among its integers."""
-
-        def of_zeros(x: Tensor, part: Part) -> Tensor:
-            if isinstance(part, Int8Part):
-                return Quantizer().product(torch.zeros_like(x[:1]), part, 1).expand(len(x), -1)
-            return x.new_zeros(len(x), len(part))
-
-        floats = [
+        """Some formats hold a bias in their own tensors, which shows as the product of a row of zeros."""
+        within = self.apply(lambda x, part: arithmetic_of(part).product(torch.zeros_like(x), part))
+        beside = [
             self._shards.read(bias).float() if bias else torch.zeros(piece.sliced_shape[0])
-            for piece, bias in zip(self._pieces, self._biases or [None], strict=True)
+            for piece, bias in zip(self._pieces, self._biases or [None] * len(self._pieces), strict=True)
         ]
-        return self.each(of_zeros) + torch.cat(floats).view(self._evidence.got.shape[1:])
+        return within + torch.cat(beside).view(self._evidence.got.shape[1:])
 
 
-def _transposition(x: Tensor, part: Part) -> Tensor:
-    """What reading [out, in] as [in, out] adds."""
-    if isinstance(part, Int8Part):
-        swapped = dataclasses.replace(part, values=part.values.reshape(x.shape[1], -1).T)
-        return Quantizer().product(x, swapped, 1) - Quantizer().product(x, part, 1)
-    weight = part.float()
-    return x @ weight.reshape(x.shape[1], -1) - x @ weight.T
-
-
-def _int8_mistakes(quantizer: Quantizer, slices: int, kinds: set[bool]) -> Iterator[tuple[str, Int8Product]]:
-    """kinds: whether static, for each kind of product that the stage has."""
-
-    def with_weight(change: Callable[[Int8Part], dict[str, Any]]) -> Int8Product:
-        return lambda x, part: quantizer.product(x, dataclasses.replace(part, **change(part)), slices)
-
-    def with_input(to_integers: ToIntegers) -> Int8Product:
-        return lambda x, part: quantizer.product(x, part, slices, to_integers)
-
-    def rounded_by(rounding: Callable[[Tensor], Tensor]) -> Int8Product:
-        def to_integers(x: Tensor, part: Int8Part) -> tuple[Tensor, Tensor | None]:
-            row_scale = quantize_rows(x, part.static)[1]
-            return rounding(unrounded(x, part, row_scale)).clamp(-128, 127), row_scale
-
-        return with_input(to_integers)
-
-    def offset_times(factor: int) -> Int8Product:
-        def to_integers(x: Tensor, part: Int8Part) -> tuple[Tensor, Tensor | None]:
-            return quantize_rows(
-                x, part.static and StaticInput(part.static.scale, factor * part.static.offset)
-            )
-
-        return with_input(to_integers)
-
-    yield "The weights' scales are not applied.", with_weight(lambda p: {"scale": torch.ones_like(p.scale)})
-    yield "Activations are truncated to int8, not rounded.", rounded_by(torch.trunc)
-    yield "Activations are rounded down to int8, not to the nearest.", rounded_by(torch.floor)
-    yield "Activations are not rounded to int8: only the weights are quantised.", rounded_by(torch.clone)
-    if False in kinds:
-        unscaled = with_input(lambda x, part: (quantize_rows(x, part.static)[0], None))
-        yield "The tokens' scales are not applied to the sums.", unscaled
-    if True in kinds:
-        yield "The input offset is ignored.", offset_times(0)
-        yield "The input offset is subtracted, not added.", offset_times(-1)
-        for times, words in ((0, "not added"), (2, "added twice")):
-
-            def counted(part: Int8Part, times: int = times) -> dict[str, Any]:
-                return {} if part.integer_bias is None else {"integer_bias": times * part.integer_bias}
-
-            yield f"The integer bias (quant_bias) is {words}.", with_weight(counted)
+def _transposition(x: Tensor, part: Weight) -> Tensor:
+    """What reading [out, in] as [in, out] adds to the result."""
+    arithmetic = arithmetic_of(part)
+    return arithmetic.product(x, arithmetic.transposed(part)) - arithmetic.product(x, part)

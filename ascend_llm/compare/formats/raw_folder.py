@@ -8,9 +8,11 @@ import torch
 from ascend_llm.compare.judge import routing
 from ascend_llm.compare.run.prompts import check_memory
 from ascend_llm.compare.run.references import Reference
+from ascend_llm.compare.run.tested import ModelUnderTest
 from ascend_llm.compare.run.workload import Workload
-from ascend_llm.compare.stages import EXPERT_IDS, EXPERT_WEIGHTS, Part, Sizes, Taps
+from ascend_llm.compare.stages import EXPERT_IDS, EXPERT_WEIGHTS, Taps, shapes_of
 from ascend_llm.errors import InvalidInputError
+from ascend_llm.runtime.layerwise import Section
 from ascend_llm.util.files import write_whole
 
 FILES = {
@@ -34,32 +36,39 @@ def is_raw(folder: Path) -> bool:
 
 def write(folder: Path, taps: Taps) -> None:
     for stage, name in FILES.items():
-        write_whole(
-            folder / name, taps[stage].to(_dtype(stage)).contiguous().view(torch.uint8).numpy().tobytes()
-        )
+        data = taps[stage].to(_dtype(stage)).contiguous().view(torch.uint8)
+        write_whole(folder / name, data.numpy().tobytes())
 
 
-def read(folder: Path, sizes: Sizes, layer: int, notes: list[str]) -> Reference:
-    paths = {stage: folder / name for stage, name in FILES.items() if os.path.lexists(folder / name)}
-    if "ffn_input" not in paths or len(paths) < 2:
-        raise InvalidInputError(
-            f"{folder} has only {', '.join(path.name for path in paths.values())}, so there is nothing to "
-            f"compare. It needs {INPUT} and at least one of {', '.join(OUTPUTS)}."
-        )
-    try:
-        tokens = _count_tokens(paths["ffn_input"], sizes.hidden_size)
-        check_memory(sizes, tokens)
-        shapes = sizes.shapes(Part.of_layer(layer), tokens)
-        taps = {stage: _read_array(path, shapes[stage], _dtype(stage)) for stage, path in paths.items()}
-    except OSError as error:
-        raise InvalidInputError(f"Cannot read {error.filename}: {error.strerror}. Copy it again.") from None
-    if EXPERT_IDS in taps:
-        routing.check_valid(taps[EXPERT_IDS], sizes.num_experts, paths[EXPERT_IDS])
-    description = f"the headerless folder {folder}, bfloat16, taken as layer {layer}"
-    workload = Workload((0,) * tokens)  # the ids play no part after the embedding
-    return Reference(
-        "raw", description, torch.bfloat16, workload, [Part.of_layer(layer)], lambda _: taps, notes
-    )
+class RawFolder(Reference):
+    dtype = torch.bfloat16
+    entry = "ffn_input"
+
+    def __init__(self, folder: Path, model: ModelUnderTest, notes: list[str]) -> None:
+        section = model.moe_section()
+        paths = {stage: folder / name for stage, name in FILES.items() if os.path.lexists(folder / name)}
+        if self.entry not in paths or len(paths) < 2:
+            raise InvalidInputError(
+                f"{folder} has only {', '.join(path.name for path in paths.values())}, so there is nothing "
+                f"to compare. It needs {INPUT} and at least one of {', '.join(OUTPUTS)}."
+            )
+        try:
+            tokens = _count_tokens(paths[self.entry], model.stored.config.hidden_size)
+            check_memory(model.architecture, tokens)
+            shapes = shapes_of(section, tokens)
+            taps = {stage: _read_array(path, shapes[stage], _dtype(stage)) for stage, path in paths.items()}
+        except OSError as error:
+            raise InvalidInputError(
+                f"Cannot read {error.filename}: {error.strerror}. Copy it again."
+            ) from None
+        if EXPERT_IDS in paths:
+            routing.check_valid(taps[EXPERT_IDS], model.architecture.sizes["num_experts"], paths[EXPERT_IDS])
+        self.description = f"the headerless folder {folder}, bfloat16, taken as layer {section.layer}"
+        self.workload = Workload((0,) * tokens)  # the ids play no part after the embedding
+        self.sections, self.notes, self._taps = [section], notes, taps
+
+    def read(self, section: Section) -> Taps:
+        return self._taps
 
 
 def _count_tokens(path: Path, hidden_size: int) -> int:
@@ -74,7 +83,8 @@ def _count_tokens(path: Path, hidden_size: int) -> int:
 
 
 def _read_array(path: Path, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
-    (tokens, width), size = shape, path.stat().st_size
+    tokens, width = shape
+    size = path.stat().st_size
     if size != tokens * width * dtype.itemsize:
         name = str(dtype).removeprefix("torch.")
         raise InvalidInputError(

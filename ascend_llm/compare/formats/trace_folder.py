@@ -1,14 +1,14 @@
-"""The trace format: a manifest, and a safetensors file for each part."""
+"""The trace format: a manifest, and a safetensors file for each section."""
 
 import contextlib
-import dataclasses
 import json
 import os
 import platform
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
+import msgspec
 import torch
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save
@@ -18,17 +18,33 @@ from ascend_llm.backends.select import DTYPES
 from ascend_llm.checkpoint.fields import Fields
 from ascend_llm.compare.judge import routing
 from ascend_llm.compare.run.references import Reference
-from ascend_llm.compare.run.tested import Subject, describe_split
+from ascend_llm.compare.run.sharding import Parallelism
+from ascend_llm.compare.run.tested import ModelUnderTest
 from ascend_llm.compare.run.workload import EXTRA_PARENTS, Workload
-from ascend_llm.compare.stages import EXPERT_IDS, EXPERT_ROWS, INTEGER_STAGES, Part, Sizes, Taps, parts_of
+from ascend_llm.compare.stages import EXPERT_IDS, EXPERT_ROWS, INTEGER_STAGES, Architecture, Taps, shapes_of
 from ascend_llm.errors import InvalidInputError, check_integer
+from ascend_llm.models.taps import Split, TapSpec
+from ascend_llm.runtime.layerwise import Section
 from ascend_llm.util.files import write_whole
 
 MANIFEST = "manifest.json"
 FORMAT, VERSION = "ascend-llm-trace", 1
 ROUNDING = "rounding."  # before a tap's name: the relative error of each of its rows, from rounding alone
-COLUMNS = "columns."  # before a summed tap's name: checksums of its weights
+CHECKSUMS = "columns."  # before a summed tap's name: checksums of its weights' columns
+INTEGERS, FLOATS = ("I32", "I64"), ("BF16", "F16", "F32")
 AGAIN = "Copy or record the trace again."
+
+
+class _DeclaredTap(msgspec.Struct):
+    shape: Annotated[tuple[int, ...], msgspec.Meta(min_length=1)]
+    split: Split
+
+
+class _LayerKind(msgspec.Struct):
+    """An entry of the manifest's "layer_kinds": some layers, and the taps that each of them has."""
+
+    layers: list[int]
+    taps: dict[str, _DeclaredTap]
 
 
 def is_trace(folder: Path) -> bool:
@@ -36,24 +52,28 @@ def is_trace(folder: Path) -> bool:
     return os.path.lexists(folder / MANIFEST) and not os.path.lexists(folder / "config.json")
 
 
-def write_part(folder: Path, part: Part, taps: Taps, rounding: Taps, columns: Taps) -> None:
-    tensors = {part.prefix + stage: tap.contiguous() for stage, tap in taps.items()}
-    tensors |= {ROUNDING + part.prefix + stage: errors.float() for stage, errors in rounding.items()}
-    tensors |= {COLUMNS + part.prefix + stage: sums for stage, sums in columns.items()}
-    write_whole(folder / f"{part.name}.safetensors", save(tensors))
+def write_section(folder: Path, section: Section, taps: Taps, rounding: Taps, checksums: Taps) -> None:
+    tensors = {section.prefix + stage: tap.contiguous() for stage, tap in taps.items()}
+    tensors |= {ROUNDING + section.prefix + stage: errors.float() for stage, errors in rounding.items()}
+    tensors |= {CHECKSUMS + section.prefix + stage: sums for stage, sums in checksums.items()}
+    write_whole(folder / f"{section.name}.safetensors", save(tensors))
 
 
 def write_manifest(
-    folder: Path, subject: Subject, backend: dict[str, object], workload: Workload, notes: list[str]
+    folder: Path, model: ModelUnderTest, backend: dict[str, object], workload: Workload, notes: list[str]
 ) -> None:
+    kinds: dict[str, _LayerKind] = {}
+    for layer, section in enumerate(model.architecture.sections[1:-1]):
+        taps = {stage: _DeclaredTap(spec.shape, spec.split) for stage, spec in section.taps.items()}
+        kinds.setdefault(repr(taps), _LayerKind([], taps)).layers.append(layer)
     manifest = {
         "format": FORMAT,
         "version": VERSION,
-        "model": subject.name,
-        "model_type": subject.stored.config.model_type,
-        "quantized": subject.is_quantized,
-        "sizes": dataclasses.asdict(subject.sizes),
-        "layer": subject.layer,
+        "model": model.name,
+        "model_type": model.stored.config.model_type,
+        "quantized": model.is_quantized,
+        "sizes": model.architecture.sizes,
+        "layer": model.layer,
         "token_ids": workload.prompt,
         "extra_token_ids": workload.extra,
         "dtype": backend["dtype"],
@@ -64,46 +84,73 @@ def write_manifest(
             "python": platform.python_version(),
         },
         "notes": notes,
+        "layer_kinds": msgspec.to_builtins(list(kinds.values())),
     }
     write_whole(folder / MANIFEST, json.dumps(manifest, indent=2) + "\n")
 
 
-class Trace:
+def _is_complete(taps: dict[str, TapSpec]) -> bool:
+    """Whether a layer has the stages that the checks of its others rely on."""
+    routed = {*INTEGER_STAGES, *EXPERT_ROWS, "moe.router_logits"}
+    return "input" in taps and (routed <= taps.keys() or routed.isdisjoint(taps))
+
+
+def _read_architecture(manifest: Fields) -> Architecture:
+    architecture = Architecture.of_sizes(manifest.section("sizes"))
+    try:
+        # The first traces lack this key. Their layers have the blocks that the sizes imply.
+        kinds = msgspec.convert(manifest.values.get("layer_kinds", []), list[_LayerKind])
+    except msgspec.ValidationError as error:
+        raise manifest.error(f"layer_kinds is damaged ({error}). {AGAIN}") from None
+    for kind in kinds:
+        taps = {stage: TapSpec(tap.shape, tap.split) for stage, tap in kind.taps.items()}
+        for layer in kind.layers:
+            if not 0 <= layer < architecture.sizes["num_layers"] or not _is_complete(taps):
+                raise manifest.error(f"layer_kinds is damaged at layer {layer}. {AGAIN}")
+            architecture.sections[1 + layer] = Section(f"layers.{layer}", layer, taps)
+    return architecture
+
+
+class Trace(Reference):
     """Making one reads only the manifest."""
 
     def __init__(self, folder: Path) -> None:
-        self.folder, fields = folder, Fields.read(folder / MANIFEST)
+        self.folder, self.notes = folder, []
+        fields = Fields.read(folder / MANIFEST)
         if fields.values.get("format") != FORMAT:
             raise fields.error("this is not a trace's manifest. Make one with `ascend-llm trace`.")
         if (version := fields.integer("version")) != VERSION:
             raise fields.error(f"the trace has version {version}, and this release reads {VERSION}. Upgrade.")
-        self.model, self.sizes = fields.text("model"), _read_sizes(fields.section("sizes"))
+        self.model, self.architecture = fields.text("model"), _read_architecture(fields)
         self.layer = fields.integer("layer", low=0) if fields.has("layer") else None
-        self.workload = Workload(*(tuple(fields.integers(key)) for key in ("token_ids", "extra_token_ids")))
-        dtype, backend = fields.text("dtype"), fields.section("backend").text("backend")
-        sound = {
+        prompt, extra = tuple(fields.integers("token_ids")), tuple(fields.integers("extra_token_ids"))
+        self.workload = Workload(prompt, extra)
+        dtype, backend, sizes = fields.text("dtype"), fields.section("backend"), self.architecture.sizes
+        validity = {
             "dtype": dtype in DTYPES,
-            "layer": (self.layer or 0) < self.sizes.num_layers,
-            "token_ids": self.workload.prompt and max(self.workload.tokens) < self.sizes.vocab_size,
-            "extra_token_ids": len(self.workload.extra) in (0, len(EXTRA_PARENTS)),
+            "layer": (self.layer or 0) < sizes["num_layers"],
+            "token_ids": prompt and max(self.workload.tokens) < sizes["vocab_size"],
+            "extra_token_ids": len(extra) in (0, len(EXTRA_PARENTS)),
         }
-        for key in (key for key, is_sound in sound.items() if not is_sound):
-            raise fields.error(f"{key} cannot be {fields.values.get(key)!r:.60}. {AGAIN}")
-        self.dtype = DTYPES[dtype]
-        self.is_quantized = fields.values.get("quantized") is True
-        facts = fields.section("backend")
-        self.ranks = facts.integer("ranks") if facts.has("ranks") else 1
-        check_integer(f"In {fields.origin}, ranks", self.ranks, 1, self.sizes.num_heads)
-        self.splits_experts = facts.values.get("expert_parallel") is True
-        split = describe_split(self.ranks, self.splits_experts)
-        self.description = f"the trace {folder} ({backend} backend, {dtype}{split})"
+        for key, is_valid in validity.items():
+            if not is_valid:
+                raise fields.error(f"{key} cannot be {fields.values.get(key)!r:.60}. {AGAIN}")
+        self.dtype, self.is_quantized = DTYPES[dtype], fields.values.get("quantized") is True
+        ranks = backend.integer("ranks", default=1)
+        check_integer(f"In {fields.origin}, ranks", ranks, 1, sizes["num_heads"])
+        self.parallelism = Parallelism(ranks, backend.values.get("expert_parallel") is True)
+        how = f"{backend.text('backend')} backend, {dtype}{self.parallelism.describe()}"
+        self.description = f"the trace {folder} ({how})"
+        self.sections = self.architecture.select(self.layer)
 
-    def parts(self, layer: int | None) -> list[Part]:
-        if layer is not None:
-            check_integer("layer", layer, 0, self.sizes.num_layers - 1)
-            if self.layer not in (None, layer):
-                raise InvalidInputError(f"{self.folder} holds only layer {self.layer}. Trace layer {layer}.")
-        return parts_of(self.sizes, self.layer if layer is None else layer)
+    def layer_to_compare(self, asked: int | None) -> int | None:
+        """None stands for the whole model."""
+        if asked is None:
+            return self.layer
+        asked = check_integer("layer", asked, 0, self.architecture.sizes["num_layers"] - 1)
+        if self.layer not in (None, asked):
+            raise InvalidInputError(f"{self.folder} holds only layer {self.layer}. Trace layer {asked}.")
+        return asked
 
     def check_prompt(self, token_ids: tuple[int, ...] | None) -> None:
         if token_ids not in (None, self.workload.prompt):
@@ -112,120 +159,85 @@ class Trace:
                 "Leave the prompt out to use those, or record both sides on the same one."
             )
 
-    def check_fits(self, sizes: Sizes, other: str) -> None:
-        """other: the model or trace that has `sizes`."""
-        if not (differences := self.sizes.differences(sizes)):
-            return
-        found = f"{self.folder / MANIFEST} is not of a model with the shapes of {other}"
-        for part in self.parts(None):
-            shapes, needed = self._shapes(part, self.sizes), self._shapes(part, sizes)
-            if stage := next(
-                (name for name, shape in shapes.items() if needed.get(name, shape) != shape), None
-            ):
-                found = f"{part.prefix}{stage} in {self._path(part)} has shape {list(shapes[stage])}, "
-                found += f"but {other} has {list(needed[stage])}"
-                break
-        raise InvalidInputError(f"{found} ({differences:.200}). Use a trace of the same model.")
-
-    def notes_beside(self, is_quantized: bool) -> list[str]:
-        """is_quantized: the other side."""
-        if is_quantized == self.is_quantized:
-            return []
-        return [
-            "Only one side is quantised, so its loss counts as a fault here. To see that loss, run "
-            "`ascend-llm compare QUANTISED --float FLOAT`."
-        ]
-
-    def check_files(self, parts: list[Part]) -> None:
-        """Reads only the headers."""
-        for part in parts:
-            with self._open(part) as file:
-                for stage, shape in self._shapes(part, self.sizes).items():
-                    self._check_tensor(file, part, part.prefix + stage, shape, stage in INTEGER_STAGES)
-                    if stage not in INTEGER_STAGES:
-                        rows = (shape[0], shape[1] if stage in EXPERT_ROWS else 1)
-                        self._check_tensor(file, part, ROUNDING + part.prefix + stage, rows, False)
-
-    def read(self, part: Part) -> Taps:
-        with self._open(part) as file:
-            return {stage: file.get_tensor(part.prefix + stage) for stage in self._shapes(part, self.sizes)}
-
-    def read_rounding(self, part: Part) -> Taps:
-        with self._open(part) as file:
-            stages = self._shapes(part, self.sizes).keys() - INTEGER_STAGES
-            rounding = {stage: file.get_tensor(ROUNDING + part.prefix + stage).double() for stage in stages}
-        if not all(((errors > 0) & errors.isfinite()).all() for errors in rounding.values()):
-            raise InvalidInputError(f"{self._path(part)} has rounding errors that cannot be true. {AGAIN}")
-        return rounding
-
-    def read_columns(self, part: Part) -> Taps:
-        prefix = COLUMNS + part.prefix
-        with self._open(part) as file:
-            names = [name for name in file.keys() if name.startswith(prefix)]  # noqa: SIM118
-            return {name.removeprefix(prefix): file.get_tensor(name) for name in names}
-
-    def as_reference(self, layer: int | None) -> Reference:
-        parts = self.parts(layer)
-        self.check_files(parts)
-
-        def read(part: Part) -> Taps:
-            taps = self.read(part)
-            if EXPERT_IDS in taps:
-                routing.check_valid(taps[EXPERT_IDS], self.sizes.num_experts, self._path(part))
-            return taps
-
-        return Reference(
-            "trace",
-            self.description,
-            self.dtype,
-            self.workload,
-            parts,
-            read,
-            ranks=self.ranks,
-            splits_experts=self.splits_experts,
-            read_columns=self.read_columns,
-        )
-
-    def _shapes(self, part: Part, sizes: Sizes) -> dict[str, tuple[int, ...]]:
-        return sizes.shapes(part, len(self.workload), len(self.workload.steps))
-
-    def _path(self, part: Part) -> Path:
-        return self.folder / f"{part.name}.safetensors"
-
-    def _check_tensor(self, file: Any, part: Part, name: str, shape: tuple[int, ...], integer: bool) -> None:
-        if name not in file.keys():  # noqa: SIM118
-            raise InvalidInputError(f"{self._path(part)} lacks {name}. {AGAIN}")
-        found, dtypes = file.get_slice(name), ("I32", "I64") if integer else ("BF16", "F16", "F32")
-        if tuple(found.get_shape()) != shape or found.get_dtype() not in dtypes:
-            raise InvalidInputError(
-                f"{name} in {self._path(part)} is {found.get_dtype()} {found.get_shape()}, but {MANIFEST} "
-                f"implies {' or '.join(dtypes)} {list(shape)}. {AGAIN}"
+    def check_fits(self, other: "ModelUnderTest | Trace", name: str) -> None:
+        """Refuses other shapes, and notes it if only one side is quantised."""
+        if differences := self.architecture.differences(other.architecture):
+            found = self._first_other_shape(other.architecture, name)
+            raise InvalidInputError(f"{found} ({differences:.200}). Use a trace of the same model.")
+        if other.is_quantized != self.is_quantized:
+            self.notes.append(
+                "Only one side is quantised, so its loss counts as a fault here. To see that loss, run "
+                "`ascend-llm compare QUANTISED --float FLOAT`."
             )
 
+    def _first_other_shape(self, other: Architecture, name: str) -> str:
+        needed = {section: self._shapes(section) for section in other.sections}
+        for section in self.sections:
+            for stage, shape in self._shapes(section).items():
+                theirs = needed.get(section, {}).get(stage, shape)
+                if theirs != shape:
+                    tap = f"{section.prefix}{stage} in {self._path(section)}"
+                    return f"{tap} has shape {list(shape)}, but {name} has {list(theirs)}"
+        return f"{self.folder / MANIFEST} is not of a model with the shapes of {name}"
+
+    def check_files(self, sections: list[Section]) -> None:
+        """Reads only the headers."""
+        for section in sections:
+            needed = {}
+            for stage, shape in self._shapes(section).items():
+                needed[section.prefix + stage] = shape, INTEGERS if stage in INTEGER_STAGES else FLOATS
+                if stage not in INTEGER_STAGES:
+                    rows = shape[:2] if stage in EXPERT_ROWS else (shape[0], 1)
+                    needed[ROUNDING + section.prefix + stage] = rows, FLOATS
+            with self._open(section) as file:
+                for name, (shape, dtypes) in needed.items():
+                    if name not in file.keys():  # noqa: SIM118
+                        raise InvalidInputError(f"{self._path(section)} lacks {name}. {AGAIN}")
+                    found = file.get_slice(name)
+                    if tuple(found.get_shape()) != shape or found.get_dtype() not in dtypes:
+                        raise InvalidInputError(
+                            f"{name} in {self._path(section)} is {found.get_dtype()} {found.get_shape()}, "
+                            f"but {MANIFEST} implies {' or '.join(dtypes)} {list(shape)}. {AGAIN}"
+                        )
+
+    def _read(self, section: Section, prefix: str) -> Taps:
+        """The stages that the section's file has under that prefix."""
+        with self._open(section) as file:
+            stored = set(file.keys())
+            names = {stage: prefix + section.prefix + stage for stage in section.taps}
+            return {stage: file.get_tensor(name) for stage, name in names.items() if name in stored}
+
+    def read_as_recorded(self, section: Section) -> Taps:
+        return self._read(section, "")
+
+    def read(self, section: Section) -> Taps:
+        taps = self.read_as_recorded(section)
+        if EXPERT_IDS in taps:
+            routing.check_valid(taps[EXPERT_IDS], self.architecture.sizes["num_experts"], self._path(section))
+        return taps
+
+    def read_rounding(self, section: Section) -> Taps:
+        rounding = {stage: errors.double() for stage, errors in self._read(section, ROUNDING).items()}
+        if not all(((errors > 0) & errors.isfinite()).all() for errors in rounding.values()):
+            raise InvalidInputError(f"{self._path(section)} has rounding errors that cannot be true. {AGAIN}")
+        return rounding
+
+    def read_checksums(self, section: Section) -> Taps:
+        return self._read(section, CHECKSUMS)
+
+    def _shapes(self, section: Section) -> dict[str, tuple[int, ...]]:
+        return shapes_of(section, len(self.workload), len(self.workload.steps))
+
+    def _path(self, section: Section) -> Path:
+        return self.folder / f"{section.name}.safetensors"
+
     @contextlib.contextmanager
-    def _open(self, part: Part) -> Iterator[Any]:
-        path = self._path(part)
+    def _open(self, section: Section) -> Iterator[Any]:
+        path = self._path(section)
         try:
-            try:
-                opened = safe_open(str(path), framework="pt")
-            except RuntimeError as error:  # from torch, which opens the file again to map it
-                raise OSError(error) from None
-            with opened as file:
+            with safe_open(str(path), framework="pt") as file:
                 yield file
         except FileNotFoundError:
             raise InvalidInputError(f"{path} is missing. {AGAIN}") from None
-        except (OSError, SafetensorError) as error:
+        except (OSError, SafetensorError, RuntimeError) as error:  # the last is torch's, which maps the file
             raise InvalidInputError(f"{path} is unreadable or damaged ({error}). {AGAIN}") from None
-
-
-def _read_sizes(fields: Fields) -> Sizes:
-    moe_layers = tuple(fields.integers("moe_layers"))
-    counts = {
-        field.name: fields.integer(
-            field.name, low=0 if field.name in Sizes.OF_EXPERTS and not moe_layers else 1
-        )
-        for field in dataclasses.fields(Sizes)
-        if field.type is int
-    }
-    check_integer(f"In {fields.origin}, num_layers", counts["num_layers"], 1, 1 << 16)
-    return Sizes(**counts, moe_layers=moe_layers, qk_norm=fields.flag("qk_norm"))

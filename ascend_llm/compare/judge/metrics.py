@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 from torch.linalg import vector_norm
+from torch.nn import functional
 
 from ascend_llm.compare.run.workload import Workload
 from ascend_llm.compare.stages import EXPERT_ROWS
@@ -30,10 +31,10 @@ class LogitAgreement:
     mean_kl: float  # of the reference's distribution from the tested one, in nats
     max_kl: float
     top1_agreement: float
-    first_differing_token: int | None  # the first token after which the two predict differently
-    predicted: int | None
-    expected: int | None
-    expected_lead: float | None  # by how much the reference prefers its own prediction
+    first_differing_token: int | None = None  # the first token after which the two predict differently
+    predicted: int | None = None
+    expected: int | None = None
+    expected_lead: float | None = None  # by how much the reference prefers its own prediction
 
 
 def norm(x: Tensor, dim: int | None = None) -> Tensor:
@@ -55,7 +56,7 @@ def row_errors(stage: str, got: Tensor, expected: Tensor) -> Tensor:
     return norm(got - expected, 2) / (norm(expected, 2) + TINY)
 
 
-def typical(errors: Tensor) -> float:
+def rms(errors: Tensor) -> float:
     return float(errors.square().mean().sqrt())
 
 
@@ -84,16 +85,15 @@ def difference(got: Tensor, expected: Tensor, workload: Workload) -> Difference:
 
 
 def logit_agreement(got: Tensor, expected: Tensor) -> LogitAgreement:
-    def divergence(own: Tensor, other: Tensor) -> Tensor:
+    def divergence(own: Tensor, other: Tensor) -> Tensor:  # a row at a time, since float64 logits are large
         own, other = own.double().log_softmax(0), other.double().log_softmax(0)
-        return (other.exp() * (other - own)).sum().clamp(min=0)
+        return functional.kl_div(own, other, reduction="sum", log_target=True).clamp(min=0)
 
     divergences = torch.stack([divergence(*rows) for rows in zip(got, expected, strict=True)])
-    predicted, wanted = got.argmax(1), expected.argmax(1)
-    differing = (predicted != wanted).nonzero().flatten().tolist()
+    differing = (got.argmax(1) != expected.argmax(1)).nonzero().flatten().tolist()
     summary = (float(divergences.mean()), float(divergences.max()), 1 - len(differing) / len(got))
     if not differing:
-        return LogitAgreement(*summary, None, None, None, None)
+        return LogitAgreement(*summary)
     token = differing[0]
-    own, other = int(predicted[token]), int(wanted[token])
+    own, other = int(got[token].argmax()), int(expected[token].argmax())
     return LogitAgreement(*summary, token, own, other, float(expected[token, other] - expected[token, own]))

@@ -1,13 +1,13 @@
-"""Host arithmetic on expert ids, which are [tokens, top_k] throughout."""
-
-from dataclasses import dataclass
+"""Host arithmetic on expert ids, which are [tokens, top_k] throughout, and checks of a backend's dispatch."""
 
 import torch
 from torch import Tensor
 
+from ascend_llm.compare.run.workload import Workload
+from ascend_llm.compare.stages import COUNTS, EXPERT_IDS, EXPERT_WEIGHTS, ROW_INDEX, Taps
 from ascend_llm.errors import InvalidInputError
 
-INTERFACE_READING = "gather, token-major"
+OUR_CONVENTION = "gather, token-major"  # of the row index, in the backend interface
 
 
 def expanded_order(expert_ids: Tensor) -> Tensor:
@@ -20,6 +20,11 @@ def expanded_rows(expert_ids: Tensor) -> Tensor:
     return expanded_order(expert_ids).argsort().view(expert_ids.shape)
 
 
+def sorted_by_expert(rows: Tensor, expert_ids: Tensor) -> Tensor:
+    """[tokens, top_k, width] to [tokens * top_k, width], in the order that a backend has them."""
+    return rows.flatten(0, 1)[expanded_order(expert_ids)]
+
+
 def expert_counts(expert_ids: Tensor, experts: int) -> Tensor:
     return (expert_ids.reshape(-1, 1) == torch.arange(experts)).sum(0)
 
@@ -28,25 +33,27 @@ def is_among(expert_ids: Tensor, own: range) -> Tensor:
     return (expert_ids >= own.start) & (expert_ids < own.stop)
 
 
-def narrowed(expert_ids: Tensor, own: range) -> Tensor:
+def local_ids(expert_ids: Tensor, own: range) -> Tensor:
     """Ids that count from a rank's first expert. Other ranks' experts sort after its last."""
     return (expert_ids - own.start).masked_fill(~is_among(expert_ids, own), len(own))
 
 
-def dispatch(expert_ids: Tensor, own: range) -> tuple[Tensor, Tensor]:
-    """The counts and the row index of a rank with those experts."""
-    ids = narrowed(expert_ids, own)
-    return expert_counts(ids, len(own)), expanded_rows(ids).masked_fill(ids == len(own), -1)
+def dispatch(expert_ids: Tensor, own: range) -> Taps:
+    """The counts [1, experts] and the row index [tokens, top_k] of one step, on a rank with those experts."""
+    ids = local_ids(expert_ids, own)
+    row_index = expanded_rows(ids).masked_fill(ids == len(own), -1)
+    return {COUNTS: expert_counts(ids, len(own))[None], ROW_INDEX: row_index}
 
 
-def readings(index: Tensor) -> dict[str, Tensor]:
+def by_convention(index: Tensor) -> dict[str, Tensor]:
     """The row of each (token, slot), under each convention that a row index may follow.
 
     A gather index holds the row of each pair, and a scatter index the pair of each row. Pairs are
     numbered token * top_k + slot (token-major) or slot * tokens + token (slot-major).
     """
     tokens, top_k = index.shape
-    flat, found = index.flatten().long(), {}
+    flat = index.flatten().long()
+    found = {}
     for direction, rows in (("gather", flat), ("scatter", flat.argsort())):
         found[f"{direction}, token-major"] = rows.view(tokens, top_k)
         found[f"{direction}, slot-major"] = rows.view(top_k, tokens).T
@@ -64,9 +71,18 @@ def matching_slots(own: Tensor, other: Tensor) -> Tensor:
     Experts that only one side chose are paired in order. After a near-tie their weights are nearly equal.
     """
     same = other[:, :, None] == own[:, None, :]  # [tokens, other's slot, own slot]
-    lone_other, lone_own = ~same.any(2), ~same.any(1)
-    ranks_agree = lone_other.cumsum(1)[:, :, None] == lone_own.cumsum(1)[:, None, :]
-    return (same | (lone_other[:, :, None] & lone_own[:, None, :] & ranks_agree)).int().argmax(2)
+    only_other, only_own = ~same.any(2), ~same.any(1)
+    same_turn = only_other.cumsum(1)[:, :, None] == only_own.cumsum(1)[:, None, :]
+    return (same | (only_other[:, :, None] & only_own[:, None, :] & same_turn)).int().argmax(2)
+
+
+def in_order_of(taps: Taps, other: Taps, stages: tuple[str, ...] = (EXPERT_WEIGHTS,)) -> Taps:
+    """`taps`, with those stages' slots in the order of the other side's experts."""
+    if EXPERT_IDS not in taps or EXPERT_IDS not in other:
+        return taps
+    slots = matching_slots(taps[EXPERT_IDS], other[EXPERT_IDS])
+    tokens = torch.arange(len(slots))[:, None]
+    return taps | {stage: taps[stage][tokens, slots] for stage in stages if stage in taps}
 
 
 def is_valid(expert_ids: Tensor, experts: int) -> Tensor:
@@ -77,10 +93,10 @@ def is_valid(expert_ids: Tensor, experts: int) -> Tensor:
 
 def check_valid(expert_ids: Tensor, experts: int, origin: object) -> None:
     """A reference's routing is replayed, so it must be a possible one."""
-    for token in (~is_valid(expert_ids, experts)).nonzero().flatten().tolist():
+    if invalid := (~is_valid(expert_ids, experts)).nonzero().flatten().tolist():
         raise InvalidInputError(
-            f"{origin} sends token {token} to experts {expert_ids[token].tolist()}, but a reference needs "
-            f"distinct int32 ids from 0 to {experts - 1}. Check the program that wrote it."
+            f"{origin} sends token {invalid[0]} to experts {expert_ids[invalid[0]].tolist()}, but a "
+            f"reference needs distinct int32 ids from 0 to {experts - 1}. Check the program that wrote it."
         )
 
 
@@ -89,19 +105,71 @@ def differs(own: Tensor, other: Tensor) -> Tensor:
     return (own.sort(1).values != other.sort(1).values).any(1)
 
 
-@dataclass(frozen=True)
-class Scores:
-    """The router's logits, and how far apart rounding can put two of a token's."""
+def flip_gaps(own: Tensor, other: Tensor, logits: Tensor, slack: Tensor) -> Tensor:
+    """[tokens]: the gap between the logits of the experts that only one side chose, in units of `slack`.
 
-    logits: Tensor  # [tokens, experts]
-    slack: Tensor  # [tokens]
+    `slack` is how far rounding can move two of a token's logits apart, so a result up to 1 is a near-tie.
+    """
+    logits, experts = logits.double(), logits.shape[1]
+    chosen = [(ids[..., None] == torch.arange(experts)).any(1) for ids in (own, other)]
+    agreed = chosen[0] == chosen[1]  # [tokens, experts]
+    spread = logits.masked_fill(agreed, -torch.inf).amax(1) - logits.masked_fill(agreed, torch.inf).amin(1)
+    gaps = (spread / slack).masked_fill(agreed.all(1), 0).nan_to_num(torch.inf, torch.inf)
+    return gaps.masked_fill(~is_valid(own, experts), torch.inf)
 
-    def flip_gaps(self, own: Tensor, other: Tensor) -> Tensor:
-        """[tokens]: the spread of the experts that only one side chose, over the slack. Up to 1 is a tie."""
-        experts = self.logits.shape[1]
-        chosen = [(ids[..., None] == torch.arange(experts)).any(1) for ids in (own, other)]
-        agreed = chosen[0] == chosen[1]
-        spread = self.logits.masked_fill(agreed, -torch.inf).amax(1)
-        spread = spread - self.logits.masked_fill(agreed, torch.inf).amin(1)
-        gaps = (spread / self.slack).masked_fill(agreed.all(1), 0).nan_to_num(torch.inf, torch.inf)
-        return gaps.masked_fill(~is_valid(own, experts), torch.inf)
+
+def is_permutation(index: Tensor) -> bool:
+    return torch.equal(index.flatten().long().sort().values, torch.arange(index.numel()))
+
+
+def out_of_range(index: Tensor) -> int:
+    return int(((index < 0) | (index >= index.numel())).sum())
+
+
+def index_convention(index: Tensor, expert_ids: Tensor) -> str | None:
+    """With one token or one slot several conventions fit, and the interface's is named."""
+    if not is_permutation(index):
+        return None
+    rows = expanded_rows(expert_ids)
+    return next((name for name, read in by_convention(index).items() if torch.equal(read, rows)), None)
+
+
+def counts_form(counts: Tensor, expert_ids: Tensor) -> str | None:
+    right = expert_counts(expert_ids, len(counts))
+    forms = {"counts": right, "running sums": right.cumsum(0), "start offsets": right.cumsum(0) - right}
+    return next((name for name, form in forms.items() if torch.equal(counts.long(), form)), None)
+
+
+def _index_fault(index: Tensor, expert_ids: Tensor) -> str | None:
+    convention = index_convention(index, expert_ids)
+    if convention == OUR_CONVENTION:
+        return None
+    if convention:
+        return f"The row index is {convention}, but finalize reads it as {OUR_CONVENTION}."
+    if is_permutation(index):
+        return "The row index is a permutation, but in no convention does it sort by expert and then token."
+    return (
+        f"The row index is no permutation of 0 to {index.numel() - 1} ({out_of_range(index)} out of range)."
+    )
+
+
+def _counts_fault(counts: Tensor, expert_ids: Tensor) -> str | None:
+    form = counts_form(counts, expert_ids)
+    if form == "counts":
+        return None
+    if form:
+        return f"The experts' sizes are {form}, but the grouped product reads them as counts."
+    return f"The counts do not follow from the ids. They sum to {int(counts.sum())} of {expert_ids.numel()}."
+
+
+def dispatch_faults(own: Taps, routed_by: Taps, workload: Workload) -> dict[str, dict[str, str]]:
+    """For each of the two stages that `own` has, what is wrong in which phase."""
+    faults: dict[str, dict[str, str]] = {}
+    for stage, check in ((COUNTS, _counts_fault), (ROW_INDEX, _index_fault)):
+        if stage not in own or EXPERT_IDS not in routed_by:
+            continue
+        faults[stage] = {}
+        for step, (phase, rows) in enumerate(workload.steps.items()):
+            if fault := check(own[stage][step if stage == COUNTS else rows], routed_by[EXPERT_IDS][rows]):
+                faults[stage][phase] = fault
+    return faults

@@ -4,13 +4,13 @@ import bisect
 import math
 from html import escape
 
-from ascend_llm.compare.judge.tolerance import OVERALL_MARGIN
-from ascend_llm.compare.report import plain as text
+from ascend_llm.compare.judge.rounding import OVERALL_MARGIN
+from ascend_llm.compare.report import plain
 from ascend_llm.compare.report.results import Findings, Loss, TapResult
 
 WIDTH, LEFT, TOP, ROW = 1100, 130, 22, 17
 FAULT, INHERITED, SKIPPED, LINE = "#c62828", "#f6d9a8", "#d5d8dd", "#245a9c"
-SHARE_STEPS = (0.01, 0.1, 0.4, 0.7)  # honest rounding takes about a third
+SHARE_STEPS = (0.01, 0.1, 0.4, 0.7)  # rounding alone takes about a third
 SHARE_COLOURS = ("#edf3fa", "#cfe0f2", "#a3c4e6", "#6b9fd4", "#2f6db3")
 BLOCKS = {"attention": LINE, "feed_forward": "#d9892b"}
 LEGEND = {
@@ -23,19 +23,19 @@ LEGEND = {
 
 def heat_map(findings: Findings) -> str:
     def column_of(tap: TapResult) -> str:
-        return str(tap.layer) if tap.layer is not None else "in" if tap.stage == "embed" else "out"
+        if tap.layer is None:
+            return "in" if tap.stage == "embed" else "out"
+        return str(tap.layer)
 
     columns, stages = list(dict.fromkeys(map(column_of, findings.taps))), findings.stages
     width = min(60, (WIDTH - LEFT) / max(len(columns), 1))
     shapes = [_label(LEFT - 8, TOP + ROW * row + 12, stage, "end") for row, stage in enumerate(stages)]
-    shapes += [_label(LEFT - 8, TOP - 8, "layer", "end"), *_column_labels(columns, width, TOP - 8)]
+    shapes += _axis("layer", columns, width, TOP - 8)
     for tap in findings.taps:
         x, y = LEFT + width * columns.index(column_of(tap)), TOP + ROW * stages.index(tap.stage)
         colour = LEGEND.get(tap.verdict) or SHARE_COLOURS[bisect.bisect(SHARE_STEPS, tap.tolerance_used)]
-        numbers = "\n".join(
-            f"{name}: {cell}" for name, cell in zip(text.COLUMNS, text.tap_row(tap), strict=True)
-        )
-        shapes.append(_cell(x, y, width, ROW, colour, numbers))
+        numbers = [f"{name}: {cell}" for name, cell in zip(plain.COLUMNS, plain.tap_row(tap), strict=True)]
+        shapes.append(_cell(x, y, width, ROW, colour, "\n".join(numbers)))
     y = TOP + ROW * len(stages) + 12
     shapes += _legend(LEGEND, y)
     return _svg("Share of the tolerance by layer and stage", y + 20, shapes)
@@ -49,10 +49,8 @@ def error_against_depth(findings: Findings) -> str:
     taps = outputs if by_layer else taps
     if not taps:
         return ""
-    errors, bands = (
-        [tap.accumulated_error or 0 for tap in taps],
-        [tap.accumulated_rounding or 0 for tap in taps],
-    )
+    errors = [tap.accumulated_error or 0 for tap in taps]
+    bands = [tap.accumulated_rounding or 0 for tap in taps]
     values = [*(error for error in errors if 0 < error < math.inf), *bands, OVERALL_MARGIN * max(bands)]
     low, high = math.floor(math.log10(min(values))), math.ceil(math.log10(max(values)))
     height, width = 220, (WIDTH - LEFT) / len(taps)
@@ -69,31 +67,23 @@ def error_against_depth(findings: Findings) -> str:
         shapes += _grid_line(y_of(10.0**power), f"1e{power}")
     outline = points([0] * len(bands)) + points([OVERALL_MARGIN * band for band in bands])[::-1]
     shapes.append(f'<polygon points="{" ".join(outline)}" fill="#1a7f4b" opacity=".13"/>')
-    dashed = 'fill="none" stroke="#1a7f4b" stroke-dasharray="5 4"'
-    shapes.append(f'<polyline points="{" ".join(points(bands))}" {dashed}/>')
-    shapes.append(
-        f'<polyline points="{" ".join(points(errors))}" fill="none" stroke="{LINE}" stroke-width="2"/>'
-    )
+    dashed, solid = 'stroke="#1a7f4b" stroke-dasharray="5 4"', f'stroke="{LINE}" stroke-width="2"'
+    for series, style in ((bands, dashed), (errors, solid)):
+        shapes.append(f'<polyline points="{" ".join(points(series))}" fill="none" {style}/>')
     faulty_layers, bottom = {tap.layer for tap in findings.faults}, TOP + height + 18
     for index, (tap, error, band) in enumerate(zip(taps, errors, bands, strict=True)):
-        x, faulty = (
-            LEFT + width * (index + 0.5),
-            tap.layer in faulty_layers if by_layer else tap.verdict == "fault",
-        )
+        x = LEFT + width * (index + 0.5)
+        faulty = tap.layer in faulty_layers if by_layer else tap.verdict == "fault"
         radius, colour = (5, FAULT) if faulty else (3, LINE)
         shapes.append(
             f'<circle cx="{x:.1f}" cy="{y_of(error):.1f}" r="{radius}" fill="{colour}">'
             f"<title>{escape(tap.name)}: {error:.1e}, rounding {band:.1e}</title></circle>"
         )
         if not by_layer:
-            shapes.append(
-                f'<g transform="rotate(-40 {x:.1f} {bottom})">{_label(x, bottom, tap.stage, "end")}</g>'
-            )
+            label = _label(x, bottom, tap.stage, "end")
+            shapes.append(f'<g transform="rotate(-40 {x:.1f} {bottom})">{label}</g>')
     if by_layer:
-        shapes += [
-            _label(LEFT - 8, bottom, "layer", "end"),
-            *_column_labels([str(t.layer) for t in taps], width, bottom),
-        ]
+        shapes += _axis("layer", [str(tap.layer) for tap in taps], width, bottom)
     return _svg("Accumulated error against depth", bottom + (8 if by_layer else 76), shapes)
 
 
@@ -103,28 +93,27 @@ def expert_load(findings: Findings) -> str:
         return ""
     experts, most = len(layers[0].load), max(1, *(max(layer.load) for layer in layers))
     width, height = min(60, (WIDTH - LEFT) / experts), ROW if len(layers) > 4 else 2 * ROW
-    shapes = [_label(LEFT - 8, TOP - 8, "expert", "end")]
-    shapes += _column_labels([str(expert) for expert in range(experts)], width, TOP - 8)
+    shapes = _axis("expert", [str(expert) for expert in range(experts)], width, TOP - 8)
     for row, layer in enumerate(layers):
         y = TOP + height * row
         shapes.append(_label(LEFT - 8, y + height / 2 + 4, f"layer {layer.layer}", "end"))
-        for expert, (load, wanted) in enumerate(zip(layer.load, layer.reference_load, strict=True)):
+        for expert, (load, expected) in enumerate(zip(layer.load, layer.reference_load, strict=True)):
             x, colour = LEFT + width * expert, f"hsl(262 45% {97 - 55 * load / most:.0f}%)"
-            shapes.append(_cell(x, y, width, height, colour, f"expert {expert}: {load}, reference {wanted}"))
-            if load != wanted:
-                shapes.append(
-                    f'<circle cx="{x + width / 2:.1f}" cy="{y + height / 2}" r="2" pointer-events="none"/>'
-                )
+            title = f"expert {expert}: {load}, reference {expected}"
+            shapes.append(_cell(x, y, width, height, colour, title))
+            if load != expected:
+                centre = f'cx="{x + width / 2:.1f}" cy="{y + height / 2}"'
+                shapes.append(f'<circle {centre} r="2" pointer-events="none"/>')
     y = TOP + height * len(layers) + 18
-    return _svg(
-        "Tokens for each expert", y + 6, [*shapes, _label(LEFT, y, f"darkest: {most} tokens", "start")]
-    )
+    shapes.append(_label(LEFT, y, f"darkest: {most} tokens", "start"))
+    return _svg("Tokens for each expert", y + 6, shapes)
 
 
 def loss_by_layer(loss: Loss) -> str:
     layers = sorted(loss.layers, key=lambda layer: layer.layer)
     errors = [block.of_stream for layer in layers for block in layer.blocks]
-    if not (most := max(filter(math.isfinite, errors), default=0)):
+    most = max(filter(math.isfinite, errors), default=0)
+    if not most:
         return ""
     height, width = 180, min(60, (WIDTH - LEFT) / len(layers))
     bottom, shapes = TOP + height, []
@@ -133,19 +122,10 @@ def loss_by_layer(loss: Loss) -> str:
     for column, layer in enumerate(layers):
         for side, block in enumerate(layer.blocks):
             bar = 1 + height * (block.of_stream / most if block.of_stream <= most else 1)
-            x, title = LEFT + width * (column + 0.1 + 0.4 * side), f"layer {layer.layer}, {block.name}"
-            shapes.append(
-                _cell(
-                    x,
-                    bottom + 1 - bar,
-                    0.4 * width,
-                    bar,
-                    BLOCKS[block.name],
-                    f"{title}: {block.of_stream:.1e}",
-                )
-            )
-    shapes.append(_label(LEFT - 8, bottom + 18, "layer", "end"))
-    shapes += _column_labels([str(layer.layer) for layer in layers], width, bottom + 18)
+            x = LEFT + width * (column + 0.1 + 0.4 * side)
+            title = f"layer {layer.layer}, {block.name}: {block.of_stream:.1e}"
+            shapes.append(_cell(x, bottom + 1 - bar, 0.4 * width, bar, BLOCKS[block.name], title))
+    shapes += _axis("layer", [str(layer.layer) for layer in layers], width, bottom + 18)
     legend = {name.replace("_", "-"): colour for name, colour in BLOCKS.items()}
     return _svg("Quantisation loss by layer", bottom + 50, [*shapes, *_legend(legend, bottom + 30)])
 
@@ -162,11 +142,11 @@ def _legend(colours: dict[str, str], y: float) -> list[str]:
     return shapes
 
 
-def _column_labels(names: list[str], width: float, y: float) -> list[str]:
-    every = math.ceil(24 / width)
-    return [
-        _label(LEFT + width * (i + 0.5), y, name, "middle") for i, name in enumerate(names) if i % every == 0
-    ]
+def _axis(title: str, names: list[str], width: float, y: float) -> list[str]:
+    """Labels as many of the columns as there is room for."""
+    labelled = range(0, len(names), math.ceil(24 / width))
+    labels = [_label(LEFT + width * (column + 0.5), y, names[column], "middle") for column in labelled]
+    return [_label(LEFT - 8, y, title, "end"), *labels]
 
 
 def _label(x: float, y: float, words: str, anchor: str) -> str:

@@ -3,8 +3,7 @@
 from collections.abc import Iterable, Sequence
 from html import escape
 
-from ascend_llm.compare.report import charts, loss_text
-from ascend_llm.compare.report import plain as text
+from ascend_llm.compare.report import charts, plain
 from ascend_llm.compare.report.results import Findings, Loss
 
 POLICY = "default-src 'none'; style-src 'unsafe-inline'"
@@ -29,17 +28,16 @@ summary { cursor: pointer; margin-top: 14px; color: #245a9c }
 
 
 def render(findings: Findings) -> str:
-    verdict = escape(text.verdict(findings))
+    verdict = escape(plain.verdict(findings))
     faults = "".join(
         f'<p class="{"detail" if line.startswith("    ") else ""}">{escape(line.strip())}</p>'
-        for line in text.fault_lines(findings)
+        for line in plain.fault_lines(findings)
     )
-    judged = (
-        "fed the reference's input" if any(tap.isolated for tap in findings.taps) else "as it was recorded"
-    )
+    is_isolated = any(tap.isolated for tap in findings.taps)
+    judged = "fed the reference's input" if is_isolated else "as it was recorded"
     body = [
         f'<header class="{"" if findings.passed else "failed"}"><h1>{verdict}</h1>{faults}</header>',
-        _facts(text.facts(findings)),
+        _facts(plain.facts(findings)),
         _section(
             "Layers and stages",
             f"The share of its tolerance that each stage uses, {judged}. Point at a cell for its numbers.",
@@ -57,9 +55,9 @@ def render(findings: Findings) -> str:
             charts.expert_load(findings),
         ),
     ]
-    for diagnosis in text.telling_diagnoses(findings):
-        body += [f"<h2>MoE diagnosis of layer {diagnosis.layer}</h2>", _facts(text.moe_rows(diagnosis))]
-    taps = _table(text.COLUMNS, ((tap.verdict, text.tap_row(tap)) for tap in findings.taps))
+    for diagnosis in plain.relevant_diagnoses(findings):
+        body += [f"<h2>MoE diagnosis of layer {diagnosis.layer}</h2>", _facts(plain.moe_rows(diagnosis))]
+    taps = _table(plain.COLUMNS, ((tap.verdict, plain.tap_row(tap)) for tap in findings.taps))
     body.append(f"<details><summary>All {len(findings.taps)} taps</summary>{taps}</details>")
     if findings.loss:
         body += _loss(findings.loss)
@@ -68,13 +66,12 @@ def render(findings: Findings) -> str:
         f'<meta http-equiv="Content-Security-Policy" content="{POLICY}">'
         f"<title>{verdict}</title><style>{STYLE}</style>"
     )
-    return "\n".join(
-        [f'<!doctype html>\n<html lang="en"><head>{head}</head><body>', *body, "</body></html>\n"]
-    )
+    opening = f'<!doctype html>\n<html lang="en"><head>{head}</head><body>'
+    return "\n".join([opening, *body, "</body></html>\n"])
 
 
 def _section(title: str, hint: str, chart: str) -> str:
-    return chart and f'<h2>{title}</h2><p class="hint">{hint}</p><div class="wide">{chart}</div>'
+    return f'<h2>{title}</h2><p class="hint">{hint}</p><div class="wide">{chart}</div>' if chart else ""
 
 
 def _facts(rows: list[tuple[str, str]]) -> str:
@@ -86,16 +83,16 @@ def _loss(loss: Loss) -> list[str]:
     rows = [
         ("block" if index else "layer", row)
         for layer in loss.layers
-        for index, row in enumerate(loss_text.layer_rows(layer))
+        for index, row in enumerate(plain.loss_rows(layer))
     ]
     return [
-        f"<h2>{loss_text.TITLE}</h2>{_facts(loss_text.facts(loss))}",
+        f"<h2>{plain.LOSS_TITLE}</h2>{_facts(plain.loss_facts(loss))}",
         _section(
             "Loss by layer",
             "The error that each block adds to the float model's stream, relative to that stream.",
             charts.loss_by_layer(loss),
         ),
-        _section("Layers that lose most", loss_text.HINT, _table(loss_text.COLUMNS, rows) if rows else ""),
+        _section("Layers that lose most", plain.LOSS_HINT, _table(plain.LOSS_COLUMNS, rows) if rows else ""),
     ]
 
 

@@ -2,10 +2,14 @@
 
 from collections.abc import Sequence
 
-from ascend_llm.compare.report import loss_text
-from ascend_llm.compare.report.results import Findings, Loss, MoeDiagnosis, TapResult
+from ascend_llm.compare.judge.metrics import LogitAgreement
+from ascend_llm.compare.report.results import Findings, LayerLoss, Loss, MoeDiagnosis, TapResult
 
 COLUMNS = ("tap", "verdict", "isolated", "rounding", "accumulated", "max abs", "at", "1-cosine", "of limit")
+LOSS_TITLE = "Quantisation loss, which has no part in the verdict"
+LOSS_HINT = "Isolated: fed the float model's stream. Accumulated: fed the quantised model's own."
+LOSS_COLUMNS = ("layer", "isolated", "of its branch", "accumulated", "worst token", "rerouted", "projections")
+FORMAT_WORDS = {"dynamic": "dynamic int8", "static": "static int8", "widened": "mixed, run in float"}
 SHOWN_FAULTS = 4
 SHOWN_ITEMS = 16
 SHOWN_LAYERS = 8
@@ -14,25 +18,24 @@ SHOWN_LAYERS = 8
 def render(findings: Findings, every_tap: bool) -> str:
     blocks = [[verdict(findings), *fault_lines(findings)], _table(facts(findings))]
     taps = findings.taps if every_tap else worst_of_each_stage(findings)
-    heading = (
-        [] if len(taps) == len(findings.taps) else ["Each stage's first fault, or else its worst layer:"]
-    )
-    blocks.append([*heading, *_table([COLUMNS, *map(tap_row, taps)])])
-    for diagnosis in findings.moe if every_tap else telling_diagnoses(findings):
-        blocks.append(
-            [f"MoE diagnosis of layer {diagnosis.layer}, in prefill:", *_table(moe_rows(diagnosis))]
-        )
+    table = _table([COLUMNS, *map(tap_row, taps)])
+    if len(taps) < len(findings.taps):
+        table.insert(0, "Each stage's first fault, or else its worst layer:")
+    blocks.append(table)
+    for moe in findings.moe if every_tap else relevant_diagnoses(findings):
+        blocks.append([f"MoE diagnosis of layer {moe.layer}, in prefill:", *_table(moe_rows(moe))])
     if findings.loss:
         blocks += _loss_blocks(findings.loss, every_tap)
     return "\n\n".join("\n".join(block) for block in blocks)
 
 
 def _loss_blocks(loss: Loss, every_layer: bool) -> list[list[str]]:
-    blocks = [[f"{loss_text.TITLE}:", *_table(loss_text.facts(loss))]]
+    blocks = [[f"{LOSS_TITLE}:", *_table(loss_facts(loss))]]
     if shown := loss.layers if every_layer else loss.layers[:SHOWN_LAYERS]:
-        rows = [row for layer in shown for row in loss_text.layer_rows(layer)]
-        heading = f"The {len(shown)} of {len(loss.layers)} layers that lose most. " * (len(loss.layers) > 1)
-        blocks.append([heading + loss_text.HINT, *_table([loss_text.COLUMNS, *rows])])
+        rows = [row for layer in shown for row in loss_rows(layer)]
+        ranking = f"The {len(shown)} of {len(loss.layers)} layers that lose most. "
+        heading = ranking + LOSS_HINT if len(loss.layers) > 1 else LOSS_HINT
+        blocks.append([heading, *_table([LOSS_COLUMNS, *rows])])
     return blocks
 
 
@@ -53,18 +56,21 @@ def fault_lines(findings: Findings) -> list[str]:
     lines = []
     for first, *others in list(by_stage.values())[:SHOWN_FAULTS]:
         lines.append(f"  {first.name}{_on_ranks(first)}: {_where(first)}")
-        lines += [f"    likely cause: {first.cause}"] if first.cause else []
+        if first.cause:
+            lines.append(f"    likely cause: {first.cause}")
         if difference := first.isolated or first.accumulated:
             got, expected = _list(difference.first_values), _list(difference.first_expected)
             lines.append(f"    first values {got}, expected {expected}")
-        lines += [f"    also in layers {_list([tap.layer for tap in others])}"] if others else []
+        if others:
+            lines.append(f"    also in layers {_list([tap.layer for tap in others])}")
     if len(by_stage) > SHOWN_FAULTS:
         lines.append(f"  and {len(by_stage) - SHOWN_FAULTS} more stages")
     return lines
 
 
 def _on_ranks(tap: TapResult) -> str:
-    return f" on rank{'s' * (len(tap.ranks) > 1)} {', '.join(map(str, tap.ranks))}" if tap.ranks else ""
+    noun = "ranks" if len(tap.ranks) > 1 else "rank"
+    return f" on {noun} {', '.join(map(str, tap.ranks))}" if tap.ranks else ""
 
 
 def _where(tap: TapResult) -> str:
@@ -83,18 +89,12 @@ def facts(findings: Findings) -> list[tuple[str, str]]:
     rows.append(("tokens", ", ".join(f"{count} {phase}" for phase, count in findings.phases.items())))
     if routing := findings.routing:
         ties, faults = sum(layer.near_ties for layer in routing), sum(layer.faults for layer in routing)
-        flips, choices = (
-            sum(layer.accumulated_flips for layer in routing),
-            len(routing) * sum(findings.phases.values()),
-        )
-        rows.append(
-            (
-                "routing",
-                f"of {choices} choices, {faults} wrong, {ties} near-ties, {flips} moved by accumulated error",
-            )
-        )
+        flips = sum(layer.accumulated_flips for layer in routing)
+        choices = len(routing) * sum(findings.phases.values())
+        line = f"of {choices} choices, {faults} wrong, {ties} near-ties, {flips} moved by accumulated error"
+        rows.append(("routing", line))
     if logits := findings.logits:
-        line = loss_text.agreement(logits)
+        line = _agreement(logits)
         if logits.first_differing_token is not None:
             line += f"; first differs after token {logits.first_differing_token}: {logits.predicted}, not "
             line += f"{logits.expected}, which the reference prefers by {logits.expected_lead:.2g}"
@@ -111,27 +111,22 @@ def worst_of_each_stage(findings: Findings) -> list[TapResult]:
 
 
 def tap_row(tap: TapResult) -> tuple[str, ...]:
-    judged, mark = tap.isolated or tap.accumulated, tap.verdict.replace("fault", "FAULT") + _on_ranks(tap)
+    judged = tap.isolated or tap.accumulated
+    mark = tap.verdict.replace("fault", "FAULT") + _on_ranks(tap)
     used = f"{tap.tolerance_used:.0%}" if tap.tolerance_used < 10 else f"{tap.tolerance_used:.0f}x"
-    used = "-" if tap.tolerance_used == float("inf") else used
+    if tap.tolerance_used == float("inf"):
+        used = "-"
     if judged is None or tap.accumulated is None:
-        return (tap.name, mark, *"------", used)
-    mark += f" ({judged.nans} NaN, {judged.infs} Inf)" if judged.nans or judged.infs else ""
-    isolated = f"{tap.isolated.relative_l2:.1e}" if tap.isolated else "-"
+        return (tap.name, mark, *["-"] * 6, used)
+    if judged.nans or judged.infs:
+        mark += f" ({judged.nans} NaN, {judged.infs} Inf)"
+    isolated = tap.isolated.relative_l2 if tap.isolated else None
     rounding = tap.isolated_rounding or tap.accumulated_rounding
-    errors = (f"{value:.1e}" for value in (rounding, tap.accumulated.relative_l2, judged.max_abs))
-    return (
-        tap.name,
-        mark,
-        isolated,
-        *errors,
-        ",".join(map(str, judged.max_at)),
-        f"{1 - judged.cosine:.0e}",
-        used,
-    )
+    errors = map(_number, (isolated, rounding, tap.accumulated.relative_l2, judged.max_abs))
+    return (tap.name, mark, *errors, ",".join(map(str, judged.max_at)), f"{1 - judged.cosine:.0e}", used)
 
 
-def telling_diagnoses(findings: Findings) -> list[MoeDiagnosis]:
+def relevant_diagnoses(findings: Findings) -> list[MoeDiagnosis]:
     """That of the only MoE layer, or of the first one with a fault among its experts."""
     faulty = next((tap.layer for tap in findings.faults if tap.stage.startswith("moe.")), None)
     return [diagnosis for diagnosis in findings.moe if len(findings.moe) == 1 or diagnosis.layer == faulty]
@@ -166,6 +161,42 @@ def moe_rows(moe: MoeDiagnosis) -> list[tuple[str, str]]:
     terms = " + ".join(f"{weight:.3g} * {value:.3g}" for value, weight in moe.first_terms)
     total = sum(value * weight for value, weight in moe.first_terms)
     return [*rows, ("token 0, channel 0", f"{terms} = {total:.4g}; the backend has {moe.first_sum:.4g}")]
+
+
+def loss_facts(loss: Loss) -> list[tuple[str, str]]:
+    rows = [("float model", loss.float_model), ("tokens", str(loss.tokens))]
+    if loss.logits:
+        rows.append(("logits", _agreement(loss.logits)))
+    if loss.head and (kind := loss.head.projections["head"]) != "float":
+        rows.append(("head alone", f"{_agreement(loss.head.isolated)}; {FORMAT_WORDS.get(kind, kind)}"))
+    return rows + [("note", note) for note in loss.notes]
+
+
+def _agreement(logits: LogitAgreement) -> str:
+    return f"KL {logits.mean_kl:.1e} (at most {logits.max_kl:.1e}), top-1 agrees {logits.top1_agreement:.0%}"
+
+
+def loss_rows(layer: LayerLoss) -> list[tuple[str, ...]]:
+    """Its own row, and one for each block."""
+    rerouted = "" if layer.rerouted is None else str(layer.rerouted)
+    worst = f"{layer.worst_token}: {_number(layer.worst_error)}"
+    isolated, accumulated = _number(layer.isolated), _number(layer.accumulated)
+    rows: list[tuple[str, ...]] = [(f"layers.{layer.layer}", isolated, "", accumulated, worst, rerouted, "")]
+    for block in layer.blocks:
+        errors = map(_number, (block.of_stream, block.isolated, block.accumulated))
+        rows.append((f"  {block.name.replace('_', '-')}", *errors, "", "", _projections(block.projections)))
+    return rows
+
+
+def _number(value: float | None) -> str:
+    return "-" if value is None else f"{value:.1e}"
+
+
+def _projections(kinds: dict[str, str]) -> str:
+    return "; ".join(
+        f"{' '.join(name for name in kinds if kinds[name] == kind)}: {FORMAT_WORDS.get(kind, kind)}"
+        for kind in dict.fromkeys(kinds.values())
+    )
 
 
 def _list(items: Sequence[object]) -> str:

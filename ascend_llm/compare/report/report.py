@@ -2,11 +2,9 @@
 
 import dataclasses
 import json
-import math
 from typing import Any
 
-from ascend_llm.compare.report import page
-from ascend_llm.compare.report import plain as text
+from ascend_llm.compare.report import page, plain
 from ascend_llm.compare.report.results import Findings
 
 FORMAT, VERSION = "ascend-llm-comparison", 1
@@ -44,21 +42,16 @@ class Report:
 
     def to_dict(self) -> dict[str, Any]:
         """Strict JSON values: a number that is not finite is None."""
-        verdict = {"passed": self.passed, "first_divergence": self.first_divergence, "cause": self.cause}
-        return {
-            "format": FORMAT,
-            "version": VERSION,
-            **verdict,
-            "ranks": self.ranks,
-            **_strict(dataclasses.asdict(self._findings)),
-        }
+        verdict = {key: getattr(self, key) for key in ("passed", "first_divergence", "cause", "ranks")}
+        report = {"format": FORMAT, "version": VERSION, **verdict, **dataclasses.asdict(self._findings)}
+        return dict(json.loads(json.dumps(report), parse_constant=lambda _: None))
 
     def to_json(self) -> str:
         return json.dumps(self.to_dict(), indent=1, allow_nan=False) + "\n"
 
     def to_text(self, *, every_tap: bool = False) -> str:
         """With `every_tap`, a row for each tap instead of each stage's worst, and nothing else left out."""
-        return text.render(self._findings, every_tap)
+        return plain.render(self._findings, every_tap)
 
     def to_html(self) -> str:
         """One page that needs no other file, script or network."""
@@ -71,12 +64,4 @@ class Report:
         return self.to_text()
 
     def __repr__(self) -> str:
-        return f"<Report {text.verdict(self._findings)}>"
-
-
-def _strict(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {key: _strict(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [_strict(item) for item in value]
-    return None if isinstance(value, float) and not math.isfinite(value) else value
+        return f"<Report {plain.verdict(self._findings)}>"

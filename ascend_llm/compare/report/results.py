@@ -21,10 +21,10 @@ class TapResult:
     tolerance_used: float = 0.0  # above 1 is a fault
     isolated: Difference | None = None
     accumulated: Difference | None = None
-    # The usual relative error of a token, from rounding alone.
+    # The root mean square of the tokens' relative errors, from rounding alone.
     isolated_rounding: float | None = None
     accumulated_rounding: float | None = None
-    accumulated_error: float | None = None  # the same average of what was found
+    accumulated_error: float | None = None  # the root mean square of the tokens' errors
     accumulated_tolerance_used: float | None = None
     # Of a fault:
     token: int | None = None  # the worst one
@@ -111,7 +111,7 @@ class BlockLoss:
     """Errors are the root mean square of each token's relative L2 error."""
 
     name: str  # "attention" or "feed_forward"
-    projections: dict[str, str]  # each is "dynamic", "static", "float" or "widened" (experts of mixed types)
+    projections: dict[str, str]  # the format of each, or "widened" for experts of mixed formats
     isolated: float  # of its branch, when it is fed the float model's stream and routing
     of_stream: float  # the same error, relative to the stream that the branch has joined
     accumulated: float | None  # of its branch, when the quantised model runs on its own
@@ -147,20 +147,20 @@ class Loss:
     logits: LogitAgreement | None
 
 
-@dataclass(frozen=True)
+@dataclass
 class Findings:
     model: str
     tested: str
     reference: str
     backend: dict[str, object]
     tolerance: float | None  # the fixed one, if any
-    token_ids: list[int]
-    phases: dict[str, int]  # tokens in each
-    notes: list[str]
-    logits: LogitAgreement | None
-    taps: list[TapResult]
-    routing: list[RoutingResult]
-    moe: list[MoeDiagnosis]
+    token_ids: list[int] = field(default_factory=list)
+    phases: dict[str, int] = field(default_factory=dict)  # tokens in each
+    notes: list[str] = field(default_factory=list)
+    logits: LogitAgreement | None = None
+    taps: list[TapResult] = field(default_factory=list)
+    routing: list[RoutingResult] = field(default_factory=list)
+    moe: list[MoeDiagnosis] = field(default_factory=list)
     loss: Loss | None = None
 
     @property

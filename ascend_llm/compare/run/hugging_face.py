@@ -1,7 +1,6 @@
 """transformers as the reference: its own config reader, loader and forward pass, watched through hooks."""
 
 import contextlib
-import functools
 import importlib.metadata
 import re
 from collections.abc import Iterator
@@ -13,20 +12,12 @@ from torch.nn import Module
 
 from ascend_llm.compare.run.prompts import tap_bytes
 from ascend_llm.compare.run.references import Reference
-from ascend_llm.compare.run.tested import Subject
+from ascend_llm.compare.run.tested import ModelUnderTest
 from ascend_llm.compare.run.workload import Workload
-from ascend_llm.compare.stages import (
-    EMBED,
-    EXPERT_IDS,
-    EXPERT_WEIGHTS,
-    HEAD,
-    ROUTER_LOGITS,
-    Part,
-    Sizes,
-    Taps,
-)
+from ascend_llm.compare.stages import EXPERT_IDS, EXPERT_ROWS, EXPERT_WEIGHTS, ROUTER_LOGITS, Taps, shapes_of
 from ascend_llm.errors import InvalidInputError
 from ascend_llm.models.stored import StoredModel
+from ascend_llm.runtime.layerwise import Section
 from ascend_llm.util.host import host_memory
 
 # In older releases Qwen's router gives probabilities as its logits, and Granite's gives no expert ids.
@@ -68,10 +59,10 @@ def _version() -> str | None:
     return None
 
 
-def obstacle(stored: StoredModel, workload: Workload) -> str | None:
+def obstacle(model: ModelUnderTest, workload: Workload) -> str | None:
     """Why transformers cannot be the reference."""
-    version, config = _version(), stored.config
-    if stored.description:
+    version, stored, config = _version(), model.stored, model.stored.config
+    if model.is_quantized:
         return "transformers cannot read ModelSlim's W8A8 checkpoints."
     if config.model_type not in OLDEST_RELEASES:
         return f"transformers has no code of its own for {config.model_type} models."
@@ -83,43 +74,48 @@ def obstacle(stored: StoredModel, workload: Workload) -> str | None:
     width = 4 if stored.fields.text("dtype", "torch_dtype", default="float32") == "float32" else 2
     # The weights as stored, and one layer twice more: widened by transformers, and loaded by the backend.
     needed = stored.parameter_count() * (width + 8 / config.num_layers)
-    needed += sum(tap_bytes(Sizes.of(config), len(workload)))
+    needed += sum(tap_bytes(model.architecture, len(workload)))
     if needed > (free := host_memory()[0]):
         return f"transformers would need about {needed / 2**30:.1f} GiB, and {free / 2**30:.1f} GiB is free."
     return None
 
 
-def reference(subject: Subject, workload: Workload) -> Reference:
-    taps = functools.cache(lambda: _run(subject, workload))
-    description = f"transformers {_version()}, float32"
-    return Reference(
-        "transformers", description, torch.float32, workload, subject.parts, lambda part: taps().pop(part)
-    )
+class TransformersReference(Reference):
+    borrowed = EXPERT_ROWS  # its experts show nothing of their insides, but its moe.out checks ours
+
+    def __init__(self, model: ModelUnderTest, workload: Workload) -> None:
+        self.workload, self.sections, self.notes = workload, model.sections, []
+        self.description = f"transformers {_version()}, float32"
+        self._model = model
+
+    def read(self, section: Section) -> Taps:
+        if section == self.sections[0]:
+            self._taps = _run(self._model, self.workload)
+        return _in_our_shapes(self._taps.pop(section.name), shapes_of(section, len(self.workload)))
 
 
-def _run(subject: Subject, workload: Workload) -> dict[Part, Taps]:
-    model = _load(subject.stored)
-    seen: dict[Part, Taps] = {part: {} for part in (EMBED, HEAD)}
+def _run(tested: ModelUnderTest, workload: Workload) -> dict[str, Taps]:
+    """By the name of the section."""
+    model = _load(tested.stored)
+    seen: dict[str, Taps] = {section.name: {} for section in tested.architecture.sections}
     for index, layer in enumerate(model.model.layers):
-        _watch_layer(layer, seen.setdefault(Part.of_layer(index), {}))
-    _watch(model.model.norm, seen[HEAD], "final_input", "final_norm")
+        _watch_layer(layer, seen[f"layers.{index}"])
+    _watch(model.model.norm, seen["head"], "final_input", "final_norm")
     _widen_while_running([model.model.embed_tokens, *model.model.layers, model.model.norm, model.lm_head])
-    if subject.layer is not None:
-        model.model.layers[subject.layer].register_forward_hook(_stop)
+    if tested.layer is not None:
+        model.model.layers[tested.layer].register_forward_hook(_stop)
 
     # All phases in one pass: the mask and the positions say what each token follows.
     mask = torch.zeros(workload.visible.shape).masked_fill(~workload.visible, -torch.inf)
     with torch.no_grad(), contextlib.suppress(_ReachedLayer):
-        seen[HEAD]["logits"] = model(
+        seen["head"]["logits"] = model(
             torch.tensor([workload.tokens]),
             attention_mask=mask[None, None],
             position_ids=torch.tensor([workload.positions]),
             use_cache=False,
         ).logits
-    seen[EMBED]["embed"] = seen[Part.of_layer(0)]["input"]
-    return {
-        part: _in_our_shapes(seen[part], subject.sizes.shapes(part, len(workload))) for part in subject.parts
-    }
+    seen["embed"]["embed"] = seen["layers.0"]["input"]
+    return {section.name: seen[section.name] for section in tested.sections}
 
 
 def _load(stored: StoredModel) -> Any:
@@ -132,10 +128,8 @@ def _load(stored: StoredModel) -> Any:
 
     transformers.AttentionInterface.register(WATCHED_ATTENTION, attend)
     stored.check()
-    layers = (stored.layout.layer(index) for index in range(stored.config.num_layers))
-    dtypes = {
-        stored.shards.dtype(piece.name) for pieces in (stored.layout.ends(), *layers) for piece in pieces
-    }
+    sections = [stored.layout.ends(), *map(stored.layout.layer, range(stored.config.num_layers))]
+    dtypes = {stored.shards.dtype(piece.name) for pieces in sections for piece in pieces}
     try:
         with _no_progress_bar(transformers.utils.logging):
             return transformers.AutoModelForCausalLM.from_pretrained(
@@ -212,8 +206,7 @@ def _in_our_shapes(taps: Taps, shapes: dict[str, tuple[int, ...]]) -> Taps:
     if "gate" in taps:
         taps["mlp.gate_up"] = torch.cat([taps["gate"], taps["up"]], -1)
     # Routers have changed what they return, and in which order, between releases.
-    understood = EXPERT_IDS not in shapes or (EXPERT_IDS in taps and not taps[EXPERT_IDS].is_floating_point())
-    if not understood:
+    if EXPERT_IDS in shapes and (EXPERT_IDS not in taps or taps[EXPERT_IDS].is_floating_point()):
         raise InvalidInputError(
             f"The router of transformers {_version()} has no known form. Use `--reference reference`."
         )

@@ -1,4 +1,4 @@
-"""Runs the tested side on several ranks, and makes them look like one `Runner`."""
+"""Runs the tested side on several ranks, and makes them look like one."""
 
 import contextlib
 import dataclasses
@@ -9,74 +9,59 @@ import torch
 
 from ascend_llm.backends import select
 from ascend_llm.backends.group import PeerError
-from ascend_llm.compare.explain.stacks import check_stacks
+from ascend_llm.compare.explain.moe import check_stacks
 from ascend_llm.compare.report.results import StackCheck
-from ascend_llm.compare.run.runner import Runner, StageError
-from ascend_llm.compare.run.tested import BackendChoice, Subject
+from ascend_llm.compare.run.runner import LocalRunner, Runner, StageError
+from ascend_llm.compare.run.sharding import Sharding
+from ascend_llm.compare.run.tested import BackendOptions, ModelUnderTest
 from ascend_llm.compare.run.workload import Workload
-from ascend_llm.compare.stages import EMBED, Part, Taps
+from ascend_llm.compare.stages import Taps
 from ascend_llm.errors import InvalidInputError
 from ascend_llm.models.decoder import Hidden
+from ascend_llm.runtime.layerwise import Section
 from ascend_llm.runtime.parallel.executor import start_team
 from ascend_llm.runtime.parallel.service import RankService
 from ascend_llm.runtime.parallel.team import LOAD_VARIABLE, Team
 from ascend_llm.runtime.parallel.worker import RankError
 
 
-@contextlib.contextmanager
-def open_runner(subject: Subject, parts: list[Part], workload: Workload) -> Iterator["Runner | TeamRunner"]:
-    choice = subject.choice
-    if choice.tensor_parallel_size == 1:
-        yield Runner(subject.stored, subject.open_backend(parts), workload)
-        return
-    subject.check_files(parts)
-    if choice.threads:
-        torch.set_num_threads(choice.threads)
-    device = None if choice.device is None else str(choice.device)
-    team = start_team(
-        "compare.run.parallel", choice.tensor_parallel_size, choice.backend, device, graphs=False
-    )
-    with contextlib.closing(team):
-        yield TeamRunner(team, subject, parts, workload)
-
-
-class TeamRunner:
-    """Takes and returns taps in the shapes of one rank."""
-
-    def __init__(self, team: Team, subject: Subject, parts: list[Part], workload: Workload) -> None:
-        self._team, self.stored, self.workload, self.part = team, subject.stored, workload, EMBED
-        self.split = subject.split(workload)
+class TeamRunner(Runner):
+    def __init__(
+        self, team: Team, model: ModelUnderTest, sections: list[Section], workload: Workload
+    ) -> None:
+        self.stored, self.workload = model.stored, workload
+        self._team, self._parallelism = team, model.parallelism
         self.rank_taps: list[Taps] = []  # of the last run
-        choice = subject.choice
-        fields = vars(choice) | {"device": choice.device and str(choice.device), "dtype": str(choice.dtype)}
-        source, names = (subject.name, subject.revision), [vars(part) for part in parts]
-        facts = team.call("open", source, fields, names, workload.prompt, workload.extra, limit=LOAD_VARIABLE)
-        if len(kinds := {(own["backend"], own["dtype"]) for own in facts}) > 1:
+        options = vars(model.options) | {"dtype": str(model.options.dtype)}
+        options["device"] = options["device"] and str(options["device"])
+        names = [section.name for section in sections]
+        arguments = (model.name, model.revision, options, names, workload.prompt, workload.extra)
+        facts = team.call("open", *arguments, limit=LOAD_VARIABLE)
+        kinds = {(own["backend"], own["dtype"]) for own in facts}
+        if len(kinds) > 1:
             raise InvalidInputError(f"The hosts chose differently: {sorted(kinds)}. Give backend and dtype.")
         team.call("connect")
         self.dtype = select.DTYPES[facts[0]["dtype"]]
-        self._facts = facts[0] | {"ranks": len(facts), "expert_parallel": choice.enable_expert_parallel}
+        self.facts = facts[0] | {"ranks": len(facts), "expert_parallel": model.parallelism.splits_experts}
 
-    def describe(self) -> dict[str, object]:
-        return dict(self._facts)
+    def load(self, section: Section) -> None:
+        self.section, self.sharding = section, Sharding(section, self.workload, self._parallelism)
+        self._team.call("load", section.name, limit=LOAD_VARIABLE)
 
-    def load(self, part: Part) -> None:
-        self.part = part
-        self._team.call("load", vars(part), limit=LOAD_VARIABLE)
-
-    def run(self, entering: Hidden | None, feed: Taps | None = None) -> Taps:
-        self.rank_taps = self._call("run", entering, feed or {})
-        return self.split.join(self.rank_taps, feed or {})
+    def run(self, hidden: Hidden | None, feed: Taps | None = None) -> Taps:
+        self.rank_taps = self._call("run", hidden, feed or {})
+        return self.sharding.join(self.rank_taps, feed or {})
 
     def check_stacks(self) -> dict[str, StackCheck]:
         found = self._call("check_stacks")
         return {stage: self._join_stacks([StackCheck(**own[stage]) for own in found]) for stage in found[0]}
 
     def _join_stacks(self, checks: list[StackCheck]) -> StackCheck:
+        """Each rank numbers its experts from 0."""
         holds: dict[int, int | None] = {}
         scales_of: dict[int, int | None] = {}
-        for rank, check in zip(self.split.ranks, checks, strict=True):
-            own = self.split.experts(rank)
+        for rank, check in zip(self.sharding.ranks, checks, strict=True):
+            own = self.sharding.experts(rank)
             for joined, others in ((holds, check.holds), (scales_of, check.scales_of)):
                 for expert, other in zip(check.wrong_experts, others, strict=True):
                     joined.setdefault(own[expert], None if other is None else own[other])
@@ -96,51 +81,64 @@ class TeamRunner:
         try:
             return self._team.call(method, *arguments)
         except RankError as error:
-            raise StageError(self.part, **error.details, rank=error.rank) from None
+            raise StageError(self.section, **error.details, rank=error.rank) from None
+
+
+AnyRunner = LocalRunner | TeamRunner
+
+
+@contextlib.contextmanager
+def open_runner(model: ModelUnderTest, sections: list[Section], workload: Workload) -> Iterator[AnyRunner]:
+    options, ranks = model.options, model.parallelism.world_size
+    if options.threads:  # most of the work is the reference's, in torch
+        torch.set_num_threads(options.threads)
+    if ranks == 1:
+        yield LocalRunner(model.stored, model.open_backend(sections), workload)
+        return
+    model.check_files(sections)
+    device = None if options.device is None else str(options.device)
+    team = start_team("compare.run.parallel", ranks, options.backend, device, graphs=False)
+    with contextlib.closing(team):
+        yield TeamRunner(team, model, sections, workload)
 
 
 class Service(RankService):
     """One rank's side of a `TeamRunner`."""
 
     def open(
-        self,
-        source: list[Any],
-        fields: dict[str, Any],
-        parts: list[dict[str, Any]],
-        prompt: list[int],
-        extra: list[int],
+        self, name: str, revision: str | None, options: dict[str, Any], sections: list[str], *tokens: Any
     ) -> dict[str, object]:
-        fields["device"] = self.own_device(fields["backend"], fields["device"])
-        fields["threads"] = self.own_threads(fields["threads"])
-        model, revision = source
-        subject = Subject(model, revision, None, BackendChoice(**fields), self.place.rank)
-        workload = Workload(tuple(prompt), tuple(extra))
-        backend = subject.open_backend([Part(**part) for part in parts], self.place.local_size)
-        self._runner = Runner(subject.stored, backend, workload, self.group)
-        self._split = subject.split(workload)
-        return backend.describe()
+        """tokens: the workload's prompt and its extra ones."""
+        options["device"] = self.own_device(options["backend"], options["device"])
+        options["threads"] = self.own_threads(options["threads"])
+        torch.set_num_threads(options["threads"])
+        self._model = ModelUnderTest(name, revision, None, BackendOptions(**options), self.place.rank)
+        self._sections = {each.name: each for each in self._model.sections if each.name in sections}
+        backend = self._model.open_backend(list(self._sections.values()), self.place.local_size)
+        self._runner = LocalRunner(self._model.stored, backend, Workload(*map(tuple, tokens)), self.group)
+        return self._runner.facts
 
-    def load(self, part: dict[str, Any]) -> None:
-        self._runner.load(Part(**part))
+    def load(self, section: str) -> None:
+        self._runner.load(self._sections[section])
 
-    def run(self, entering: list[Any] | None, feed: Taps) -> Taps:
-        own = self._split.feed(self._runner.stored.rank, feed)
-        with _reporting_stages():
-            return self._runner.run(Hidden(*entering) if entering else None, own)
+    def run(self, hidden: list[Any] | None, feed: Taps) -> Taps:
+        runner = self._runner
+        sharding = Sharding(runner.section, runner.workload, self._model.parallelism)
+        with _as_rank_error():
+            return runner.run(Hidden(*hidden) if hidden else None, sharding.feed(runner.stored.rank, feed))
 
     def check_stacks(self) -> dict[str, dict[str, Any]]:
-        with _reporting_stages():
+        with _as_rank_error():
             return {stage: vars(check) for stage, check in check_stacks(self._runner).items()}
 
 
 @contextlib.contextmanager
-def _reporting_stages() -> Iterator[None]:
+def _as_rank_error() -> Iterator[None]:
+    """A failure cannot be returned as a result, because the other ranks wait for this one in a sum."""
     try:
         yield
     except StageError as error:
         if isinstance(error.__cause__, PeerError):  # another rank's fault
             raise error.__cause__ from None
-        # It cannot be an answer, because the others wait for this rank in a sum.
-        raise RankError(
-            str(error), {"stage": error.stage, "phase": error.phase, "error": error.reason}
-        ) from None
+        details = {"stage": error.stage, "phase": error.phase, "error": error.reason}
+        raise RankError(str(error), details) from None

@@ -7,14 +7,14 @@ from dataclasses import dataclass
 
 from ascend_llm.checkpoint.text.tokenizer import Tokenizer
 from ascend_llm.compare.run.workload import EXTRA_DEPTH, Workload
-from ascend_llm.compare.stages import Sizes, parts_of
+from ascend_llm.compare.stages import Architecture, shapes_of
 from ascend_llm.errors import InvalidInputError, check_integer
 from ascend_llm.models.stored import StoredModel
 from ascend_llm.util.host import host_memory
 
 DEFAULT_TEXT = "In 1969, Apollo 11 landed on the Moon. Its crew spent 21 hours there before flying home."
 DEFAULT_LENGTH = 24
-COPIES_OF_A_PART = 10  # six runs' taps, and the temporaries of their metrics
+COPIES_OF_THE_TAPS = 10  # six runs' taps, and the temporaries of their metrics
 
 
 @dataclass(frozen=True)
@@ -28,9 +28,7 @@ class Prompt:
             raise InvalidInputError("Give a prompt or token ids, not both.")
         if text is not None and not isinstance(text, str):
             raise InvalidInputError(f"prompt must be text, got {text!r:.60}. Pass ids as token_ids.")
-        if token_ids is not None and (
-            isinstance(token_ids, str | bytes) or not isinstance(token_ids, Iterable)
-        ):
+        if isinstance(token_ids, str | bytes) or not isinstance(token_ids, Iterable | None):
             raise InvalidInputError(f"token_ids must be a list of integers, got {token_ids!r:.60}.")
         ids = None if token_ids is None else tuple(check_integer("A token id", id_, 0) for id_ in token_ids)
         if text == "" or ids == ():
@@ -69,17 +67,19 @@ class Prompt:
                 f"{config.max_positions} positions. Shorten it."
             )
         workload = Workload.continuing(ids, config.vocab_size)
-        check_memory(Sizes.of(config), len(workload))
+        check_memory(Architecture.of(config), len(workload))
         return workload
 
 
-def tap_bytes(sizes: Sizes, tokens: int) -> list[int]:
-    """Of each part, in float32."""
-    return [4 * sum(map(math.prod, sizes.shapes(part, tokens).values())) for part in parts_of(sizes, None)]
+def tap_bytes(architecture: Architecture, tokens: int) -> list[int]:
+    """Of each section, in float32."""
+    return [4 * sum(map(math.prod, shapes_of(section, tokens).values())) for section in architecture.sections]
 
 
-def check_memory(sizes: Sizes, tokens: int) -> None:
-    needed, free = COPIES_OF_A_PART * max(tap_bytes(sizes, tokens)) + 8 * tokens**2, host_memory()[0]
+def check_memory(architecture: Architecture, tokens: int) -> None:
+    masks = 8 * tokens**2
+    needed = COPIES_OF_THE_TAPS * max(tap_bytes(architecture, tokens)) + masks
+    free = host_memory()[0]
     if needed > free:
         raise InvalidInputError(
             f"The taps of {tokens} tokens need about {needed / 2**30:.1f} GiB, and {free / 2**30:.1f} GiB is "

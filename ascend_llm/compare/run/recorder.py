@@ -1,10 +1,12 @@
-"""The observer that copies a part's taps to the host, and feeds its stages other values."""
+"""The observer that copies a section's taps to the host, and feeds its stages other values."""
 
 import torch
 from torch import Tensor
 
+from ascend_llm.compare import stages
 from ascend_llm.compare.judge import routing
-from ascend_llm.compare.stages import COUNTS, EXPERT_IDS, EXPERT_ROWS, EXPERT_WEIGHTS, ROW_INDEX, Part, Taps
+from ascend_llm.compare.stages import COUNTS, EXPERT_IDS, EXPERT_ROWS, EXPERT_WEIGHTS, ROW_INDEX, Taps
+from ascend_llm.runtime.layerwise import Section
 
 
 class Recorder:
@@ -14,55 +16,52 @@ class Recorder:
     are those that follow from them, so that a wrong index cannot derail the stages after it.
     """
 
-    def __init__(self, part: Part, feed: Taps, own: range | None = None) -> None:
-        """own: this rank's experts, if it has only some. The others' rows are kept as zeros."""
-        self._prefix, self._feed, self._own = part.prefix, feed, own
-        self._seen: dict[str, list[Tensor]] = {}
+    def __init__(self, section: Section, feed: Taps, own: range | None) -> None:
+        """own: this rank's experts, if it has only some. The rows of the others are recorded as zeros."""
+        self._section, self._feed, self._own = section, feed, own
+        self._recorded: dict[str, list[Tensor]] = {}
         self.begin(slice(0))
 
     def begin(self, rows: slice) -> None:
         """Starts the step that has these tokens."""
         self._rows = rows
-        self.reached: list[str] = []
+        self._pending = dict.fromkeys(self._section.taps)
+
+    def next_stage(self) -> str:
+        """The first that this step has not reached."""
+        return next(iter(self._pending), list(self._section.taps)[-1])
 
     def taps(self) -> Taps:
-        return {stage: torch.cat(steps) for stage, steps in self._seen.items()}
+        return {stage: torch.cat(steps) for stage, steps in self._recorded.items()}
 
     def __call__(self, name: str, tensor: Tensor) -> Tensor | None:
-        stage = name.removeprefix(self._prefix)
-        seen = tensor.to("cpu", copy=True)
+        stage = name.removeprefix(self._section.prefix)
+        computed = tensor.to("cpu", copy=True)
         fed = self._feed[stage][self._rows] if stage in self._feed else None
+        replays = EXPERT_IDS in self._feed
         if stage == EXPERT_IDS:
-            self._ids = seen if fed is None else fed
+            self._ids = computed if fed is None else fed
         elif stage in EXPERT_ROWS:
-            ids = routing.narrowed(self._ids, self._own) if self._own else self._ids
-            seen = seen[routing.expanded_rows(ids)]
+            ids = routing.local_ids(self._ids, self._own) if self._own else self._ids
+            computed = computed[routing.expanded_rows(ids)]
             if self._own:
-                seen[ids == len(self._own)] = 0
-            fed = None if fed is None else fed.flatten(0, 1)[routing.expanded_order(ids)]
+                computed[ids == len(self._own)] = 0
+            fed = None if fed is None else routing.sorted_by_expert(fed, ids)
         elif stage in (COUNTS, ROW_INDEX):
-            fed = self._dispatch(stage, len(seen))
-            seen = seen[None] if stage == COUNTS else seen.reshape(self._ids.shape)
-        elif stage == EXPERT_WEIGHTS and fed is None and EXPERT_IDS in self._feed:
-            fed = seen.gather(1, routing.matching_slots(self._seen[EXPERT_IDS][-1], self._ids))
-        self._seen.setdefault(stage, []).append(seen)
-        self.reached.append(stage)
+            experts = self._own or range(self._section.taps[COUNTS].shape[0])
+            fed = routing.dispatch(self._ids, experts)[stage].flatten() if replays else None
+            computed = computed[None] if stage == COUNTS else computed.reshape(self._ids.shape)
+        elif stage == EXPERT_WEIGHTS and fed is None and replays:
+            fed = computed.gather(1, routing.matching_slots(self._recorded[EXPERT_IDS][-1], self._ids))
+        self._recorded.setdefault(stage, []).append(computed)
+        self._pending.pop(stage, None)
         if fed is None:
             return None
         fed = fed.to(tensor.dtype).to(tensor.device, copy=True)
-        if stage == "ffn_input" and "attn.out" not in self._feed:
-            return fed  # the fused norm saw another sum, and a new tensor makes the decoder norm it again
-        # In place, the next operator meets the strides that it meets in generation, and the decoder keeps
-        # the result of the fused add and norm.
+        if stage == "ffn_input" and stages.branch_before(self._section, stage) not in self._feed:
+            # The fused add and norm saw another sum. A new tensor makes the layer norm this one.
+            return fed
+        # Writing in place keeps the strides that the next operator meets in generation, and lets the layer
+        # keep the result of the fused add and norm.
         tensor.copy_(fed)
         return None
-
-    def _dispatch(self, stage: str, length: int) -> Tensor | None:
-        if EXPERT_IDS not in self._feed:
-            return None
-        if self._own:
-            counts, index = routing.dispatch(self._ids, self._own)
-            return counts if stage == COUNTS else index.flatten()
-        if stage == COUNTS:
-            return routing.expert_counts(self._ids, length)
-        return routing.expanded_rows(self._ids).flatten()

@@ -1,8 +1,8 @@
-"""Runs a workload through the real decoder, one part at a time."""
+"""Runs a workload through the real decoder, one section at a time."""
 
 import math
+from abc import ABC, abstractmethod
 from dataclasses import dataclass
-from typing import Generic, Protocol, TypeVar
 
 import torch
 from torch import Tensor
@@ -10,14 +10,16 @@ from torch import Tensor
 from ascend_llm.backends.group import ALONE, ProcessGroup
 from ascend_llm.backends.interface import Backend, PreparedStep
 from ascend_llm.backends.step import Step
+from ascend_llm.compare.run.arithmetic import EXACT, Quantizer
 from ascend_llm.compare.run.recorder import Recorder
-from ascend_llm.compare.run.w8a8 import Quantizer
 from ascend_llm.compare.run.widening import LeftOnDisk, WideningBackend
 from ascend_llm.compare.run.workload import Workload
-from ascend_llm.compare.stages import EMBED, Part, Sizes, Taps
+from ascend_llm.compare.stages import Taps, branch_before
 from ascend_llm.errors import DeviceError
-from ascend_llm.models.decoder import Ends, Hidden, Layer
+from ascend_llm.models.decoder import Hidden
 from ascend_llm.models.stored import StoredModel
+from ascend_llm.runtime.cache import Cache
+from ascend_llm.runtime.layerwise import EMBED, LayerwiseModel, Section
 from ascend_llm.runtime.steps import Segment, build_step, slots_of
 
 
@@ -25,67 +27,80 @@ class StageError(DeviceError):
     """An operator raised."""
 
     def __init__(
-        self, part: Part, stage: str, phase: str, error: Exception | str, rank: int | None = None
+        self, section: Section, stage: str, phase: str, error: Exception | str, rank: int | None = None
     ) -> None:
-        self.stage, self.phase, self.ranks = stage, phase, [] if rank is None else [rank]
+        self.stage, self.phase = stage, phase
+        self.ranks = [] if rank is None else [rank]
         self.reason = error if isinstance(error, str) else f"{type(error).__name__}: {str(error).strip()}"
         who = "" if rank is None else f"Rank {rank}: "
-        super().__init__(f"{who}{part.prefix}{stage} raised in {phase}: {self.reason}")
+        super().__init__(f"{who}{section.prefix}{stage} raised in {phase}: {self.reason}")
+
+
+def stream_after(section: Section, taps: Taps) -> Hidden | None:
+    """What a section hands to the next, if these taps of it say."""
+    if section.layer is None:
+        return Hidden(taps["embed"]) if section == EMBED else None
+    branch = branch_before(section, "output")
+    return Hidden(taps["ffn_input"], taps[branch]) if branch in taps else None
+
+
+class Runner(ABC):
+    """Takes and returns tensors on the host, with all the workload's tokens, in the whole model's shapes."""
+
+    stored: StoredModel
+    workload: Workload
+    dtype: torch.dtype
+    facts: dict[str, object]  # about the backend, as JSON values
+    section = EMBED  # the loaded one
+    hidden: Hidden | None = None  # the stream that its own results have made so far
+
+    @abstractmethod
+    def load(self, section: Section) -> None: ...
+
+    @abstractmethod
+    def run(self, hidden: Hidden | None, feed: Taps | None = None) -> Taps:
+        """Runs all steps through the loaded section. The embedding needs no `hidden`."""
+
+    def advance(self, feed: Taps | None = None) -> Taps:
+        """Runs the section on the runner's own stream."""
+        taps = self.run(self.hidden, feed)
+        self.hidden = stream_after(self.section, taps)
+        return taps
 
 
 @dataclass(frozen=True)
-class PlannedStep:
+class _PlannedStep:
     phase: str
-    rows: slice
+    rows: slice  # of the workload's tokens
     step: Step
     prepared: PreparedStep
-    moves: tuple[list[int], list[int]]  # the KV slots of an accepted branch, and where they belong
+    moves: tuple[list[int], list[int]]  # the cache slots of an accepted branch, and where they belong
 
 
-def stream_after(taps: Taps) -> Hidden | None:
-    """What a part hands to the next, if these taps of it say."""
-    if "embed" in taps:
-        return Hidden(taps["embed"])
-    branch = taps.get("moe.out", taps.get("mlp.out"))
-    return Hidden(taps["ffn_input"], branch) if branch is not None and "ffn_input" in taps else None
+class LocalRunner(Runner):
+    """One rank, in this process."""
 
-
-class Runner:
     def __init__(
         self, stored: StoredModel, backend: Backend, workload: Workload, group: ProcessGroup = ALONE
     ) -> None:
-        self.stored, self.backend, self.workload, self._group = stored, backend, workload, group
-        self.dtype, self.describe = backend.dtype, backend.describe
-        self._own_experts = stored.config.moe.own_experts(stored.rank) if stored.config.moe else None
+        self.stored, self.backend, self.workload = stored, backend, workload
+        self.dtype, self.facts = backend.dtype, backend.describe()
+        self.model = LayerwiseModel(stored, backend, group)
         # Backwards, so that an operator which ignores the page table is found out.
-        self._pages = list(range(math.ceil(len(workload) / backend.page_size)))[::-1]
-        # A reference takes all tokens at once: it then reads each weight once, and relies on no earlier step.
-        steps = {"prefill": slice(0, len(workload))} if self._widens else workload.steps
-        self._steps = self._plan(steps)
-        self.part = EMBED
-        self.module: Layer | Ends | None = None
+        self._pages = list(reversed(range(math.ceil(len(workload) / backend.page_size))))
+        self._steps = self._plan_steps()
 
-    @classmethod
-    def widening(
-        cls,
-        stored: StoredModel,
-        workload: Workload,
-        dtype: torch.dtype = torch.float32,
-        quantizer: Quantizer | None = None,
-    ) -> "Runner":
-        return cls(stored, WideningBackend(dtype, quantizer), workload)
+    def _phases(self) -> dict[str, slice]:
+        return self.workload.steps
 
-    @property
-    def _widens(self) -> bool:
-        return isinstance(self.backend, WideningBackend)
-
-    def _plan(self, steps: dict[str, slice]) -> list[PlannedStep]:
+    def _plan_steps(self) -> list[_PlannedStep]:
         workload, backend, pages = self.workload, self.backend, self._pages
         rope = self.stored.config.rope_for(len(workload.prompt))
-        places: dict[int, int] = {}  # where each token's key is
+        places: dict[int, int] = {}  # of each token in the cache
         planned = []
-        for phase, rows in steps.items():
+        for phase, rows in self._phases().items():
             tokens, cached = workload.tokens[rows], workload.positions[rows.start]
+            # A step needs its ancestors at the start of the cache, without gaps.
             ancestors = workload.visible[rows.start, : rows.start].nonzero().flatten().tolist()
             moved = {token: place for place, token in enumerate(ancestors) if places[token] != place}
             sources = slots_of(pages, [places[token] for token in moved], backend.page_size)
@@ -93,83 +108,72 @@ class Runner:
             places |= moved | {rows.start + i: cached + i for i in range(len(tokens))}
             segment = Segment(tokens, cached, pages, rope, logit_count=len(tokens))
             offsets = [position - cached for position in workload.positions[rows]]
-            if offsets != list(range(len(tokens))):
+            if offsets != list(range(len(tokens))):  # a tree
                 segment.offsets, segment.mask = offsets, workload.visible[rows, rows].contiguous().numpy()
             step = build_step([segment], backend.page_size, backend.device)
-            planned.append(PlannedStep(phase, rows, step, backend.prepare(step), (sources, targets)))
+            planned.append(_PlannedStep(phase, rows, step, backend.prepare(step), (sources, targets)))
         return planned
 
-    def load(self, part: Part) -> None:
-        self.part, self.module = part, None  # the last part's memory is free before the next is read
-        stored = LeftOnDisk(self.stored) if self._widens else self.stored
-        if part.layer is None:
-            self.module = Ends(stored, self.backend, self._group)
-        else:
-            self.module = Layer(stored, part.layer, self.backend, self._group)
+    def load(self, section: Section) -> None:
+        self.section = section
+        self.model.load(section)
 
-    def run(self, entering: Hidden | None, feed: Taps | None = None) -> Taps:
-        """`entering` is on the host, with all the workload's tokens. The embedding needs none."""
-        recorder, module = Recorder(self.part, feed or {}, self._own_experts), self.module
-        cache = None
-        if isinstance(module, Layer):
-            # A spare page and zeros, so that a slot that is slightly off gives the same error each time.
-            cache = module.new_cache(len(self._pages) + 1)
-            self.backend.clear_pages([cache], range(len(self._pages) + 1))
+    def run(self, hidden: Hidden | None, feed: Taps | None = None) -> Taps:
+        moe, rank = self.stored.config.moe, self.stored.rank
+        recorder = Recorder(self.section, feed or {}, moe.own_experts(rank) if moe else None)
+        # With a spare page, a slot that is slightly off gives the same error each time.
+        cache = self.model.new_cache(len(self._pages) + 1)
         for planned in self._steps:
             recorder.begin(planned.rows)
             try:
-                self._run_step(planned, entering, cache, recorder)
+                self._run_step(planned, hidden, cache, recorder)
             except Exception as error:  # vendor operators raise anything
-                if self._widens:  # the yardstick's failure is not the backend's fault
+                if isinstance(self, PlainRunner):  # a reference's failure is not the tested side's fault
                     raise
-                stages = Sizes.of(self.stored.config).shapes(self.part, 0)
-                stage = next((name for name in stages if name not in recorder.reached), list(stages)[-1])
-                raise StageError(self.part, stage, planned.phase, error) from error
+                raise StageError(self.section, recorder.next_stage(), planned.phase, error) from error
         return recorder.taps()
 
     def _run_step(
-        self, planned: PlannedStep, entering: Hidden | None, cache: object, recorder: Recorder
+        self, planned: _PlannedStep, hidden: Hidden | None, cache: Cache | None, recorder: Recorder
     ) -> None:
-        module, backend, config = self.module, self.backend, self.stored.config
-        if entering is None:
-            assert isinstance(module, Ends)
-            module.embed(planned.step, recorder)
-            return
-        branch = None if entering.branch is None else self.upload(entering.branch[planned.rows])
-        hidden = Hidden(self.upload(entering.residual[planned.rows]), branch)
-        if isinstance(module, Ends):
-            module.logits(hidden, planned.step, recorder)
-            return
-        assert module is not None
-        if planned.moves[0]:
-            backend.move_kv([cache], *planned.moves)
-        stream, branch = module(hidden, planned.prepared, cache, recorder)
-        assert branch is not None
-        # The decoder leaves this sum to the next layer's norm, whose weights may be in another shard.
-        _, total = backend.add_rms_norm(
-            stream, branch, config.residual_scale, module.weights["ffn_norm"], config.norm_epsilon
-        )
-        recorder("output", total)
+        model, config, rows = self.model, self.stored.config, planned.rows
+        if hidden is not None:
+            branch = None if hidden.branch is None else self.upload(hidden.branch[rows])
+            hidden = Hidden(self.upload(hidden.residual[rows]), branch)
+        if cache is not None and planned.moves[0]:
+            cache.move(*planned.moves)
+        stream, branch = model.run(hidden, planned.step, planned.prepared, cache, recorder)
+        if self.section.layer is not None:
+            # The next layer's norm would make this sum, but its weights may be in another shard.
+            assert branch is not None
+            any_norm, epsilon = model.layer.weights["ffn_norm"], config.norm_epsilon
+            _, total = self.backend.add_rms_norm(stream, branch, config.residual_scale, any_norm, epsilon)
+            recorder("output", total)
 
     def upload(self, tensor: Tensor) -> Tensor:
         return tensor.to(self.backend.activation_dtype).to(self.backend.device, copy=True)
 
 
-class Runs(Protocol):
-    def run(self, entering: Hidden | None, feed: Taps | None = None) -> Taps: ...
+class PlainRunner(LocalRunner):
+    """Plain PyTorch on the host, with the matrices left on disk."""
 
+    backend: WideningBackend
 
-AnyRunner = TypeVar("AnyRunner", bound=Runs)
+    def __init__(
+        self,
+        stored: StoredModel,
+        workload: Workload,
+        dtype: torch.dtype = torch.float32,
+        quantizer: Quantizer = EXACT,
+        group: ProcessGroup = ALONE,
+    ) -> None:
+        super().__init__(LeftOnDisk(stored), WideningBackend(dtype, quantizer), workload, group)
 
+    def _phases(self) -> dict[str, slice]:
+        """All tokens in one step: each weight is then read once, and nothing relies on an earlier step."""
+        return {"prefill": slice(0, len(self.workload))}
 
-class Stream(Generic[AnyRunner]):
-    """A runner that hands each part's own result to the next."""
-
-    def __init__(self, runner: AnyRunner) -> None:
-        self.runner = runner
-        self.hidden: Hidden | None = None
-
-    def advance(self, feed: Taps | None = None) -> Taps:
-        taps = self.runner.run(self.hidden, feed)
-        self.hidden = stream_after(taps)
-        return taps
+    def load(self, section: Section) -> None:
+        super().load(section)
+        for role, slices in self.backend.quantizer.slices(section).items():
+            self.model.layer.weights[role].slices = slices

@@ -8,17 +8,18 @@ import torch
 from ascend_llm.backends import select
 from ascend_llm.backends.interface import SELF_CHECKS, Backend, SelfCheck
 from ascend_llm.checkpoint.source import ModelSource
-from ascend_llm.compare.run.split import Split
-from ascend_llm.compare.run.w8a8 import Quantizer
-from ascend_llm.compare.run.workload import Workload
-from ascend_llm.compare.stages import EMBED, Part, Sizes, parts_of
+from ascend_llm.compare.run.arithmetic import EXACT, Quantizer
+from ascend_llm.compare.run.sharding import Parallelism
+from ascend_llm.compare.run.widening import rounds_activations
+from ascend_llm.compare.stages import EXPERT_IDS, Architecture
 from ascend_llm.errors import InvalidInputError, check_choice, check_integer
 from ascend_llm.models.rank import Rank
 from ascend_llm.models.stored import StoredModel
+from ascend_llm.runtime.layerwise import EMBED, Section
 
 
 @dataclass(frozen=True)
-class BackendChoice:
+class BackendOptions:
     backend: str = "auto"
     device: str | torch.device | None = None
     dtype: str | torch.dtype = "auto"
@@ -37,11 +38,7 @@ class BackendChoice:
             check_integer("threads", self.threads, 1, 1024)
 
 
-def describe_split(ranks: int, splits_experts: bool) -> str:
-    return f", {ranks} ranks, {'expert' if splits_experts else 'tensor'} parallel" if ranks > 1 else ""
-
-
-class Subject:
+class ModelUnderTest:
     """Making one reads only config.json. With `rank`, it is that rank's slices and not the whole model."""
 
     def __init__(
@@ -49,75 +46,65 @@ class Subject:
         model: str | os.PathLike[str],
         revision: str | None,
         layer: int | None,
-        choice: BackendChoice,
+        options: BackendOptions,
         rank: int | None = None,
     ) -> None:
-        self.choice, self.revision = choice, revision
-        self._backend_name, self._device = select.resolve(choice.backend, choice.device)
-        share = Rank(rank or 0, choice.tensor_parallel_size, choice.enable_expert_parallel)
+        self.name, self.revision, self.options = os.fspath(model), revision, options
+        self._backend_name, self._device = select.resolve(options.backend, options.device)
+        self.parallelism = Parallelism(options.tensor_parallel_size, options.enable_expert_parallel)
+        share = Rank(rank or 0, self.parallelism.world_size, self.parallelism.splits_experts)
         self.stored = StoredModel(ModelSource.find(model, revision), Rank() if rank is None else share)
-        self.stored.config.check_split(share)
-        self.name, self.sizes = os.fspath(model), Sizes.of(self.stored.config)
-        self.layer = None if layer is None else check_integer("layer", layer, 0, self.sizes.num_layers - 1)
-
-    @property
-    def parts(self) -> list[Part]:
-        return parts_of(self.sizes, self.layer)
-
-    @property
-    def is_quantized(self) -> bool:
-        return self.stored.description is not None
+        config = self.stored.config
+        config.check_split(share)
+        self.layer = None if layer is None else check_integer("layer", layer, 0, config.num_layers - 1)
+        self.architecture = Architecture.of(config)
+        self.sections = self.architecture.select(self.layer)
+        self.is_quantized = self.stored.is_quantized
 
     def quantizer(self, dtype: torch.dtype) -> Quantizer:
-        """How a sound backend of that dtype quantises this model's activations."""
-        if not self.is_quantized:
-            return Quantizer()
-        return Quantizer(dtype, self.choice.tensor_parallel_size, self.choice.enable_expert_parallel)
+        """How a correct backend of that dtype quantises this model's activations."""
+        return Quantizer(dtype, self.parallelism) if rounds_activations(self.stored) else EXACT
 
-    def moe_layer(self) -> int:
+    def moe_section(self) -> Section:
         """The layer that a headerless folder stands for."""
-        layers = self.sizes.moe_layers
-        if not layers:
+        with_experts = [section for section in self.architecture.sections if EXPERT_IDS in section.taps]
+        if not with_experts:
             raise InvalidInputError(f"A headerless folder holds an MoE layer, and {self.name} has none.")
-        if self.layer is not None and self.layer not in layers:
-            raise InvalidInputError(
-                f"Layer {self.layer} has no experts. Choose one that has, like {layers[0]}."
-            )
-        return layers[0] if self.layer is None else self.layer
-
-    def split(self, workload: Workload) -> Split:
-        return Split(
-            self.sizes, workload, self.choice.tensor_parallel_size, self.choice.enable_expert_parallel
+        for section in with_experts:
+            if section in self.sections:
+                return section
+        raise InvalidInputError(
+            f"Layer {self.layer} has no experts. Choose one that has, like {with_experts[0].layer}."
         )
 
-    def check_files(self, parts: list[Part]) -> None:
-        self.stored.check(
-            None if EMBED in parts else [part.layer for part in parts if part.layer is not None]
-        )
+    def check_files(self, sections: list[Section]) -> None:
+        """Fetches and checks the shards of those sections, and no others."""
+        self.stored.check(None if EMBED in sections else _layers_of(sections))
 
-    def open_backend(self, parts: list[Part], ranks_on_host: int = 1) -> Backend:
-        """Also fetches and checks the shards of those parts, and no others."""
-        choice, layers = self.choice, [part.layer for part in parts if part.layer is not None]
+    def open_backend(self, sections: list[Section], ranks_on_host: int = 1) -> Backend:
+        options, layers = self.options, _layers_of(sections)
         select.open_device(self._device)
-        dtype = select.parse_dtype(choice.dtype) or select.auto_dtype(
-            self._device, self.stored.dtype(layers[0])
-        )
+        dtype = select.parse_dtype(options.dtype)
+        if dtype is None:
+            dtype = select.auto_dtype(self._device, self.stored.dtype(layers[0]))
         backend = select.create_backend(
-            self._backend_name, self._device, dtype, choice.threads, manual_finalize=choice.manual_finalize
+            self._backend_name, self._device, dtype, options.threads, manual_finalize=options.manual_finalize
         )
-        if choice.threads:  # most of the work is the reference's, in torch
-            torch.set_num_threads(choice.threads)
         self._check_memory(backend, layers, ranks_on_host if self._device.type == "cpu" else 1)
-        self.check_files(parts)
+        self.check_files(sections)
         backend.activate()
-        backend.fit(self.stored.operator_shapes(), choice.self_check)
+        backend.fit(self.stored.operator_shapes(), options.self_check)
         return backend
 
-    def _check_memory(self, backend: Backend, layers: list[int], sharers: int) -> None:
+    def _check_memory(self, backend: Backend, layers: list[int], ranks_on_device: int) -> None:
         sizes = (self.stored.own_bytes(backend.dtype.itemsize, [index], ends=False) for index in layers)
-        needed = sharers * max(size.total for size in sizes)
-        if needed > (free := backend.memory()[0]):
+        needed, free = ranks_on_device * max(size.total for size in sizes), backend.memory()[0]
+        if needed > free:
             raise InvalidInputError(
                 f"One layer takes {needed / 2**30:.1f} GiB in {backend.describe()['dtype']}, and "
                 f"{backend.device} has {free / 2**30:.1f} GiB free. Free some, or use a 16-bit dtype."
             )
+
+
+def _layers_of(sections: list[Section]) -> list[int]:
+    return [section.layer for section in sections if section.layer is not None]

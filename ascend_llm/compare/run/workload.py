@@ -14,7 +14,7 @@ from torch import Tensor
 #             +- 7
 EXTRA_PARENTS = (0, 1, 2, 2, 3, 4, 2, 5, 6, 9)
 EXTRA_STEPS = {"decode": 1, "tree": 7, "accepted": 2}
-EXTRA_DEPTH = 6
+EXTRA_DEPTH = 6  # the positions that they add
 
 
 @dataclass(frozen=True)
@@ -26,7 +26,7 @@ class Workload:
 
     @classmethod
     def continuing(cls, prompt: Sequence[int], vocab_size: int) -> "Workload":
-        """The prompt's own tokens serve again. They must differ, or a leak between branches could hide."""
+        """Takes the extra tokens from the prompt. They differ, or a leak between branches could hide."""
         distinct = list(dict.fromkeys([*prompt, *range(len(EXTRA_PARENTS))]))
         return cls(tuple(prompt), tuple(token % vocab_size for token in distinct[: len(EXTRA_PARENTS)]))
 

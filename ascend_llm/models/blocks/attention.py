@@ -6,7 +6,7 @@ from itertools import accumulate
 from torch import Tensor
 
 from ascend_llm.backends.interface import LayerCache, PreparedStep
-from ascend_llm.models.blocks.block import Loaded, Mixer
+from ascend_llm.models.blocks.block import Folding, Loaded, Mixer
 from ascend_llm.models.cache import KeysAndValues
 from ascend_llm.models.pieces import Pieces, Rows, Slicer
 from ascend_llm.models.rank import Rank
@@ -63,6 +63,10 @@ class Attention(Mixer):
             "attn.context": query,
             "attn.out": TapSpec((hidden_size,), Split.SUMMED, Product("attn.context", "output")),
         }
+
+    def foldings(self) -> dict[str, Folding]:
+        values = Folding("qkv", heads=(self.num_kv_heads, self.head_size))
+        return {"qkv": Folding("attention_norm"), "output": values}
 
     def cache(self, rank: Rank) -> KeysAndValues:
         return KeysAndValues(len(rank.heads(self.num_kv_heads)), self.head_size)

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 from torch import Tensor
 
@@ -27,6 +27,13 @@ class Loaded:
         return self.backend.rms_norm(x, weights[role], self.norm_epsilon, weights.get(f"{role}_bias"))
 
 
+class Folding(NamedTuple):
+    """`quantize` divides each channel of a product's input, by dividing the weight that makes it."""
+
+    into: str  # that weight's role: a norm, or a matrix whose last projection gives the channels
+    heads: tuple[int, int] | None = None  # (heads, head size), if each of its heads feeds several heads
+
+
 class Block(ABC):
     """A branch of a layer. Subclasses are frozen dataclasses of the whole model's sizes, and hold no tensors.
 
@@ -44,6 +51,10 @@ class Block(ABC):
     @abstractmethod
     def taps(self, hidden_size: int) -> dict[str, TapSpec]:
         """In the order in which they are computed, ending with "NAME.out"."""
+
+    def foldings(self) -> dict[str, Folding]:
+        """By role, the weights that `quantize` may round. No two may fold into one. The rest stay float."""
+        return {}
 
     @abstractmethod
     def can_split(self, rank: Rank) -> bool: ...

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from ascend_llm.models.blocks.block import FeedForward, Loaded
+from ascend_llm.models.blocks.block import FeedForward, Folding, Loaded
 from ascend_llm.models.pieces import Pieces, Rows, Slicer
 from ascend_llm.models.rank import Rank
 from ascend_llm.models.taps import Product, Split, Tap, TapSpec
@@ -35,6 +35,9 @@ class Mlp(FeedForward):
             "mlp.act": TapSpec((self.size,), Split.WIDTH),
             "mlp.out": TapSpec((hidden_size,), Split.SUMMED, Product("mlp.act", "down")),
         }
+
+    def foldings(self) -> dict[str, Folding]:
+        return {"gate_up": Folding("ffn_norm"), "down": Folding("gate_up")}
 
     def can_split(self, rank: Rank) -> bool:
         return rank.world_size <= self.size

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from ascend_llm.checkpoint.shards import Piece
-from ascend_llm.models.blocks.block import FeedForward, Loaded
+from ascend_llm.models.blocks.block import FeedForward, Folding, Loaded
 from ascend_llm.models.names import FusedExperts
 from ascend_llm.models.pieces import ALL, Pieces, Rows, Slicer
 from ascend_llm.models.rank import Rank
@@ -58,6 +58,9 @@ class Moe(FeedForward):
             "moe.down": TapSpec((top_k, hidden_size), Split.TERMS, Product("moe.act", "down")),
             "moe.out": TapSpec((hidden_size,), Split.SUMMED),
         }
+
+    def foldings(self) -> dict[str, Folding]:
+        return {"gate_up": Folding("ffn_norm"), "down": Folding("gate_up")}
 
     def can_split(self, rank: Rank) -> bool:
         return rank.world_size <= (self.num_experts if rank.splits_experts else self.expert_size)

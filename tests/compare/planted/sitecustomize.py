@@ -17,14 +17,14 @@ def plant(backend):
 
 
 if "ascend_llm.runtime.parallel.worker" in sys.orig_argv:
-    from ascend_llm.compare.run.tested import Subject
+    from ascend_llm.compare.run.tested import ModelUnderTest
 
-    open_backend = Subject.open_backend
+    open_backend = ModelUnderTest.open_backend
 
-    def open_faulty(subject, *arguments):
-        backend = open_backend(subject, *arguments)
-        if subject.stored.rank.index == 1:
+    def open_faulty(model, *arguments):
+        backend = open_backend(model, *arguments)
+        if model.stored.rank.index == 1:
             plant(backend)
         return backend
 
-    Subject.open_backend = open_faulty
+    ModelUnderTest.open_backend = open_faulty
