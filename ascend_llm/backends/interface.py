@@ -169,9 +169,6 @@ class Backend(Operators):
     def choose_kernels(self, shapes: OperatorShapes, check: SelfCheck = "replace") -> None:
         """For a model's sizes, before its weights take up the device."""
 
-    def fit(self, shapes: OperatorShapes, check: SelfCheck = "replace") -> None:
-        self.choose_kernels(shapes, check)  # an old name, until its last user has moved
-
     @abstractmethod
     def load_vector(self, weight: Tensor) -> Tensor:
         """A tensor that keeps its layout, such as a norm's weight, in `activation_dtype`."""

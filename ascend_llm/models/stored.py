@@ -34,7 +34,6 @@ class StoredModel:
         self.family = family_of(self.fields)
         self.quant_config = read_quant_config(self.fields, source.folder)
         self.is_quantized = self.quant_config is not UNQUANTIZED
-        self.description = self.is_quantized or None  # an old name, until its last user has moved
         self.config = self.family.read_config(self.fields)
         self._weights_files = self.quant_config.weights_files()
 

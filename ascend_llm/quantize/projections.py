@@ -7,7 +7,7 @@ from itertools import zip_longest
 import torch
 from torch import Tensor
 
-from ascend_llm.backends.quantized import Int8Weight
+from ascend_llm.backends.w8a8 import Int8Weight
 from ascend_llm.checkpoint.shards import Piece, Shards
 from ascend_llm.errors import CheckpointError
 from ascend_llm.models.blocks.block import Folding

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from ascend_llm.backends.quantized import Int8Weight
+from ascend_llm.backends.w8a8 import Int8Weight
 from ascend_llm.errors import CheckpointError
 from ascend_llm.models.blocks.block import Block, Mixer
 from ascend_llm.quantize.projections import Matmul, head_matmul, layer_matmuls, to_int8

@@ -28,7 +28,7 @@ void linear(Context&, Tensor x, Tensor panels, OptionalTensor bias, float diviso
 // The first counts[0] rows of x meet expert 0, and so on; counts is int64. Rows left over become zero.
 void grouped_matmul(Context&, Tensor x, Tensor panels, Tensor counts, Output out);
 
-// The same two with int8 panels, as backends/quantized.py defines them. scales and the int32 integer_bias
+// The same two with int8 panels, as backends/w8a8.py defines them. scales and the int32 integer_bias
 // are [outputs]. Without `input`, a static scale and offset, each row has its own scale.
 void int8_linear(Context&, Tensor x, Tensor panels, Tensor scales, OptionalTensor integer_bias,
                  OptionalTensor input, OptionalTensor bias, float divisor, Output out);

@@ -84,7 +84,7 @@ struct ColumnScales {
   const int32_t* integer_bias;  // or null
 };
 
-// backends/quantized.py has the formulas.
+// backends/w8a8.py has the formulas.
 struct Int8Products {
   // Without `fixed`, the row has its own scale. `prepared` must have room for count rounded up to 16, as
   // int16.

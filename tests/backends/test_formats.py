@@ -16,6 +16,7 @@ from ascend_llm.backends.weights import QuantizedWeight
 from ascend_llm.checkpoint.formats import QUANT_METHODS
 from ascend_llm.checkpoint.formats.base import QuantConfig, Scales, WeightFormat
 from ascend_llm.checkpoint.shards import Piece
+from ascend_llm.compare import compare
 from tests.cli.conftest import cli  # noqa: F401
 from tests.engine.checks import greedy
 from tests.steady import write_steady
@@ -149,3 +150,15 @@ def test_plan_counts_it_as_the_backend_would_hold_it(packed, known, cli, tmp_pat
     assert planned_bytes() == 4 * packed[1].num_parameters()
     monkeypatch.setitem(CpuBackend.formats, "nibbles", NIBBLE_KERNELS)
     assert planned_bytes() == sum(each.nbytes for each in load_file(packed[0] / "model.safetensors").values())
+
+
+def test_compare_passes_it_and_finds_a_fault_in_its_kernel(packed, known, monkeypatch):
+    options = {"token_ids": list(range(20)), "dtype": "float32"}
+    compare(packed[0], backend="cpu", **options).assert_passed()
+
+    def swapped_nibbles(backend, parts, bias):
+        swapped = [NibbleWeight(part.codes >> 4 | part.codes << 4, part.step) for part in parts]
+        return NibbleLinear(backend, swapped, bias)
+
+    monkeypatch.setitem(ReferenceBackend.formats, "nibbles", FormatKernels(swapped_nibbles, SeparateExperts))
+    assert compare(packed[0], backend="reference", **options).first_divergence == "layers.0.attn.q"

@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from ascend_llm import InvalidInputError
-from ascend_llm.backends import quantized
-from ascend_llm.backends.quantized import Int8Part, StaticInput
+from ascend_llm.backends import w8a8 as quantized
+from ascend_llm.backends.w8a8 import Int8Weight, StaticInput
 from ascend_llm.compare import compare, trace
 from ascend_llm.compare.run import w8a8 as of_the_reference
 from tests.compare.models import CPU, REFERENCE, TOKENS, blamed, compare_on, faults_of, taps_of
@@ -75,7 +75,7 @@ def test_ties_that_round_the_other_way_are_no_fault_even_in_float32(models, monk
 
 
 def changed(parts, change):
-    return [dataclasses.replace(p, **change(p)) if isinstance(p, Int8Part) else p for p in parts]
+    return [dataclasses.replace(p, **change(p)) if isinstance(p, Int8Weight) else p for p in parts]
 
 
 def in_output(change):

@@ -12,12 +12,12 @@ from ascend_llm.backends.ascend.check import self_check
 from ascend_llm.backends.ascend.kernels import PLAIN
 from ascend_llm.backends.ascend.ops import attention, int8, moe
 from ascend_llm.backends.interface import Experts, FormatKernels, Graph, SelfCheck
-from ascend_llm.backends.quantized import DYNAMIC, STATIC
 from ascend_llm.backends.shapes import OperatorShapes
 from ascend_llm.backends.torch_ops import dense
 from ascend_llm.backends.torch_ops.attention import PagedCache, StepViews
 from ascend_llm.backends.torch_ops.backend import TorchBackend
 from ascend_llm.backends.torch_ops.loading import FLOAT_KERNELS
+from ascend_llm.backends.w8a8 import DYNAMIC, STATIC
 from ascend_llm.backends.weights import FLOAT
 
 logger = logging.getLogger(__name__)

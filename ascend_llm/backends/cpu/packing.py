@@ -14,7 +14,7 @@ from ascend_llm import _C
 from ascend_llm.backends.cpu.memory import populate
 from ascend_llm.backends.extension import buffer
 from ascend_llm.backends.interface import FormatKernels
-from ascend_llm.backends.quantized import DYNAMIC, STATIC, Int8Weight
+from ascend_llm.backends.w8a8 import DYNAMIC, STATIC, Int8Weight
 from ascend_llm.backends.weights import FLOAT, Weight
 
 if TYPE_CHECKING:

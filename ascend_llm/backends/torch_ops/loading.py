@@ -7,8 +7,8 @@ from torch import Tensor
 
 from ascend_llm.backends.extension import stack_experts
 from ascend_llm.backends.interface import Backend, FormatKernels
-from ascend_llm.backends.quantized import Int8Weight
 from ascend_llm.backends.torch_ops.dense import Linear
+from ascend_llm.backends.w8a8 import Int8Weight
 
 STAGING_BYTES = 64 << 20
 

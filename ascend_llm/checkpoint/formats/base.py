@@ -51,10 +51,6 @@ class QuantizedPiece(Piece):
     def spare_names(self) -> list[str]:
         return self.format.spare_names(self)
 
-    @property
-    def static(self) -> bool:
-        return self.format.holds_bias
-
 
 @dataclass(frozen=True)
 class Scales(Piece):

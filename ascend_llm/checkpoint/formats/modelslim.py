@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 
 from ascend_llm.checkpoint.fields import Fields
-from ascend_llm.checkpoint.formats.base import QuantConfig, QuantizedPiece, WeightFormat, read_weight
+from ascend_llm.checkpoint.formats.base import QuantConfig, QuantizedPiece, WeightFormat
 from ascend_llm.checkpoint.formats.w8a8 import DynamicInt8, StaticInt8
 from ascend_llm.checkpoint.shards import SINGLE_FILE, Piece, Shards
 from ascend_llm.errors import CheckpointError
@@ -128,7 +128,3 @@ class Description(QuantConfig):
                         "export needs one for float projections and the other for int8 ones beside them, "
                         "which is not supported. Export it again with a current ModelSlim."
                     )
-
-
-# Old names, until their last users have moved.
-Int8Piece, read_part = QuantizedPiece, read_weight

@@ -1,4 +1,4 @@
-"""Int8 weights with a scale for each output, under ModelSlim's names. backends/quantized.py has the sums."""
+"""Int8 weights with a scale for each output, under ModelSlim's names. backends/w8a8.py has the sums."""
 
 import dataclasses
 import math
@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from ascend_llm.backends.quantized import DYNAMIC, STATIC, Int8Weight, StaticInput
+from ascend_llm.backends.w8a8 import DYNAMIC, STATIC, Int8Weight, StaticInput
 from ascend_llm.checkpoint.formats.base import Scales, WeightFormat
 from ascend_llm.checkpoint.shards import FLOAT_TYPES, Piece, Shards
 from ascend_llm.errors import CheckpointError

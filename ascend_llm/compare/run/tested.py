@@ -93,7 +93,7 @@ class ModelUnderTest:
         self._check_memory(backend, layers, ranks_on_host if self._device.type == "cpu" else 1)
         self.check_files(sections)
         backend.activate()
-        backend.fit(self.stored.operator_shapes(), options.self_check)
+        backend.choose_kernels(self.stored.operator_shapes(), options.self_check)
         return backend
 
     def _check_memory(self, backend: Backend, layers: list[int], ranks_on_device: int) -> None:

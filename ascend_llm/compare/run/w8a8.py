@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ascend_llm.backends.quantized import Int8Weight, StaticInput, quantize_rows, scaled_sums
+from ascend_llm.backends.w8a8 import Int8Weight, StaticInput, quantize_rows, scaled_sums
 from ascend_llm.compare.run.arithmetic import Arithmetic
 from ascend_llm.models.rank import Rank
 

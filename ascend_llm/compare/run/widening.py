@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from ascend_llm.backends.interface import Backend
-from ascend_llm.backends.quantized import DYNAMIC, STATIC
 from ascend_llm.backends.reference import ReferenceBackend
+from ascend_llm.backends.w8a8 import DYNAMIC, STATIC
 from ascend_llm.backends.weights import Weight, format_of
 from ascend_llm.checkpoint.shards import Piece, Shards
 from ascend_llm.compare.run.arithmetic import EXACT, Arithmetic, Quantizer

@@ -9,8 +9,8 @@ import torch
 from ascend_llm import LLM, LookaheadConfig
 from ascend_llm.backends.ascend import kernels
 from ascend_llm.backends.group import ALONE
-from ascend_llm.backends.quantized import Int8Weight, StaticInput
 from ascend_llm.backends.shapes import OperatorShapes
+from ascend_llm.backends.w8a8 import Int8Weight, StaticInput
 from ascend_llm.checkpoint.source import ModelSource
 from ascend_llm.models.decoder import Layer
 from ascend_llm.models.rank import Rank

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ascend_llm.backends.ascend.check.probes import TOKEN_COUNTS, Probes
 from ascend_llm.backends.interface import Experts
-from ascend_llm.backends.quantized import Int8Weight, StaticInput
+from ascend_llm.backends.w8a8 import Int8Weight, StaticInput
 
 STEP = 2**-4  # between neighbouring int8 values of a static input
 NARROW = 32

@@ -9,9 +9,9 @@ from torch import Tensor
 
 from ascend_llm.backends.ascend.kernels import PLAIN
 from ascend_llm.backends.ascend.ops import moe
-from ascend_llm.backends.quantized import Int8Weight, quantize_rows, scaled_sums
 from ascend_llm.backends.torch_ops.loading import upload, upload_int8
 from ascend_llm.backends.torch_ops.moe import expert_loop
+from ascend_llm.backends.w8a8 import Int8Weight, quantize_rows, scaled_sums
 
 if TYPE_CHECKING:
     from ascend_llm.backends.ascend.backend import AscendBackend

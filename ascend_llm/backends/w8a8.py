@@ -6,14 +6,12 @@
 Rounding is to the nearest even integer.
 """
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from ascend_llm.backends.weights import QuantizedWeight, Weight
-from ascend_llm.backends.weights import as_float as as_float
+from ascend_llm.backends.weights import QuantizedWeight
 
 DYNAMIC, STATIC = "w8a8_dynamic", "w8a8_static"
 
@@ -65,15 +63,3 @@ def scaled_sums(values: Tensor, row_scale: Tensor | None, weight: Int8Weight) ->
     if weight.integer_bias is not None:
         sums = sums + weight.integer_bias
     return sums * weight.scale if row_scale is None else sums * weight.scale * row_scale
-
-
-# Old names, until their last users have moved.
-Part, Int8Part = Weight, Int8Weight
-
-
-def int8_product(x: Tensor, weight: Int8Weight) -> Tensor:
-    return weight.product(x)
-
-
-def int8s(parts: Sequence[Weight]) -> list[Int8Weight]:
-    return [part for part in parts if isinstance(part, Int8Weight)]
