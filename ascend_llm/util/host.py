@@ -53,10 +53,10 @@ def host_memory(root: Path = Path("/")) -> tuple[int, int]:
             usage = dict(zip(words[::2], words[1::2], strict=False))
             used = int(usage.get("anon") or usage.get("total_rss") or 0)
             free, total = min(free, int(limit[0]) - used), min(total, int(limit[0]))
-    for flag, limit in ulimits().items():
-        room = max(0, limit - getattr(psutil.Process().memory_info(), _ULIMITS[flag][1], 0))
+    for flag, size in ulimits().items():
+        room = max(0, size - getattr(psutil.Process().memory_info(), _ULIMITS[flag][1], 0))
         # The headroom is for what reserves far more than it uses: threads, and mapped weight files.
-        free, total = min(free, room - min(room // 2, MAX_ULIMIT_HEADROOM)), min(total, limit)
+        free, total = min(free, room - min(room // 2, MAX_ULIMIT_HEADROOM)), min(total, size)
     return free, total
 
 

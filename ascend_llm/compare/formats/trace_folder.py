@@ -26,6 +26,7 @@ from ascend_llm.errors import InvalidInputError, check_integer
 from ascend_llm.models.taps import Split, TapSpec
 from ascend_llm.runtime.layerwise import Section
 from ascend_llm.util.files import write_whole
+from ascend_llm.util.interrupts import DeferredInterrupts
 
 MANIFEST = "manifest.json"
 FORMAT, VERSION = "ascend-llm-trace", 1
@@ -235,7 +236,8 @@ class Trace(Reference):
     def _open(self, section: Section) -> Iterator[Any]:
         path = self._path(section)
         try:
-            with safe_open(str(path), framework="pt") as file:
+            # torch would turn Ctrl-C during a read into a ValueError about the tensor's shape.
+            with DeferredInterrupts(), safe_open(str(path), framework="pt") as file:
                 yield file
         except FileNotFoundError:
             raise InvalidInputError(f"{path} is missing. {AGAIN}") from None
