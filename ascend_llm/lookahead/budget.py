@@ -73,12 +73,12 @@ class Budget:
         own_lengths, steps = [1] * len(bids), float(sequences)  # until each sequence has one more token
         best, taken = plain_cost * steps / MARGIN, 0
         surcharge = 1 + BATCH_SURCHARGE * (1 - 1 / sequences)
-        for count, (saving, size, index) in enumerate(savings, 1):
+        for count, (saved_steps, size, index) in enumerate(savings, 1):
             own_lengths[index] += size
             tokens, longest = tokens + size, max(longest, own_lengths[index])
             if tokens > self._max_tokens:
                 break
-            steps -= saving * size
+            steps -= saved_steps * size
             attention += bids[index].cached * size * self._costs.extra_query
             extra_cost = self._cost(sequences, longest, tokens) + attention - plain_cost
             waiting = (plain_cost + surcharge * extra_cost) * steps
