@@ -24,6 +24,7 @@ class Target:
 
     def llm(self, model, **options):
         defaults = {"backend": self.name, "device": self.device, "dtype": self.dtype, "max_num_seqs": 8}
+        defaults["max_num_batched_tokens"] = 512  # a longer trial step only slows the simulator
         return LLM(model, **(defaults | options))
 
     def assert_logits_close(self, ours, expected):

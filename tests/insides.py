@@ -1,6 +1,10 @@
 """What tests need from behind an LLM's public interface: to plant a fault, or to see that a feature ran."""
 
+from types import SimpleNamespace
+
 from ascend_llm.api.llm import engine_of
+
+NO_SEQUENCES = SimpleNamespace(host_kv_lengths=())  # the step for replaying a graph without attention
 
 
 def executor_of(llm):
@@ -9,3 +13,11 @@ def executor_of(llm):
 
 def loop_of(llm):
     return engine_of(llm)._loop
+
+
+def watch_plans(monkeypatch, llm):
+    """Returns a list that gets each step's plan."""
+    executor, plans = executor_of(llm), []
+    submit = executor.submit
+    monkeypatch.setattr(executor, "submit", lambda plan: plans.append(plan) or submit(plan))
+    return plans

@@ -8,6 +8,8 @@ from typer.testing import CliRunner
 
 from ascend_llm import LLM, KVCache, LookaheadConfig
 from ascend_llm.cli import app
+from ascend_llm.compare import compare, trace
+from ascend_llm.models.families import FAMILIES
 from tests.engine.checks import assert_same_bits, greedy, one_by_one
 from tests.engine.test_lookahead import LOOPING
 from tests.tiny import SIZES, random_prompt, reference_logits
@@ -65,3 +67,19 @@ def test_plan_counts_its_weights_and_its_cache(toy, tmp_path):
     assert splits[1]["weight_bytes"] == 2 * sum(parameter.numel() for parameter in model.parameters())
     assert splits[1]["kv_bytes_per_token"] == 2 * (2 * WIDTH + keys_and_values)
     assert splits[2]["kv_bytes_per_token"] == splits[1]["kv_bytes_per_token"] // 2
+
+
+def test_trace_and_compare_see_its_taps_and_find_its_faults(toy, tmp_path, monkeypatch):
+    folder, options = toy[0], {"token_ids": list(range(20)), "backend": "cpu"}
+    good = trace(folder, tmp_path / "good", **options)
+    report = compare(folder, **options)
+    report.assert_passed()
+    assert {"layers.0.pool.mean", "layers.1.attn.context"} <= {
+        tap["name"] for tap in report.to_dict()["taps"]
+    }
+
+    monkeypatch.setattr(RowCache, "move", lambda *_: None)
+    assert compare(folder, reference=good, **options).first_divergence == "layers.0.pool.mean"
+    bad = trace(folder, tmp_path / "bad", **options)
+    monkeypatch.delitem(FAMILIES, "toy")  # two traces need no family
+    assert compare(bad, reference=good).first_divergence == "layers.0.pool.mean"

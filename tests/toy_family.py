@@ -28,13 +28,13 @@ class RowCache(CacheSpec):
     def widths(self):
         return (self.width,)
 
-    def allocate(self, backend, pages):
-        return torch.zeros(pages, backend.page_size, self.width, dtype=backend.dtype)
+    def allocate(self, backend, layers, pages):
+        return list(torch.zeros(layers, pages, backend.page_size, self.width, dtype=backend.dtype))
 
-    def move(self, backend, caches, sources, targets):
+    def move(self, backend, caches, moves):
         for cache in caches:
             slots = cache.flatten(0, 1)
-            slots[list(targets)] = slots[list(sources)]
+            slots[moves[1]] = slots[moves[0]]
 
     def clear(self, backend, caches, pages):
         for cache in caches:

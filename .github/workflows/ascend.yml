@@ -13,24 +13,18 @@ concurrency: ascend-npu
 
 jobs:
   test:
-    # The runner needs the driver, CANN, and a python3 with torch and torch_npu. See docs/ascend.md.
+    # The runner needs the driver, CANN, and a python3 with torch and torch_npu. See docs/install.md.
     runs-on: [self-hosted, linux, ascend]
     timeout-minutes: 60
     env:
       CANN_ENV: ${{ vars.CANN_ENV || '/usr/local/Ascend/ascend-toolkit/set_env.sh' }}
     steps:
       - uses: actions/checkout@v4
-      - name: Check the host
+      - name: Check the host, test and measure
         run: |
           # shellcheck source=/dev/null
           source "$CANN_ENV"
-          mkdir -p reports
-          scripts/run doctor --json reports/doctor.json
-      - name: Test on the NPU
-        run: |
-          # shellcheck source=/dev/null
-          source "$CANN_ENV"
-          scripts/test --device npu
+          scripts/first-hour --layers 12
       - uses: actions/upload-artifact@v4
         if: always()
         with:

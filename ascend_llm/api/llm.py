@@ -20,7 +20,7 @@ from ascend_llm.checkpoint.source import ModelSource
 from ascend_llm.checkpoint.text.conversation import Message
 from ascend_llm.checkpoint.text.prompts import Prompter
 from ascend_llm.checkpoint.text.tokenizer import Tokenizer
-from ascend_llm.engine.config import EngineConfig
+from ascend_llm.engine.config import EngineConfig, default_step_tokens
 from ascend_llm.engine.engine import Engine
 from ascend_llm.engine.inputs import is_list
 from ascend_llm.engine.memory_budget import MemoryBudget
@@ -63,7 +63,8 @@ class LLM:
         load_format: "dummy" makes up random weights, and needs only config.json.
         max_model_len: Prompt and output together. By default the model's limit, or what the KV cache holds.
         max_num_seqs: Completions that run at once. Others wait.
-        max_num_batched_tokens: Tokens in one step. Longer prompts are read in chunks.
+        max_num_batched_tokens: Tokens in one step. Longer prompts are read in chunks. By default 4096 on
+            a device, and 512 on the CPU.
         gpu_memory_utilization: This LLM's share of a device's memory. By default it fills the device to 0.9,
             or to 0.98 for very large weights. On the CPU, the share of the free memory that the KV cache
             may grow to. `kv_cache_memory_bytes` sets the size of each rank's cache instead.
@@ -94,7 +95,7 @@ class LLM:
         load_format: str = "auto",
         max_model_len: int | None = None,
         max_num_seqs: int = 64,
-        max_num_batched_tokens: int = 512,
+        max_num_batched_tokens: int | None = None,
         gpu_memory_utilization: float | None = None,
         kv_cache_memory_bytes: int | None = None,
         threads: int | None = None,
@@ -120,15 +121,6 @@ class LLM:
             torchrun.follow(own_rank)
         with_tokenizer = not check_flag("skip_tokenizer_init", skip_tokenizer_init)
         check_choice("load_format", load_format, ("auto", "safetensors", "dummy"))
-        config = EngineConfig(
-            max_model_len=max_model_len,
-            max_num_seqs=max_num_seqs,
-            max_num_batched_tokens=max_num_batched_tokens,
-            kv_cache_memory_bytes=kv_cache_memory_bytes,
-            lookahead=lookahead,
-            enable_prefix_caching=check_flag("enable_prefix_caching", enable_prefix_caching),
-            seed=seed,
-        )
         settings = LoadSettings(
             backend=backend,
             device=None if device is None else _as_name(device),
@@ -139,14 +131,27 @@ class LLM:
             manual_finalize=check_flag("manual_finalize", manual_finalize),
             enforce_eager=check_flag("enforce_eager", enforce_eager),
             gpu_memory_utilization=gpu_memory_utilization,
-            step_tokens=config.max_num_batched_tokens,
-            least_cache_tokens=0 if kv_cache_memory_bytes else config.max_model_len or 1,
         )
-        settings.places(1)  # a missing device is refused before any download
+        ((_, place),) = settings.places(1)  # a missing device is refused before any download
+        if max_num_batched_tokens is None:
+            max_num_batched_tokens = default_step_tokens(on_host=place.type == "cpu" or bool(device_map))
+        config = EngineConfig(
+            max_model_len=max_model_len,
+            max_num_seqs=max_num_seqs,
+            max_num_batched_tokens=max_num_batched_tokens,
+            kv_cache_memory_bytes=kv_cache_memory_bytes,
+            lookahead=lookahead,
+            enable_prefix_caching=check_flag("enable_prefix_caching", enable_prefix_caching),
+            seed=seed,
+        )
 
         stored = StoredModel(ModelSource.find(model, revision), rank, random_weights=load_format == "dummy")
         stored.config.check_split(rank)
-        settings = dataclasses.replace(settings, step_tokens=config.step_tokens(stored.config))
+        settings = dataclasses.replace(
+            settings,
+            step_tokens=config.step_tokens(stored.config),
+            least_cache_tokens=0 if config.kv_cache_memory_bytes else config.max_model_len or 1,
+        )
         folder = stored.source.folder
         self._defaults = GenerationDefaults.read(folder, stored.fields)
         self._prompter = Prompter(
@@ -165,7 +170,7 @@ class LLM:
             executor.close()
             raise
         self._forward: ForwardRunner | None = ForwardRunner(
-            executor, self.max_model_len, config.max_num_batched_tokens
+            executor, self.max_model_len, config.logit_rows(on_host=executor.traits.on_host)
         )
 
     @property

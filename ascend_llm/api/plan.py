@@ -29,15 +29,17 @@ class Hardware:
 class PlanSettings:
     """`LLM`'s arguments of these names, with its defaults."""
 
+    max_num_batched_tokens: int
     dtype: str = "auto"
     max_model_len: int | None = None
     max_num_seqs: int = 64
-    max_num_batched_tokens: int = 512
     gpu_memory_utilization: float | None = None
+    shared_prefix_tokens: int = 0  # at the start of every request; not an argument of `LLM`
 
     def __post_init__(self) -> None:
         select.parse_dtype(self.dtype)
         self.engine_config()
+        check_integer("--shared-prefix-tokens", self.shared_prefix_tokens, 0)
         if self.gpu_memory_utilization is not None:
             check_number("gpu_memory_utilization", self.gpu_memory_utilization, 0, 1, above_low=True)
 
@@ -100,9 +102,13 @@ def plan_split(stored: StoredModel, rank: Rank, hardware: Hardware, settings: Pl
         stored.for_rank(Rank(index, rank.world_size, rank.splits_experts))
         for index in {0, rank.world_size - 1}
     ]
-    footprint, fullest = max(
-        ((Footprint.of(own, itemsize, config.step_tokens(model), on_host=on_host), own) for own in shares),
-        key=lambda pair: pair[0].weights,
+    fullest = max(shares, key=lambda own: own.own_bytes(itemsize).total)
+    footprint = Footprint.of(
+        fullest,
+        itemsize,
+        config.step_tokens(model),
+        on_host=on_host,
+        logit_rows=config.logit_rows(on_host=on_host),
     )
 
     sharers = rank.world_size if on_host else 1
@@ -113,7 +119,10 @@ def plan_split(stored: StoredModel, rank: Rank, hardware: Hardware, settings: Pl
     pages = cache_bytes // (footprint.kv_per_token * page_size)
     tokens = max(0, pages if on_host else pages - padding_pages(page_size)) * page_size
     context = min(wanted, tokens)
-    batch = tokens // (math.ceil(context / page_size) * page_size) if context else 0
+    batch = 0
+    if context:  # only whole pages are shared, and a request computes its last token itself
+        shared_pages = min(settings.shared_prefix_tokens, context - 1) // page_size
+        batch = (tokens // page_size - shared_pages) // (math.ceil(context / page_size) - shared_pages)
 
     limit = None
     if hardware.bytes_per_second:

@@ -13,6 +13,7 @@ from ascend_llm.backends.step import Step
 from ascend_llm.errors import DeviceError, seconds_from_environment
 
 TIMEOUT_VARIABLE = "ASCEND_LLM_REPLAY_TIMEOUT"
+RESTART = "Restart the process with enforce_eager=True (--enforce-eager)."
 
 
 class DeviceGraph:
@@ -23,11 +24,11 @@ class DeviceGraph:
         self._finished = torch.get_device_module(result.device).Event()
 
     def replay(self, step: Step) -> Tensor:
-        return self.rerun()
-
-    def rerun(self) -> Tensor:
         self.graph.replay()
         self._finished.record()
+        return self.result
+
+    def wait(self) -> None:
         # A blocking wait on a stuck device cannot be interrupted, so the step's one long wait is a poll.
         start = time.monotonic()
         while not self._finished.query():
@@ -35,13 +36,12 @@ class DeviceGraph:
             if waited > self._timeout:
                 raise DeviceError(
                     f"A replayed step did not finish on {self.result.device} within {self._timeout:g} s "
-                    f"({TIMEOUT_VARIABLE}). Restart the process with enforce_eager=True (--enforce-eager)."
+                    f"({TIMEOUT_VARIABLE}). {RESTART}"
                 )
             if waited > 0.2:
                 time.sleep(0.001)
             else:
                 os.sched_yield()
-        return self.result
 
 
 class GraphPool:

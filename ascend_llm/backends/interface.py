@@ -122,10 +122,10 @@ class Operators(ABC):
 
 class Graph(Protocol):
     def replay(self, step: Step) -> Tensor:
-        """Runs the recorded pass on the same tensors, refilled. The result lasts until any graph runs."""
+        """Starts the recorded pass on the same tensors, refilled. The result lasts until any graph runs."""
 
-    def rerun(self) -> Tensor:
-        """The same for a record without attention."""
+    def wait(self) -> None:
+        """Until the replay has finished. Raises DeviceError if it takes too long."""
 
 
 class FormatKernels(NamedTuple):
@@ -193,11 +193,12 @@ class Backend(Operators):
     # ---- the KV cache
 
     @abstractmethod
-    def new_cache(self, pages: int, kv_heads: int, head_size: int) -> LayerCache: ...
+    def new_caches(self, layers: int, pages: int, kv_heads: int, head_size: int) -> Sequence[LayerCache]:
+        """A pool, with a cache for each layer. The next two methods take a whole pool."""
 
     @abstractmethod
-    def move_kv(self, caches: Sequence[LayerCache], sources: Sequence[int], targets: Sequence[int]) -> None:
-        """Copies slots. No source may be the target of an earlier pair."""
+    def move_kv(self, caches: Sequence[LayerCache], moves: Tensor) -> None:
+        """Copies slots: int32 [2, count], sources and then targets. No source may be an earlier target."""
 
     def clear_pages(self, caches: Sequence[LayerCache], pages: Sequence[int]) -> None:
         """Removes NaNs from freed pages, for attention that multiplies unseen values by zero."""

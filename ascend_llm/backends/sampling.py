@@ -28,9 +28,8 @@ class SamplingBatch:
     the running share of probability exceeds the row's uniform number.
     """
 
-    settings: NDArray[
-        np.float32
-    ]  # [rows, 5]: temperature (0 is greedy), top_k (0 is off), top_p, min_p, uniform
+    # [rows, 5]: temperature (0 is greedy), top_k (0 is off), top_p, min_p, uniform
+    settings: NDArray[np.float32]
     penalties: Penalties = NO_PENALTIES
     top_logprobs: int | None = None  # None: no log-probabilities at all
     given_tokens: NDArray[np.int32] | None = None  # [rows]: scored in place of the draw where not negative

@@ -20,6 +20,7 @@ class OperatorShapes:
     # The quantised weight formats of its dense matrices, and of its experts.
     linear_formats: tuple[str, ...] = ()
     expert_formats: tuple[str, ...] = ()
+    uses_graphs: bool = False
 
     @property
     def own(self) -> range | None:

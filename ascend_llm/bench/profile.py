@@ -12,7 +12,7 @@ import torch
 
 from ascend_llm import _C
 from ascend_llm.api.forward import KVCache
-from ascend_llm.api.llm import LLM
+from ascend_llm.api.llm import LLM, engine_of
 from ascend_llm.backends.cpu.backend import RecordedStep
 from ascend_llm.backends.graphs import DeviceGraph
 from ascend_llm.backends.interface import Backend, Operators
@@ -20,6 +20,8 @@ from ascend_llm.bench.internals import decoder_of, synchronize
 from ascend_llm.bench.prompts import Prompts
 from ascend_llm.bench.results import OperatorTime, PhaseProfile
 from ascend_llm.bench.timing import run_batch
+from ascend_llm.engine.sampling import greedy_batch
+from ascend_llm.runtime.step_plan import StepPlan, StepResult
 
 OPERATORS = [name for name in vars(Operators) if not name.startswith("_")]
 TIMED = [*OPERATORS, "prepare", "move_kv", "sample"]
@@ -42,7 +44,6 @@ class Clock:
         self.kernel_seconds = 0.0
         self.calls: Counter[str] = Counter()
         self.seconds: defaultdict[str, float] = defaultdict(float)
-        self.step_ends: list[Moment] = []
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
@@ -52,7 +53,7 @@ class Clock:
                 timed = self._operator(name, getattr(backend, name))
                 stack.enter_context(patch.object(backend, name, timed))
             # A recorded step holds its own references, so these are replaced on the classes.
-            kernels: list[tuple[type, str]] = [(DeviceGraph, "rerun"), (RecordedStep, "rerun")]
+            kernels: list[tuple[type, str]] = [(DeviceGraph, "wait"), (RecordedStep, "replay")]
             if self._has_kernels:
                 kernels += [(_C.Kernels, name) for name in vars(_C.Kernels) if not name.startswith("_")]
             for owner, name in kernels:
@@ -88,8 +89,6 @@ class Clock:
             label = f"{name} {arguments[0].shape[-1]} to {result.shape[-1]}" if name in BY_SHAPE else name
             self.calls[label] += 1
             self.seconds[label] += self.kernel_seconds - before
-            if name == "sample":
-                self.step_ends.append(Moment(time.perf_counter(), self.kernel_seconds))
             return result
 
         return timed
@@ -97,28 +96,41 @@ class Clock:
 
 def profile_case(llm: LLM, prompts: Prompts, output_length: int) -> dict[str, PhaseProfile]:
     """Of plain decoding. It must have run on such prompts before: a step cannot be timed while captured."""
-    backend = decoder_of(llm).backend
-    whole, start = Clock(backend), Moment(time.perf_counter(), 0)
-    with whole.running():
+    backend, executor = decoder_of(llm).backend, engine_of(llm).executor
+    whole, start, ends = Clock(backend), Moment(time.perf_counter(), 0), list[Moment]()
+    submit = executor.submit
+
+    def run_alone(plan: StepPlan) -> StepResult:
+        """Steps that overlap could not be told apart."""
+        result = submit(plan)
+        result.wait()
+        ends.append(Moment(time.perf_counter(), whole.kernel_seconds))
+        return result
+
+    with whole.running(), patch.object(executor, "submit", run_alone):
         run = run_batch(llm, prompts, output_length, lookahead=None)
     # Prefill ends with the step that gave the last request its first token. All its decode steps follow.
-    last, ends = run.timed, whole.step_ends
+    last = run.timed
     first_token = start.time + last.first_token_seconds
     boundary = min(range(len(ends) - last.steps), key=lambda step: abs(ends[step].time - first_token))
-    sampling = OperatorTime("sample", 1, whole.seconds["sample"] / whole.calls["sample"])
 
     # A replayed step is one call, so the operators are timed in `forward`, on the same tokens.
     caches, prefill, decode = [KVCache() for _ in prompts], Clock(backend), Clock(backend)
+
+    def forward_and_sample(tokens: Prompts) -> None:
+        logits = llm.forward(tokens, caches=caches, last_only=True)
+        assert isinstance(logits, torch.Tensor)
+        backend.sample(logits, greedy_batch(len(logits)))
+
     with prefill.running():
-        llm.forward(prompts, caches=caches, last_only=True)
-    phases = {"prefill": _phase(start, ends[boundary], 1, [*prefill.operators(), sampling])}
+        forward_and_sample(prompts)
+    phases = {"prefill": _phase(start, ends[boundary], 1, prefill.operators())}
     if last.steps:
         steps = min(OPERATOR_STEPS, last.steps)
         with decode.running():
             for step in range(steps):
-                tokens = [[result.outputs[0].token_ids[step]] for result in run.results]
-                llm.forward(tokens, caches=caches, last_only=True)
-        operators = [*decode.operators(steps), sampling]
+                forward_and_sample([[result.outputs[0].token_ids[step]] for result in run.results])
+        operators = decode.operators(steps)
         phases["decode"] = _phase(ends[boundary], ends[boundary + last.steps], last.steps, operators)
     return phases
 

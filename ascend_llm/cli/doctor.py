@@ -44,7 +44,7 @@ def _shapes_of(model: str) -> OperatorShapes:
     from ascend_llm.checkpoint.source import ModelSource
     from ascend_llm.models.stored import StoredModel
 
-    return StoredModel(ModelSource.find(model)).operator_shapes()
+    return dataclasses.replace(StoredModel(ModelSource.find(model)).operator_shapes(), uses_graphs=True)
 
 
 def _print(report: diagnosis.Diagnosis) -> None:

@@ -32,7 +32,7 @@ ENGINE_OPTIONS: Group = {
     "device_map": (str, "Each device's share of the layers, such as npu:0=3,npu:1=3,cpu=1."),
     "max_model_len": (int, "Tokens of prompt and output together."),
     "max_num_seqs": (int, "Requests that run at once."),
-    "max_num_batched_tokens": (int, "Tokens in one step."),
+    "max_num_batched_tokens": (int, "Tokens in one step: 4096 on a device and 512 on the CPU, by default."),
     "gpu_memory_utilization": (float, "The share of the device's memory to use."),
     "kv_cache_memory_bytes": (int, "The size of the KV cache."),
     "lookahead": (str, "auto, off, or WINDOW,NGRAM,GUESSES such as 5,4,5."),

@@ -23,7 +23,8 @@ SETTINGS = ("dtype", "max_model_len", "max_num_seqs", "max_num_batched_tokens", 
 HEADINGS = ("ranks", "split", "weights", "workspace", "KV", "KV tokens", "context", "batch", "tok/s", "fits")
 LEGEND = """\
 Sizes are GiB on each rank. The workspace is an estimate, and KV is what is left.
-batch: requests of that context at once. More fit if they are shorter.
+batch: requests of that context at once. More fit if they are shorter,
+or if they share a prefix (--shared-prefix-tokens).
 tok/s: an estimate of the limit that reading the weights sets for one request.
 It leaves out launches, collectives and the KV cache, so real speed is lower."""
 
@@ -42,6 +43,9 @@ def plan(
     bandwidth_gb_s: Annotated[
         float | None, typer.Option(help=f"Memory's speed: {A2_BANDWIDTH_GB_S:g} a card, or measured here.")
     ] = None,
+    shared_prefix_tokens: Annotated[
+        int, typer.Option(help="Tokens that all requests start with, such as a system prompt.")
+    ] = 0,
     revision: Annotated[str | None, typer.Option(help=ENGINE_OPTIONS["revision"][1])] = None,
     json_file: Annotated[Path | None, typer.Option("--json", help="Also write the plan here.")] = None,
 ) -> None:
@@ -56,9 +60,11 @@ def plan(
     from ascend_llm.api.plan import PlanSettings, plan_split, ranks_to_plan
     from ascend_llm.bench.random_weights import config_folder
     from ascend_llm.checkpoint.source import ModelSource
+    from ascend_llm.engine.config import default_step_tokens
     from ascend_llm.models.stored import StoredModel
 
-    settings = PlanSettings(**engine)
+    engine.setdefault("max_num_batched_tokens", default_step_tokens(on_host=device == "cpu"))
+    settings = PlanSettings(**engine, shared_prefix_tokens=shared_prefix_tokens)
     with config_folder(_local_path(model, revision), revision=revision) as folder:
         stored = StoredModel(ModelSource(folder))
         quantization = stored.quantization()

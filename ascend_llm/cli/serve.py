@@ -55,8 +55,8 @@ def serve(
     """Serve a model over the OpenAI API."""
     if missing := [name for name in EXTRA if importlib.util.find_spec(name) is None]:
         raise InvalidInputError(
-            f"The server needs {', '.join(missing)}. Run `pip install 'ascend-llm[serve]'`, or in a clone "
-            "use `scripts/run serve`."
+            f"The server needs {', '.join(missing)}. In the clone, run `pip install '.[serve]'`, or use "
+            "`scripts/run serve`."
         )
     settings = Settings(
         served_model_name=model if served_model_name is None else served_model_name,

@@ -10,6 +10,7 @@ from ascend_llm.models.config import ModelConfig
 from ascend_llm.runtime.cache import max_pages
 from ascend_llm.runtime.executor import Executor
 from ascend_llm.runtime.footprint import GIB
+from ascend_llm.runtime.workspace import MAX_LOGIT_ROWS
 
 logger = logging.getLogger(__name__)
 
@@ -20,6 +21,11 @@ CONTEXT_ADVICE = {  # by the kind of RoPE
     "default": "Lower max_model_len, or add the model's RoPE scaling to its config.json.",
     "dynamic": "Dynamic RoPE scaling is not supported beyond that. Lower max_model_len.",
 }
+
+
+def default_step_tokens(*, on_host: bool) -> int:
+    """A device needs long chunks of a prompt to hide its launches. On the CPU they only delay decoding."""
+    return 512 if on_host else 4096
 
 
 @dataclass(frozen=True)
@@ -56,6 +62,13 @@ class EngineConfig:
         """In the largest step."""
         return min(self.max_num_batched_tokens, self.max_num_seqs * self.context_length(model))
 
+    def logit_rows(self, *, on_host: bool) -> int:
+        """The most tokens of a step that may have logits: decoded ones, drafts, and a scored prompt's."""
+        if on_host:
+            return self.max_num_batched_tokens
+        draft = self.lookahead.max_tokens_per_step if isinstance(self.lookahead, LookaheadConfig) else 1
+        return min(self.max_num_batched_tokens, max(MAX_LOGIT_ROWS, self.max_num_seqs, draft))
+
     def request_lookahead(self, asked: LookaheadSetting) -> LookaheadSetting:
         if not isinstance(asked, LookaheadConfig):
             return asked and self.lookahead
@@ -77,7 +90,10 @@ class EngineConfig:
         if self.kv_cache_memory_bytes:
             tokens = self.kv_cache_memory_bytes // traits.kv_bytes_per_token
         else:
-            tokens = executor.cache_room(self.step_tokens(model))
+            step_tokens = self.step_tokens(model)
+            tokens = executor.cache_room(
+                (step_tokens, min(step_tokens, self.logit_rows(on_host=traits.on_host)))
+            )
         pages = tokens // traits.page_size
         draft = self.lookahead.max_draft_len if isinstance(self.lookahead, LookaheadConfig) else 0
         pages = min(

@@ -17,14 +17,15 @@ from ascend_llm.engine.step_costs import step_costs
 from ascend_llm.lookahead.budget import Budget
 from ascend_llm.lookahead.tree import ROOT, DraftTree
 from ascend_llm.runtime.executor import Executor
-from ascend_llm.runtime.graphs import padded_size
-from ascend_llm.runtime.step_plan import StepPlan
+from ascend_llm.runtime.padding import padded_size
+from ascend_llm.runtime.step_plan import StepPlan, StepResult
 from ascend_llm.runtime.steps import Segment, slots_of
 from ascend_llm.util.interrupts import DeferredInterrupts
 
 logger = logging.getLogger(__name__)
 
 IDLE_HOST_CACHE_BYTES = 256 << 20  # on the CPU, cached prefixes may make the process grow by this much
+MAX_LOGPROBS_AHEAD = 32  # a worker's answer must fit in its socket while the next plan is sent
 
 
 class Work(NamedTuple):
@@ -39,6 +40,12 @@ class Work(NamedTuple):
         return self.tree is not None and not self.tree.is_chain
 
 
+class Submitted(NamedTuple):
+    works: list[Work]
+    segments: list[Segment]
+    result: StepResult
+
+
 class StepLoop:
     """Owns the scheduler and the KV pages. `Engine` lets one thread at a time call it."""
 
@@ -48,38 +55,35 @@ class StepLoop:
         pages, self.max_model_len = config.size_cache(executor)
         most_idle = IDLE_HOST_CACHE_BYTES // (traits.kv_bytes_per_token * traits.page_size)
         self.pages = PagePool(pages, traits.page_size, most_idle if traits.on_host else None)
-        self.scheduler = Scheduler(self.pages, config)
+        logit_rows = config.logit_rows(on_host=traits.on_host)
+        self.scheduler = Scheduler(self.pages, config, logit_rows)
         executor.open_cache("engine", pages, traits.replays)
         self._half_updated: Completion | None = None
         # Accepted draft tokens move into place at the start of the next step, before anything reads them.
         self._moves: list[tuple[int, int]] = []
+        self._next: Submitted | None = None  # started before the last step's tokens were known
         self.warm_up()
         self.budget: Budget | None = None
-        max_tokens = config.max_num_batched_tokens
-        if config.lookahead == "auto" and (costs := step_costs(executor, self.max_model_len, max_tokens)):
-            self.budget = Budget(costs, padded_size if traits.pads else None, max_tokens)
+        if config.lookahead == "auto" and (costs := step_costs(executor, self.max_model_len, logit_rows)):
+            self.budget = Budget(costs, padded_size if traits.pads else None, logit_rows)
 
     def step(self) -> None:
-        chosen = self.scheduler.schedule()
-        if not chosen:
+        """Finishes one step. On a device, it may start the next before that."""
+        current, self._next = self._next or self._submit(), None
+        if current is None:
             return
-        trees = plan_drafts([completion for completion, _ in chosen], self.pages, self.budget)
-        works = sorted((Work(c, count, trees.get(c)) for c, count in chosen), key=attrgetter("branches"))
-        rows = SamplingRows(self.model.vocab_size)
-        segments = [self._segment(work, rows) for work in works]
-        plan = StepPlan("engine", segments, rows.batch(), self._moves, sorted(self.pages.dirty))
-        sampled = self.executor.submit(plan).wait().sampled
-        self._moves = []
-        self.pages.dirty.clear()
+        if self.executor.traits.pads and not any(work.tree for work in current.works):
+            self._next = self._submit_ahead([work.completion for work in current.works])
+        sampled = current.result.wait().sampled
         with DeferredInterrupts():  # these requests may be other callers'
-            self._accept_all(works, segments, sampled)
+            self._accept_all(current.works, current.segments, sampled)
 
     def restart(self) -> None:
         """After a step was cut short: the open completions will be computed again."""
         if self._half_updated:
             self._half_updated.fail("The step failed while it added this request's tokens.")
             self._half_updated = None
-        self._moves = []
+        self._moves, self._next = [], None
         self.scheduler.restart()
 
     def warm_up(self) -> None:
@@ -89,12 +93,54 @@ class StepLoop:
             self.executor.submit(StepPlan("engine", [segment], greedy_batch(1))).wait()
         self.executor.submit(StepPlan("engine", clears=[0])).wait()
 
+    def _submit(self) -> Submitted | None:
+        chosen = self.scheduler.schedule()
+        if not chosen:
+            return None
+        trees = plan_drafts([completion for completion, _ in chosen], self.pages, self.budget)
+        works = sorted((Work(c, count, trees.get(c)) for c, count in chosen), key=attrgetter("branches"))
+        rows = SamplingRows(self.model.vocab_size)
+        segments = [self._segment(work, rows) for work in works]
+        plan = StepPlan("engine", segments, rows.batch(), self._moves, sorted(self.pages.dirty))
+        result = self.executor.submit(plan)
+        self._moves = []
+        self.pages.dirty.clear()
+        return Submitted(works, segments, result)
+
+    def _submit_ahead(self, completions: list[Completion]) -> Submitted | None:
+        """Starts the step after the running one, if only its tokens depend on that one's result.
+
+        A request that stops meanwhile has one token computed in vain, and no step starts ahead of that one.
+        So no page that the token is written to can have a new holder by then.
+        """
+        if not completions or completions != self.scheduler.running:
+            return None
+        if self.pages.dirty or self.scheduler.may_admit:
+            return None
+        if not all(map(_can_run_ahead, completions)):
+            return None
+        if not all(self.pages.grow(each.pages, len(each.tokens) + 1) for each in completions):
+            return None
+        rows, segments = SamplingRows(self.model.vocab_size), []
+        for completion in completions:
+            unknown_token = [0]
+            rows.add_draw(completion, unknown_token)
+            pages = list(completion.pages)  # its own list is emptied if it stops
+            segments.append(Segment(unknown_token, completion.cached + 1, pages, completion.request.rope, 1))
+            if completion.proposer:
+                completion.proposer.resting_steps -= 1
+        result = self.executor.submit(StepPlan("engine", segments, rows.batch(), follows=True))
+        return Submitted([Work(completion, 1, None) for completion in completions], segments, result)
+
     def _accept_all(self, works: list[Work], segments: list[Segment], sampled: Sampled) -> None:
         first_row = 0
         for (completion, count, tree), segment in zip(works, segments, strict=True):
             own_rows = range(first_row, first_row + segment.logit_count)
             self._half_updated = completion
-            if tree is None:
+            if not completion.pages:  # it ended after this step was started, and gave up its pages
+                if sampled.tokens[first_row] == NOT_FINITE:
+                    self.pages.dirty.add(segment.pages[segment.cached // self.pages.page_size])
+            elif tree is None:
                 self._accept(completion, count, sampled, own_rows)
             else:
                 self._moves += self._accept_draft(completion, tree, sampled, own_rows)
@@ -200,3 +246,17 @@ class StepLoop:
     def _discard_cache(self, completion: Completion) -> None:
         completion.cached = 0
         self.pages.discard(completion.pages)
+
+
+def _can_run_ahead(completion: Completion) -> bool:
+    """Penalties and drafts need the token that is still being drawn, and logits last only one step."""
+    params, proposer = completion.params, completion.proposer
+    return (
+        completion.is_decoding
+        and not completion.finish_reason
+        and completion.draft_depth > 0
+        and completion.token_counts is None
+        and (proposer is None or proposer.resting_steps > 0)
+        and not params.output_logits
+        and (params.logprobs or 0) <= MAX_LOGPROBS_AHEAD
+    )

@@ -68,7 +68,5 @@ class StreamDelta:
     token_ids: list[int]
     logprobs: list[TokenLogprobs] | None
     finish_reason: FinishReason | None
-    logits: Tensor | None = field(
-        default=None, repr=False
-    )  # with output_logits: [len(token_ids), vocab_size]
+    logits: Tensor | None = field(default=None, repr=False)  # if asked for: [len(token_ids), vocab_size]
     result: RequestOutput | None = None  # on the stream's last delta

@@ -11,12 +11,20 @@ class Scheduler:
     """First come, first served. When pages run out, the newest completion gives up its own and is computed
     again later. The oldest always fits, because the cache holds at least one whole context."""
 
-    def __init__(self, pages: PagePool, config: EngineConfig) -> None:
+    def __init__(self, pages: PagePool, config: EngineConfig, max_logit_rows: int) -> None:
         self.pages = pages
         self.max_running, self.max_tokens = config.max_num_seqs, config.max_num_batched_tokens
+        self._max_logit_rows = max_logit_rows
         self.caches_prefixes = config.enable_prefix_caching
         self.waiting: deque[Completion] = deque()
         self.running: list[Completion] = []
+        # The first in the queue, if it found no room. Only a completion that leaves can make some.
+        self._short_of_pages: Completion | None = None
+
+    @property
+    def may_admit(self) -> bool:
+        has_place = len(self.running) < self.max_running
+        return has_place and bool(self.waiting) and self.waiting[0] is not self._short_of_pages
 
     def schedule(self) -> list[tuple[Completion, int]]:
         """Returns completions, each with the number of its uncached tokens to compute."""
@@ -28,16 +36,21 @@ class Scheduler:
                 self._preempt_newest()
 
         # Decoding never waits for a prefill: each running completion's share of the step is set aside first.
-        spare = self.max_tokens - sum(completion.step_tokens for completion in self.running)
+        reserved = sum(completion.step_tokens for completion in self.running)
+        spare, spare_rows = self.max_tokens - reserved, self._max_logit_rows - reserved
         chosen: list[tuple[Completion, int]] = []
         while True:
             if len(chosen) == len(self.running):
-                if not self._admit(spare):
+                if not self._admit(min(spare, spare_rows)):
                     return chosen
                 spare -= self.running[-1].step_tokens
+                spare_rows -= self.running[-1].step_tokens
             completion = self.running[len(chosen)]
-            count = min(completion.uncached, completion.step_tokens + spare)
-            spare -= max(0, count - completion.step_tokens)
+            share = completion.step_tokens
+            unscored = max(0, completion.first_logits_position - completion.cached)
+            count = min(completion.uncached, share + spare, unscored + share + spare_rows)
+            spare -= max(0, count - share)
+            spare_rows -= max(0, count - unscored - share)
             chosen.append((completion, count))
             # Each layer stores all of a step's keys before it attends, so this very step can share them.
             self._publish(completion, completion.cached + count)
@@ -60,7 +73,7 @@ class Scheduler:
         for completion in [*self.running, *self.waiting]:
             completion.pages, completion.cached = PageList(completion.request.rope), 0
         self.waiting.extendleft(reversed([c for c in self.running if c not in self.waiting]))
-        self.running = []
+        self.running, self._short_of_pages = [], None
         self.pages.reset()
 
     def _room_for(self, completion: Completion) -> int:
@@ -71,21 +84,25 @@ class Scheduler:
     def _admit(self, spare_tokens: int) -> bool:
         while self.waiting and self.waiting[0].finish_reason:
             self.waiting.popleft()
-        if not self.waiting or len(self.running) >= self.max_running:
+        if not self.may_admit:
             return False
         completion = self.waiting[0]
-        room = self._room_for(completion)
-        # A page to spare for each running completion keeps the newcomer from being preempted at once.
-        if completion.step_tokens > spare_tokens or not self.pages.has_room([], room, len(self.running)):
+        if completion.step_tokens > spare_tokens:
+            return False
+        cached = self.pages.reuse(completion.pages, completion.tokens, completion.first_logits_position)
+        # A page to spare for each one that may grow keeps the newcomer from being preempted at once.
+        growing = sum(
+            each.request.max_length > len(each.pages) * self.pages.page_size for each in self.running
+        )
+        if not self.pages.grow(completion.pages, self._room_for(completion), keep_free=growing):
+            self.pages.release(completion.pages)
+            self._short_of_pages = completion
             return False
         self.running.append(completion)  # before it leaves the queue, so that an interrupt cannot lose it
         self.waiting.popleft()
-        completion.cached = self.pages.reuse(
-            completion.pages, completion.tokens, completion.first_logits_position
-        )
+        completion.cached = cached
         if not completion.generated and not completion.metrics.preemptions:
             completion.reused_tokens = completion.cached
-        self.pages.grow(completion.pages, room)
         return True
 
     def _preempt_newest(self) -> None:
@@ -100,6 +117,7 @@ class Scheduler:
             self.pages.publish(completion.pages, completion.tokens, written)
 
     def _release(self, completion: Completion) -> None:
+        self._short_of_pages = None
         if completion.cached and completion.uncached > 1:  # no logits have shown that its keys are finite
             self.pages.discard(completion.pages)
         else:

@@ -4,13 +4,15 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from torch import Tensor
+
 from ascend_llm.backends.interface import Backend, LayerCache
 
 
 class CacheSpec(ABC):
     """A paged cache on one rank. Slot `page * page_size + offset` holds what is kept of one token.
 
-    Subclasses are frozen dataclasses: the layers whose specs are equal are moved and cleared in one call.
+    Subclasses are frozen dataclasses: layers whose specs are equal are allocated together.
     """
 
     @property
@@ -19,13 +21,15 @@ class CacheSpec(ABC):
         """For each of its tensors, the numbers that one token takes in the backend's dtype."""
 
     @abstractmethod
-    def allocate(self, backend: Backend, pages: int) -> LayerCache: ...
+    def allocate(self, backend: Backend, layers: int, pages: int) -> Sequence[LayerCache]:
+        """Returns a pool: a cache for each of that many layers. The other two methods take a whole pool."""
 
     @abstractmethod
-    def move(
-        self, backend: Backend, caches: Sequence[LayerCache], sources: Sequence[int], targets: Sequence[int]
-    ) -> None:
-        """Copies slots, so that the accepted tokens of a draft tree follow each other."""
+    def move(self, backend: Backend, caches: Sequence[LayerCache], moves: Tensor) -> None:
+        """Copies slots, so that the accepted tokens of a draft tree follow each other.
+
+        moves: int32 [2, count] on the device, sources and then targets. A graph may record this call.
+        """
 
     @abstractmethod
     def clear(self, backend: Backend, caches: Sequence[LayerCache], pages: Sequence[int]) -> None:
@@ -43,13 +47,11 @@ class KeysAndValues(CacheSpec):
     def widths(self) -> tuple[int, ...]:
         return (self.heads * self.head_size,) * 2
 
-    def allocate(self, backend: Backend, pages: int) -> LayerCache:
-        return backend.new_cache(pages, self.heads, self.head_size)
+    def allocate(self, backend: Backend, layers: int, pages: int) -> Sequence[LayerCache]:
+        return backend.new_caches(layers, pages, self.heads, self.head_size)
 
-    def move(
-        self, backend: Backend, caches: Sequence[LayerCache], sources: Sequence[int], targets: Sequence[int]
-    ) -> None:
-        backend.move_kv(caches, sources, targets)
+    def move(self, backend: Backend, caches: Sequence[LayerCache], moves: Tensor) -> None:
+        backend.move_kv(caches, moves)
 
     def clear(self, backend: Backend, caches: Sequence[LayerCache], pages: Sequence[int]) -> None:
         backend.clear_pages(caches, pages)

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from ascend_llm.backends.group import ALONE, ProcessGroup
@@ -10,6 +11,7 @@ from ascend_llm.backends.interface import Backend, LayerCache, PreparedStep
 from ascend_llm.backends.step import Step
 from ascend_llm.models.blocks.block import Block, Loaded
 from ascend_llm.models.pieces import Pieces
+from ascend_llm.models.rank import Rank
 from ascend_llm.models.stored import StoredModel
 from ascend_llm.models.taps import Observer, Tap, tap_for
 
@@ -71,9 +73,6 @@ class Layer(_Module):
         self.blocks = self.config.blocks(index)
         self.cache_spec = self.blocks[0].cache(stored.rank)
 
-    def new_cache(self, pages: int) -> LayerCache:
-        return self.cache_spec.allocate(self.backend, pages)
-
     def __call__(
         self, hidden: Hidden, step: PreparedStep, cache: LayerCache, observer: Observer | None = None
     ) -> Hidden:
@@ -105,17 +104,19 @@ class Ends(_Module):
 
     def embed(self, step: Step, observer: Observer | None = None) -> Hidden:
         rows = self.backend.embed(self.weights["embedding"], step.token_ids, self.config.embedding_scale)
-        return Hidden(tap_for(observer)("embed", self._joined(rows, self.config.hidden_size)))
+        return Hidden(tap_for(observer)("embed", self._joined(rows, self.config.hidden_size, rows.dtype)))
 
     def logits(self, hidden: Hidden, step: Step, observer: Observer | None = None) -> Tensor:
         tap = tap_for(observer)
         x, _ = self._add_and_norm(hidden, "final_norm", tap, "final_input", "final_norm")
         head = self.weights.get("head", self.weights["embedding"])
         logits = self.backend.logits(x, step.logit_rows, head, self.config.logits_divisor)
-        return tap("logits", self._joined(logits, self.config.vocab_size))
+        exact_in = x.dtype if self.config.logits_divisor == 1 else logits.dtype  # they were only widened
+        return tap("logits", self._joined(logits, self.config.vocab_size, exact_in))
 
-    def _joined(self, part: Tensor, columns: int) -> Tensor:
-        return self.group.join_columns(self.backend, part, self.loaded.rank.share(columns), columns)
+    def _joined(self, part: Tensor, columns: int, sent_as: torch.dtype) -> Tensor:
+        widths = [Rank(index, self.group.size).width(columns) for index in range(self.group.size)]
+        return self.group.join_columns(self.backend, part, widths, sent_as)
 
 
 def run_layers(

@@ -12,6 +12,7 @@ from ascend_llm.errors import CheckpointError
 from ascend_llm.models.blocks.block import Block, Mixer
 from ascend_llm.quantize.projections import Matmul, head_matmul, layer_matmuls, to_int8
 from ascend_llm.quantize.smoothing import ChannelPower, Smoothing, choose_smoothing, relative_error
+from ascend_llm.runtime.cache import Cache
 from ascend_llm.runtime.layerwise import LayerwiseModel, Prefill
 
 # A float product doubles the bytes that each token reads of it. That pays only if it removes this many times
@@ -120,7 +121,7 @@ class _Trial:
         x = divide(_input_tap(block), self._taps[_input_tap(block)])
         original, layer.weights[role] = layer.weights[role], self._load(matmul, smoothing)
         if isinstance(block, Mixer):
-            result = layer.mix(x, batch.prepared, layer.new_cache(batch.pages), divide)
+            result = layer.mix(x, batch.prepared, Cache([layer], batch.pages).tensors[0], divide)
         else:
             result = layer.feed_forward(x, divide)
         layer.weights[role] = original

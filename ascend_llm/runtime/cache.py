@@ -4,12 +4,16 @@ import math
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
+import numpy as np
+from torch import Tensor
+
 from ascend_llm.backends.interface import Backend, LayerCache
 from ascend_llm.models.cache import CacheSpec
 from ascend_llm.models.config import ModelConfig
 from ascend_llm.models.decoder import Layer
 from ascend_llm.models.rank import Rank
 
+MAX_ELEMENTS = 2**31 - 1  # in a tensor that vendor attention takes; slots are int32 too
 MAX_GRAPH_TOKENS = 256  # a larger step keeps a device busy for longer than its launches take
 
 
@@ -27,9 +31,9 @@ def padding_pages(page_size: int) -> int:
 
 
 def max_pages(config: ModelConfig, page_size: int) -> int:
-    """Slots are int32, and vendor attention takes tensors of under 2^31 elements, padding pages included."""
+    """One layer must fit in a tensor, padding pages included."""
     widest = max(max(spec.widths) for spec in cache_specs(config, Rank(), range(config.num_layers)))
-    return (2**31 - 1) // (widest * page_size) - padding_pages(page_size)
+    return MAX_ELEMENTS // (widest * page_size) - padding_pages(page_size)
 
 
 def page_size_of(layers: Iterable[Layer]) -> int:
@@ -39,27 +43,39 @@ def page_size_of(layers: Iterable[Layer]) -> int:
 
 
 class Cache:
-    """The cache tensors of some loaded layers."""
+    """The cache tensors of some loaded layers.
+
+    Layers with the same spec share pools, as large as a tensor may be. One call then moves or clears a whole
+    pool, and the vendor's attention, which refuses to read more pages than its tensor has, counts all of
+    the pool's pages. That is what lets many requests read one shared prefix.
+    """
 
     def __init__(self, layers: Sequence[Layer], pages: int) -> None:
         self.page_size = page_size_of(layers)
-        self.tensors: list[LayerCache] = []  # in the layers' order
-        self._groups: defaultdict[tuple[Backend, CacheSpec], list[LayerCache]] = defaultdict(list)
-        for layer in layers:
-            tensors = layer.new_cache(pages * self.page_size // layer.backend.page_size)
-            self.tensors.append(tensors)
-            self._groups[layer.backend, layer.cache_spec].append(tensors)
+        self.tensors: list[LayerCache] = [None] * len(layers)  # in the layers' order
+        self._pools: list[tuple[Backend, CacheSpec, Sequence[LayerCache]]] = []
+        alike = defaultdict(list)
+        for index, layer in enumerate(layers):
+            alike[layer.backend, layer.cache_spec].append(index)
+        for (backend, spec), indices in alike.items():
+            most_layers = MAX_ELEMENTS // max(1, pages * self.page_size * max(spec.widths))
+            for members in np.array_split(indices, math.ceil(len(indices) / max(1, most_layers))):
+                pool = spec.allocate(backend, len(members), pages * self.page_size // backend.page_size)
+                self._pools.append((backend, spec, pool))
+                for index, tensors in zip(members, pool, strict=True):
+                    self.tensors[index] = tensors
+        self.pool_pages = pages * min(len(pool) for _, _, pool in self._pools)  # in the smallest pool
 
-    def move(self, sources: Sequence[int], targets: Sequence[int]) -> None:
-        """Copies slots. No source may be the target of an earlier pair."""
-        for (backend, spec), tensors in self._groups.items():
+    def move(self, moves: Tensor) -> None:
+        """Copies slots: int32 [2, count], sources and then targets. No source may be an earlier target."""
+        for backend, spec, pool in self._pools:
             backend.activate()
-            spec.move(backend, tensors, sources, targets)
+            spec.move(backend, pool, moves.to(backend.device))
 
     def clear(self, pages: Sequence[int]) -> None:
-        for (backend, spec), tensors in self._groups.items():
+        for backend, spec, pool in self._pools:
             backend.activate()
-            spec.clear(backend, tensors, self.pages_on(backend, pages))
+            spec.clear(backend, pool, self.pages_on(backend, pages))
 
     def pages_on(self, backend: Backend, pages: Sequence[int]) -> list[int]:
         """That backend's numbers for these pages."""

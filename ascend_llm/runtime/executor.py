@@ -1,23 +1,22 @@
 """All that the engine asks of a loaded model. `LocalExecutor` does it in this process."""
 
 import gc
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
 import torch
 
 from ascend_llm.backends.interface import Backend
-from ascend_llm.backends.sampling import Sampled
 from ascend_llm.errors import CLOSED, InvalidInputError
 from ascend_llm.models.config import ModelConfig
 from ascend_llm.models.decoder import Decoder
 from ascend_llm.models.sizes import weight_bytes
-from ascend_llm.runtime.cache import bytes_per_token, padding_pages, page_size_of
+from ascend_llm.runtime.cache import MAX_GRAPH_TOKENS, bytes_per_token, padding_pages, page_size_of
 from ascend_llm.runtime.footprint import Reserve
 from ascend_llm.runtime.graphs import GraphRunner
 from ascend_llm.runtime.runners import EagerRunner, RecordingRunner
-from ascend_llm.runtime.step_plan import CacheName, StepOutput, StepPlan, StepResult
+from ascend_llm.runtime.step_plan import CacheName, StepPlan, StepResult
 from ascend_llm.runtime.workspace import workspace_bytes
 
 
@@ -49,9 +48,9 @@ class Executor(Protocol):
     model: ModelConfig
     traits: Traits
 
-    def cache_room(self, step_tokens: int | None) -> int:
-        """How many tokens of cache the free memory would hold. With `step_tokens`, after setting aside the
-        user's reserve and what a step of that size needs."""
+    def cache_room(self, step: Sequence[int] | None) -> int:
+        """How many tokens of cache the free memory would hold. Given the largest step's tokens and rows of
+        logits, this is after setting aside what that needs, and the user's reserve."""
 
     def open_cache(self, cache: CacheName, pages: int, replay: bool) -> None:
         """Frees any cache of that name first."""
@@ -88,8 +87,8 @@ class LocalExecutor:
             description=description,
         )
 
-    def cache_room(self, step_tokens: int | None) -> int:
-        return min(self._cache_room_on(backend, step_tokens) for backend in self.decoder.backends)
+    def cache_room(self, step: Sequence[int] | None) -> int:
+        return min(self._cache_room_on(backend, step) for backend in self.decoder.backends)
 
     def open_cache(self, cache: CacheName, pages: int, replay: bool) -> None:
         self.runners.pop(cache, None)
@@ -103,20 +102,7 @@ class LocalExecutor:
         runner = self.runners.get(plan.cache)
         if runner is None:  # another thread has closed it
             raise InvalidInputError(CLOSED)
-        if plan.moves:
-            runner.cache.move(*zip(*plan.moves, strict=True))
-        if plan.clears:
-            runner.cache.clear(plan.clears)
-        self.backend.activate()
-        logits = runner.run(plan.segments) if plan.segments else None
-
-        def read_back() -> StepOutput:
-            sampled = Sampled([], [], None, None)
-            if plan.sampling and logits is not None:
-                sampled = self.backend.sample(logits, plan.sampling)
-            return StepOutput(sampled, logits if plan.returns_logits else None)
-
-        return StepResult(read_back)
+        return runner.submit(plan)
 
     def ping(self) -> None:
         """There is no worker to lose."""
@@ -135,14 +121,17 @@ class LocalExecutor:
         specs = [layer.cache_spec for layer in self.decoder.layers if layer.backend is backend]
         return bytes_per_token(specs, backend.dtype.itemsize)
 
-    def _cache_room_on(self, backend: Backend, step_tokens: int | None) -> int:
+    def _cache_room_on(self, backend: Backend, step: Sequence[int] | None) -> int:
         on_host, workspace = backend.device.type == "cpu", 0
-        if step_tokens and not on_host:
-            workspace = workspace_bytes(self.decoder, backend, step_tokens)
-            if self.traits.pads:  # graphs keep a memory pool of their own
-                padding = padding_pages(backend.page_size) * backend.page_size
-                workspace = 2 * workspace + padding * self.traits.kv_bytes_per_token
-        reserve = self._reserves[backend] if step_tokens else Reserve()
+        if step and not on_host:
+            workspace = workspace_bytes(self.decoder, backend, *step)
+            if self.traits.pads:  # graphs keep a memory pool of their own, their logits and some pages
+                graph_tokens = min(*step, MAX_GRAPH_TOKENS)
+                workspace += workspace_bytes(self.decoder, backend, graph_tokens, graph_tokens)
+                workspace += MAX_GRAPH_TOKENS * self.model.vocab_size * 4
+                padding_tokens = padding_pages(backend.page_size) * backend.page_size
+                workspace += padding_tokens * self.traits.kv_bytes_per_token
+        reserve = self._reserves[backend] if step else Reserve()
         room = max(0, reserve.leaves(backend.memory()[0] - workspace))
         sharers = self._ranks_on_host if on_host else 1
         return room // (sharers * self._cache_bytes_per_token(backend))

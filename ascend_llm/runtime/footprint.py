@@ -7,8 +7,8 @@ from ascend_llm.backends.select import planned_formats
 from ascend_llm.backends.torch_ops.sampler import ROWS_AT_ONCE
 from ascend_llm.errors import InvalidInputError
 from ascend_llm.models.stored import StoredModel
-from ascend_llm.runtime.cache import bytes_per_token, cache_specs
-from ascend_llm.runtime.workspace import COPIES_OF_LOGITS
+from ascend_llm.runtime.cache import MAX_GRAPH_TOKENS, bytes_per_token, cache_specs
+from ascend_llm.runtime.workspace import COPIES_OF_LOGITS, MAX_LOGIT_ROWS
 from ascend_llm.util.host import memory_advice
 
 GIB = 1 << 30
@@ -47,19 +47,28 @@ class Footprint:
         on_host: bool,
         layers: Sequence[int] | None = None,
         ends: bool = True,
+        logit_rows: int = MAX_LOGIT_ROWS,
     ) -> "Footprint":
         model, rank = stored.config, stored.rank
         layers = range(model.num_layers) if layers is None else layers
         widest = max(block.working_width(model.hidden_size, rank) for block in model.distinct_blocks)
-        row = (4 * model.hidden_size + widest) * (4 if on_host else itemsize)
-        # The host allocates logits as they are needed. A device must have room for a step of nothing else.
-        sampled = min(step_tokens, ROWS_AT_ONCE)
-        logit_rows = sampled if on_host else COPIES_OF_LOGITS * step_tokens + SORTING_COPIES * sampled
-        workspace = step_tokens * row + ends * logit_rows * model.vocab_size * 4
-        if on_host:
-            workspace += ends * model.vocab_size * TOKENIZER_BYTES
-        else:  # graphs keep a pool of their own
-            workspace = 2 * workspace + (rank.world_size > 1) * COLLECTIVE_BUFFERS
+        stream_row, block_row = (
+            width * (4 if on_host else itemsize) for width in (4 * model.hidden_size, widest)
+        )
+        logits_row = model.vocab_size * 4 if ends else 0
+
+        def on_device(tokens: int, rows: int) -> int:
+            logits = (COPIES_OF_LOGITS * rows + SORTING_COPIES * min(rows, ROWS_AT_ONCE)) * logits_row
+            return tokens * stream_row + max(tokens * block_row, logits)
+
+        if on_host:  # it allocates logits as they are needed
+            workspace = step_tokens * (stream_row + block_row) + min(step_tokens, ROWS_AT_ONCE) * logits_row
+            workspace += model.vocab_size * TOKENIZER_BYTES if ends else 0
+        else:
+            graph_tokens = min(step_tokens, MAX_GRAPH_TOKENS)  # graphs keep a memory pool of their own
+            workspace = on_device(step_tokens, min(step_tokens, logit_rows))
+            workspace += on_device(graph_tokens, graph_tokens) + MAX_GRAPH_TOKENS * logits_row
+            workspace += COLLECTIVE_BUFFERS if rank.world_size > 1 else 0
         return cls(
             weights=stored.own_bytes(itemsize, layers, ends=ends, formats=planned_formats(on_host)).total,
             kv_per_token=bytes_per_token(cache_specs(model, rank, layers), itemsize),

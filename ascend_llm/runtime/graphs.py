@@ -1,165 +1,278 @@
-"""Replays decode and verification steps on a device, padded to a few shapes."""
+"""Replays decode and verification steps on a device: one copy in, one replay and one read-back."""
 
+import dataclasses
 import logging
-import math
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections import OrderedDict
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TypeVar
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from ascend_llm.backends.interface import Graph
+from ascend_llm.backends.step import Step
+from ascend_llm.backends.torch_ops import sampler as sampling
+from ascend_llm.backends.torch_ops.sampler import TOKEN, Sampler
 from ascend_llm.errors import DeviceError
 from ascend_llm.models.decoder import Decoder
 from ascend_llm.runtime.cache import MAX_GRAPH_TOKENS, padding_pages
-from ascend_llm.runtime.runners import EagerRunner, next_power_of_two
-from ascend_llm.runtime.steps import Segment, StepBuffers, StepShape, slots_of
+from ascend_llm.runtime.padding import Bucket, Padder, logit_rows, padded_sampler
+from ascend_llm.runtime.runners import EagerRunner
+from ascend_llm.runtime.step_plan import StepOutput, StepPlan, StepResult
+from ascend_llm.runtime.steps import StepBuffers, StepShape
 
 logger = logging.getLogger(__name__)
 
+T = TypeVar("T")
+
 MAX_GRAPHS = 32  # each takes streams, and an NPU runs out of those
-SHORTEST_CONTEXT = 1024
 MAX_DIFFERENCE = 0.02  # relative; a replay runs the same kernels, but some add in no fixed order
-
-
-class Bucket(NamedTuple):
-    sequences: int
-    queries: int  # for each sequence; with more than one, all have a tree mask
-    pages: int
-
-
-def _padded_queries(longest: int) -> int:
-    return 1 if longest == 1 else max(4, next_power_of_two(longest))
-
-
-def padded_size(sequences: int, longest: int, tokens: int) -> int:
-    """The tokens that a decode step computes. One past the largest graph is not padded, but pays for its
-    launches instead."""
-    return next_power_of_two(sequences) * _padded_queries(longest)
 
 
 class _BadGraphError(Exception):
     """All ranks raise it together."""
 
 
+@dataclass(frozen=True)
+class _Captured:
+    buffers: StepBuffers
+    graph: Graph
+    samples: Tensor | None  # where the graph's sampler writes, [tokens, columns]
+
+
 class GraphRunner(EagerRunner):
     """A bucket is captured when it is first needed, and its first replay is compared with an eager run.
 
-    Padding tokens write to spare pages that nobody reads, and read a blank page that nobody writes. So
-    they cannot carry one request's NaN to another.
+    If a graph of the whole step fails that trial, graphs hold only the model from then on. If such a graph
+    fails too, steps run eagerly.
     """
 
     def __init__(self, decoder: Decoder, pages: int) -> None:
         size = decoder.backend.page_size
         super().__init__(decoder, pages + padding_pages(size))
-        self._blank_page = pages
-        self._spare_slots = list(range((pages + 1) * size, (pages + 1) * size + MAX_GRAPH_TOKENS))
-        self._pages = pages
-        self.cache.clear([self._blank_page])
-        self._graphs: dict[Bucket, tuple[StepBuffers, Graph]] = {}
-        # One place for all results, or each graph would pin its own in the pool.
-        self._logits = torch.empty(
-            MAX_GRAPH_TOKENS, decoder.config.vocab_size, dtype=torch.float32, device=self.backend.device
-        )
-        self._enabled = True
+        self._padder = Padder(pages, size, decoder.config.rope_for(1))
+        self.cache.clear([self._padder.blank_page])
+        self._graphs: OrderedDict[Bucket, _Captured] = OrderedDict()  # least recently used first
+        # One place for all logits, or each graph would pin its own in the pool.
+        self._logits = self._empty(MAX_GRAPH_TOKENS, decoder.config.vocab_size)
+        self._replays = self._replays_whole_steps = True
+        self._running: StepResult | None = None
         self._hang: DeviceError | None = None
 
-    def run(self, segments: Sequence[Segment]) -> Tensor:
+    def submit(self, plan: StepPlan) -> StepResult:
         if self._hang:
             raise self._hang  # any further call to a stuck device would block for ever
-        bucket = self._bucket_for(segments) if self._enabled else None
+        self.backend.activate()
+        bucket = self._bucket_for(plan)
+        if bucket and bucket in self._graphs:
+            result = self._replay(bucket, plan)
+        else:
+            plan = self._finish_last_step(plan)
+            # A move cannot be made twice, and a new graph's trial runs its step twice.
+            self.update_cache(plan.moves, plan.clears)
+            if bucket:
+                self._add_graph(bucket, dataclasses.replace(plan, moves=[], clears=[]))
+            result = self._sample(self.run(plan.segments), plan) if plan.segments else StepResult(StepOutput)
+        self._running = result
+        return result
+
+    def _bucket_for(self, plan: StepPlan) -> Bucket | None:
+        if not (self._replays and plan.sampling):
+            return None
+        bucket = self._padder.bucket_for(plan.segments, self.cache.pool_pages)
         if bucket is None:
-            return self.run_eagerly(segments)
-        padded = self._pad(segments, bucket)
-        # Real rows come first, so that the result is a slice.
-        rows = [
-            i * bucket.queries + j for i, segment in enumerate(segments) for j in range(len(segment.tokens))
-        ]
-        logit_rows = rows + [0] * (bucket.sequences * bucket.queries - len(rows))
+            return None
+        if not self._replays_whole_steps:
+            return bucket._replace(has_trees=bucket.queries > 1)
+        sampler = padded_sampler(Sampler.of(plan.sampling), self.decoder.config.vocab_size)
+        bucket = bucket._replace(sampler=sampler)
+        if bucket not in self._graphs and len(self._graphs) >= MAX_GRAPHS:
+            # A graph that does a little more costs less than dropping one and capturing another.
+            return next((other for other in self._graphs if other.can_serve(bucket)), bucket)
+        return bucket
+
+    def _finish_last_step(self, plan: StepPlan) -> StepPlan:
+        """Waits for it, because the next step overwrites its inputs and results. Returns the plan with any
+        tokens that it takes from that step."""
+        running, self._running = self._running, None
+        drawn = running.wait().sampled.tokens if running else []
+        if not plan.follows:
+            return plan
+        # A request that drew no token has failed, and whatever this step makes of it is dropped.
+        pairs = zip(plan.segments, drawn, strict=True)
+        segments = [dataclasses.replace(segment, tokens=[max(token, 0)]) for segment, token in pairs]
+        return dataclasses.replace(plan, segments=segments)
+
+    def _replay(self, bucket: Bucket, plan: StepPlan) -> StepResult:
+        self._graphs.move_to_end(bucket)
+        captured = self._graphs[bucket]
+        moves_fit = len(plan.moves) <= bucket.moves
+        step = self._write(captured.buffers, bucket, plan, plan.moves if moves_fit else [])
+        plan = self._finish_last_step(plan)
+        if plan.follows:
+            tokens = [segment.tokens[0] for segment in plan.segments]
+            captured.buffers.inputs.host["token_ids"][: len(tokens)] = tokens
+        self.update_cache([] if moves_fit else plan.moves, plan.clears)
+        captured.buffers.inputs.upload()
         try:
-            if bucket in self._graphs:
-                buffers, graph = self._graphs[bucket] = self._graphs.pop(bucket)
-                return graph.replay(buffers.fill(padded, logit_rows))[: len(rows)]
-            return self._first_run(bucket, padded, logit_rows)[: len(rows)]
+            captured.graph.replay(step)
         except DeviceError as hang:
             self._hang = hang
             raise
-        except Exception as error:
-            if self.decoder.group.size > 1 and not isinstance(error, _BadGraphError):
-                raise  # the other ranks would not follow
-            logger.warning(
-                "Graph replay is off, and steps run eagerly, which is slower: %s",
-                " ".join(str(error).split()),
-            )
-            self._enabled = False
-            self._graphs.clear()
-        return self.run_eagerly(segments)  # also rewrites whatever the replay stored
+        except RuntimeError as error:
+            if self.decoder.group.size > 1:  # the other ranks would not follow
+                raise
+            self._stop_replaying(_on_one_line(error))
+            if plan.moves:  # they may have been made, so the engine has to compute its requests again
+                raise
+            return self._sample(self.run(plan.segments), plan)
 
-    def _bucket_for(self, segments: Sequence[Segment]) -> Bucket | None:
-        if any(not segment.cached or segment.logit_count != len(segment.tokens) for segment in segments):
-            return None  # a prefill
-        sequences = next_power_of_two(len(segments))
-        queries = _padded_queries(max(len(segment.tokens) for segment in segments))
-        pages = [math.ceil((segment.cached + queries) / self.backend.page_size) for segment in segments]
-        # The vendor's attention wants no more pages named, repeats included, than the cache has.
-        named = sum(pages) + (sequences - len(segments)) * math.ceil(queries / self.backend.page_size)
-        if sequences * queries > MAX_GRAPH_TOKENS or named > self._pages:
-            return None
-        width = math.ceil(SHORTEST_CONTEXT / self.backend.page_size)
-        while width < max(pages):
-            width *= 4
-        return Bucket(sequences, queries, width)
+        assert plan.sampling is not None
+        logits = self._logits[: len(plan.sampling.settings)]
+        if bucket.sampler is None or captured.samples is None:
+            self._wait_for(captured.graph)
+            return self._sample(logits, plan)
+        return self._result(bucket.sampler, captured.samples[: len(logits)], logits, plan, captured.graph)
 
-    def _pad(self, segments: Sequence[Segment], bucket: Bucket) -> list[Segment]:
-        """Extra tokens see only their sequence's root, and no real token sees them."""
-        queries, size = bucket.queries, self.backend.page_size
-        nobody = Segment([], 0, [], self.decoder.config.rope_for(1), 0)
-        spare_slots = iter(self._spare_slots)
-        padded = []
-        for segment in [*segments, *[nobody] * (bucket.sequences - len(segments))]:
-            count, cached = len(segment.tokens), segment.cached
-            slots = slots_of(segment.pages, range(cached, cached + count), size)
-            slots += [next(spare_slots) for _ in range(queries - count)]
-            pages = segment.pages + [self._blank_page] * (
-                math.ceil((cached + queries) / size) - len(segment.pages)
-            )
-            offsets = [*(segment.offsets or range(count)), *[0] * (queries - count)]
-            mask = None
-            if queries > 1:
-                mask = np.zeros((queries, queries), np.bool_)
-                mask[:count, :count] = np.tri(count, dtype=np.bool_) if segment.mask is None else segment.mask
-                mask[count:, 0] = True
-            tokens = segment.tokens + [0] * (queries - count)
-            padded.append(Segment(tokens, cached, pages, segment.rope, queries, offsets, mask, slots))
-        return padded
+    def _write(
+        self, buffers: StepBuffers, bucket: Bucket, plan: StepPlan, moves: list[tuple[int, int]]
+    ) -> Step:
+        """Fills a graph's inputs on the host, which the device does not read."""
+        step = buffers.write(self._padder.pad(plan.segments, bucket), logit_rows(plan.segments, bucket))
+        if bucket.sampler:
+            buffers.inputs.host["moves"].T[:] = self._padder.pad_moves(moves, bucket)
+            if plan.sampling:
+                bucket.sampler.write(plan.sampling, buffers.inputs.host)
+        return step
 
-    def _first_run(self, bucket: Bucket, padded: list[Segment], logit_rows: list[int]) -> Tensor:
-        shape = StepShape.of(padded, self.backend.page_size)._replace(pages=bucket.pages)
-        buffers = StepBuffers(shape, self.backend.page_size, self.backend.device)
-        if len(self._graphs) >= MAX_GRAPHS:
-            del self._graphs[next(iter(self._graphs))]  # the least recently used
+    def _sample(self, logits: Tensor, plan: StepPlan) -> StepResult:
+        if plan.sampling is None:
+            return StepResult(StepOutput)
+        sampler = Sampler.of(plan.sampling)
+        samples = _with_first_ranks_tokens(self.decoder, sampling.run_eagerly(sampler, logits, plan.sampling))
+        return self._result(sampler, samples, logits, plan)
 
-        # Capturing padding alone gives the first replay other lengths, so its check covers their update.
-        blank_step = buffers.fill(self._pad([], bucket))
-        result = self._logits[: shape.tokens]
-        graph, problem = None, None
+    def _result(
+        self, sampler: Sampler, samples: Tensor, logits: Tensor, plan: StepPlan, graph: Graph | None = None
+    ) -> StepResult:
+        def read_back() -> StepOutput:
+            if graph:
+                self._wait_for(graph)
+            wants_logits = plan.sampling and plan.sampling.return_logits and self.decoder.group.index == 0
+            host_logits = logits.cpu().numpy() if wants_logits else None
+            return StepOutput(sampler.read(samples.to("cpu", copy=True).numpy(), host_logits))
+
+        return StepResult(read_back)
+
+    def _wait_for(self, graph: Graph) -> None:
         try:
-            graph, _ = self.backend.capture(lambda: result.copy_(self._forward(blank_step)))
-        except Exception as error:
-            problem = str(error)
-        self._agree(problem)
-        assert graph is not None
-        step = buffers.fill(padded, logit_rows)
-        replayed = graph.replay(step).nan_to_num(0, 0, 0)
-        logits = self._forward(step)
-        eager = logits.nan_to_num(0, 0, 0)
-        difference = float(((replayed - eager).norm(dim=1) / eager.norm(dim=1).clamp(min=1e-6)).max())
-        problem = f"the first replay of {bucket} differs from the eager step by {difference:.2g}"
-        self._agree(None if difference <= MAX_DIFFERENCE else problem)
-        self._graphs[bucket] = buffers, graph
-        return logits
+            graph.wait()
+        except DeviceError as hang:
+            self._hang = hang
+            raise
 
-    def _agree(self, problem: str | None) -> None:
-        if not self.decoder.group.all_agree(problem is None):
-            raise _BadGraphError(problem or "it failed on another rank")
+    def _add_graph(self, bucket: Bucket, plan: StepPlan) -> None:
+        if len(self._graphs) >= MAX_GRAPHS:
+            self._graphs.popitem(last=False)
+        try:
+            self._graphs[bucket] = self._capture(bucket, plan)
+        except _BadGraphError as error:
+            self._graphs.clear()
+            problem = _on_one_line(error)
+            if not self._replays_whole_steps:
+                self._stop_replaying(problem)
+                return
+            self._replays_whole_steps = False
+            simpler = self._bucket_for(plan)
+            assert simpler is not None
+            self._add_graph(simpler, plan)
+            if self._replays:
+                logger.warning("Graphs now hold only the model, so steps take more launches: %s", problem)
+
+    def _stop_replaying(self, problem: str) -> None:
+        self._replays = False
+        self._graphs.clear()
+        logger.warning("Graph replay is off, and steps run eagerly, which is slower: %s", problem)
+
+    def _capture(self, bucket: Bucket, plan: StepPlan) -> _Captured:
+        size, sampler = self.backend.page_size, bucket.sampler
+        shape = StepShape.of(self._padder.pad([], bucket), size)._replace(pages=bucket.pages)
+        extra, samples = {}, None
+        if sampler:
+            extra = {"moves": (torch.int32, (2, bucket.moves)), **sampler.input_specs(bucket.tokens)}
+            samples = self._empty(bucket.tokens, sampler.columns)
+        buffers = StepBuffers(shape, size, self.backend.device, extra)
+        # Capturing padding alone gives the first replay other lengths, so its trial covers their update.
+        blank_step = self._write(buffers, bucket, StepPlan(plan.cache), [])
+        buffers.inputs.upload()
+        # The graph keeps this function, which must not keep the runner and so close a cycle.
+        decoder, cache, inputs = self.decoder, self.cache, buffers.inputs.tensors
+        logits = self._logits[: bucket.tokens]
+
+        def run() -> Tensor:
+            if sampler:
+                cache.move(inputs["moves"])
+            logits.copy_(decoder.forward({decoder.backend: blank_step}, cache.tensors))
+            if sampler and samples is not None:
+                samples.copy_(_with_first_ranks_tokens(decoder, sampler.run(logits, inputs)))
+            return logits
+
+        graph, _ = self._on_all_ranks(lambda: self.backend.capture(run))
+        captured = _Captured(buffers, graph, samples)
+        self._on_all_ranks(lambda: self._check_first_replay(captured, bucket, plan), in_step=True)
+        return captured
+
+    def _check_first_replay(self, captured: _Captured, bucket: Bucket, plan: StepPlan) -> None:
+        step = self._write(captured.buffers, bucket, plan, [])
+        captured.buffers.inputs.upload()
+        captured.graph.replay(step)
+        self._wait_for(captured.graph)
+        logits = self._logits[: bucket.tokens]
+        difference = _largest_difference(logits, self._forward(step))
+        if bucket.sampler and captured.samples is not None:
+            eager = _with_first_ranks_tokens(
+                self.decoder, bucket.sampler.run(logits, captured.buffers.inputs.tensors)
+            )
+            if not torch.allclose(captured.samples.cpu(), eager.cpu(), rtol=0, atol=1e-3, equal_nan=True):
+                raise _BadGraphError(f"the first replay of {bucket} samples other tokens than the eager step")
+        if not difference <= MAX_DIFFERENCE:
+            raise _BadGraphError(
+                f"the first replay of {bucket} differs from the eager step by {difference:.2g}"
+            )
+
+    def _on_all_ranks(self, trial: Callable[[], T], *, in_step: bool = False) -> T:
+        """Raises _BadGraphError on every rank if the trial raises on any."""
+        group = self.decoder.group
+        try:
+            result = trial()
+        except DeviceError:
+            raise
+        except Exception as error:  # vendor code raises anything
+            if in_step and group.size > 1 and not isinstance(error, _BadGraphError):
+                raise  # the other ranks are waiting in a collective, and would not follow
+            group.all_agree(False)
+            raise _BadGraphError(str(error)) from None
+        if not group.all_agree(True):
+            raise _BadGraphError("it failed on another rank")
+        return result
+
+    def _empty(self, *shape: int) -> Tensor:
+        return torch.empty(shape, dtype=torch.float32, device=self.backend.device)
+
+
+def _with_first_ranks_tokens(decoder: Decoder, samples: Tensor) -> Tensor:
+    """Every rank feeds these tokens to its next step, and a running sum may round differently on each."""
+    group = decoder.group
+    if group.size > 1:
+        samples[:, TOKEN] = group.sum(decoder.backend, samples[:, TOKEN] * (group.index == 0))
+    return samples
+
+
+def _on_one_line(error: Exception) -> str:
+    return " ".join(str(error).split())
+
+
+def _largest_difference(replayed: Tensor, eager: Tensor) -> float:
+    replayed, eager = replayed.nan_to_num(0, 0, 0), eager.nan_to_num(0, 0, 0)
+    return float(((replayed - eager).norm(dim=1) / eager.norm(dim=1).clamp(min=1e-6)).max())

@@ -1,7 +1,7 @@
 """Puts a stored model on its devices, in this process."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
@@ -29,8 +29,8 @@ class LoadSettings:
     manual_finalize: bool
     enforce_eager: bool
     gpu_memory_utilization: float | None
-    step_tokens: int
-    least_cache_tokens: int  # 0 if the user has set the cache's size
+    step_tokens: int = 1
+    least_cache_tokens: int = 0  # 0 if the user has set the cache's size
 
     def __post_init__(self) -> None:
         check_choice("backend", self.backend, select.BACKENDS)
@@ -86,8 +86,9 @@ def load(
         layers = [index for index, own in enumerate(layer_backends) if own is backend]
         reserves[backend] = _check_memory(stored, settings, backend, layers, backend is main, ranks_on_host)
     stored.check()
+    shapes = replace(stored.operator_shapes(), uses_graphs=len(backends) == 1 and not settings.enforce_eager)
     for backend in backends.values():
-        backend.choose_kernels(stored.operator_shapes(), settings.self_check)
+        backend.choose_kernels(shapes, settings.self_check)
     decoder = Decoder(stored, main, on_layer, group, layer_backends)
     return LocalExecutor(decoder, reserves, replays=not settings.enforce_eager, ranks_on_host=ranks_on_host)
 

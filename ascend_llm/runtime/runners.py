@@ -5,6 +5,7 @@ from collections import OrderedDict
 from collections.abc import Sequence
 from dataclasses import replace
 
+import torch
 from torch import Tensor
 
 from ascend_llm.backends.interface import Backend, Graph
@@ -12,6 +13,7 @@ from ascend_llm.backends.step import Step
 from ascend_llm.models.decoder import Decoder
 from ascend_llm.models.taps import Observer
 from ascend_llm.runtime.cache import Cache
+from ascend_llm.runtime.step_plan import StepOutput, StepPlan, StepResult
 from ascend_llm.runtime.steps import Segment, StepBuffers, StepShape, build_step
 
 
@@ -23,6 +25,29 @@ class EagerRunner:
     def __init__(self, decoder: Decoder, pages: int) -> None:
         self.decoder, self.backend = decoder, decoder.backend
         self.cache = Cache(decoder.layers, pages)
+
+    def submit(self, plan: StepPlan) -> StepResult:
+        self.update_cache(plan.moves, plan.clears)
+        self.backend.activate()
+        logits = self.run(plan.segments) if plan.segments else None
+
+        def read_back() -> StepOutput:
+            output = StepOutput()
+            if logits is None or self.decoder.group.index:  # only the first rank needs to look at the logits
+                return output
+            if plan.sampling:
+                output.sampled = self.backend.sample(logits, plan.sampling)
+            if plan.returns_logits:
+                output.logits = logits
+            return output
+
+        return StepResult(read_back)
+
+    def update_cache(self, moves: list[tuple[int, int]], clears: list[int]) -> None:
+        if moves:
+            self.cache.move(torch.tensor(moves, dtype=torch.int32).T.contiguous())
+        if clears:
+            self.cache.clear(clears)
 
     def run(self, segments: Sequence[Segment]) -> Tensor:
         """Returns the segments' logits, [rows, vocab_size], valid until the next run."""

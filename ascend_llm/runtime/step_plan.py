@@ -24,17 +24,20 @@ class StepPlan:
     moves: list[tuple[int, int]] = field(default_factory=list)  # slots, from and to
     clears: list[int] = field(default_factory=list)  # pages
     returns_logits: bool = False
+    # Only for a device's graphs: each segment's one token is what the step before draws for the same row.
+    # So this plan can be made and submitted while that step runs.
+    follows: bool = False
 
 
 @dataclass
 class StepOutput:
-    sampled: Sampled
+    sampled: Sampled = field(default_factory=lambda: Sampled([], [], None, None))
     logits: Tensor | None = None  # [rows, vocab_size], valid until the next step
 
 
 class StepResult:
     """A step that has been started. The host is free until it calls `wait`, which it must do before it
-    submits the next step, or not at all."""
+    submits the next step, unless that one `follows`."""
 
     def __init__(self, finish: Callable[[], StepOutput]) -> None:
         self.wait = functools.cache(finish)

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from ascend_llm.backends.extension import shared_kernels
 from ascend_llm.backends.step import Step
+from ascend_llm.backends.torch_ops.inputs import DeviceInputs, InputSpecs
 from ascend_llm.models.rope import Rope
 
 
@@ -63,43 +64,38 @@ class StepShape(NamedTuple):
 
 
 class StepBuffers:
-    """Tensors at fixed addresses for steps of one shape. A fill makes two copies to the device."""
+    """Tensors at fixed addresses for steps of one shape, with any `extra` inputs in the same copy."""
 
-    def __init__(self, shape: StepShape, page_size: int, device: torch.device) -> None:
+    def __init__(
+        self, shape: StepShape, page_size: int, device: torch.device, extra: InputSpecs | None = None
+    ) -> None:
         self.shape, self.page_size = shape, page_size
-        self._host: dict[str, NDArray[np.generic]] = {}
-        self._tensors: dict[str, torch.Tensor] = {}
-        self._copies: list[tuple[torch.Tensor, torch.Tensor]] = []
-        tokens, sequences = (shape.tokens,), (shape.sequences,)
-        integers: dict[str, tuple[int, ...]] = {
-            **dict.fromkeys(("token_ids", "positions", "slots"), tokens),
-            **dict.fromkeys(("query_lengths", "kv_lengths"), sequences),
-            "logit_rows": (shape.logit_rows,),
-            "page_table": (shape.sequences, shape.pages),
-            "tree_mask": (shape.tree_tokens, shape.mask_words),
+        specs = {
+            "token_ids": (torch.int32, (shape.tokens,)),
+            "positions": (torch.int32, (shape.tokens,)),
+            "slots": (torch.int32, (shape.tokens,)),
+            "query_lengths": (torch.int32, (shape.sequences,)),
+            "kv_lengths": (torch.int32, (shape.sequences,)),
+            "logit_rows": (torch.int32, (shape.logit_rows,)),
+            "page_table": (torch.int32, (shape.sequences, shape.pages)),
+            "tree_mask": (torch.int32, (shape.tree_tokens, shape.mask_words)),
+            "rotation": (torch.float32, (2, shape.tokens, shape.rotary_width)),
+            "query_scale": (torch.float32, (shape.tokens,)),
         }
-        self._allocate(integers, torch.int32, device)
-        self._allocate(
-            {"rotation": (2, shape.tokens, shape.rotary_width), "query_scale": tokens}, torch.float32, device
-        )
-        self._cos, self._sin = self._tensors.pop("rotation")
+        self.inputs = DeviceInputs({**specs, **(extra or {})}, device)
+        self._cos, self._sin = self.inputs.tensors["rotation"]
 
-    def _allocate(self, shapes: dict[str, tuple[int, ...]], dtype: torch.dtype, device: torch.device) -> None:
-        spans, end = {}, 0
-        for name, shape in shapes.items():
-            spans[name] = slice(end, end + math.prod(shape))
-            end = math.ceil(spans[name].stop / 128) * 128  # device operators like aligned inputs
-        host = on_device = torch.zeros(end, dtype=dtype, device="cpu")
-        if device.type != "cpu":
-            on_device = torch.empty_like(host, device=device)
-            self._copies.append((on_device, host))
-        for name, shape in shapes.items():
-            self._host[name] = host.numpy()[spans[name]].reshape(shape)
-            self._tensors[name] = on_device[spans[name]].view(shape)
+    def fill(self, segments: Sequence[Segment]) -> Step:
+        step = self.write(segments)
+        self.inputs.upload()
+        return step
 
-    def fill(self, segments: Sequence[Segment], wanted_rows: list[int] | None = None) -> Step:
-        """Segments with a tree must come last. `wanted_rows` picks other tokens for logits than they say."""
-        host, tensors = self._host, self._tensors
+    def write(self, segments: Sequence[Segment], wanted_rows: list[int] | None = None) -> Step:
+        """The step is valid once the inputs are uploaded. Segments with a tree must come last.
+
+        `wanted_rows` picks other tokens for logits than the segments say.
+        """
+        host, tensors = self.inputs.host, self.inputs.tensors
         token_ids: list[int] = []
         positions: list[int] = []
         slots: list[int] = []
@@ -128,8 +124,6 @@ class StepBuffers:
         host["token_ids"][:], host["positions"][:], host["slots"][:] = token_ids, positions, slots
         host["query_lengths"][:], host["kv_lengths"][:] = query_lengths, kv_lengths
         host["logit_rows"][:] = wanted_rows or logit_rows
-        for on_device, source in self._copies:
-            on_device.copy_(source)
         return Step(
             token_ids=tensors["token_ids"],
             positions=tensors["positions"],

@@ -13,15 +13,16 @@ from ascend_llm.runtime.cache import Cache
 from ascend_llm.runtime.steps import Segment, build_step
 
 COSTLIEST_DRAW = (1.0, 0, 0.9, 0.0, 0.5)  # top-p sorts the vocabulary
+MAX_LOGIT_ROWS = 512  # in a step on a device, where each takes 2 MB with a vocabulary like Qwen's
 COPIES_OF_LOGITS = 3  # as computed, widened, and with penalties
 
 
-def workspace_bytes(decoder: Decoder, backend: Backend, tokens: int) -> int:
+def workspace_bytes(decoder: Decoder, backend: Backend, tokens: int, logit_rows: int) -> int:
     """Layers free their intermediates, so one of each kind on this backend stands for all."""
     model, device = decoder.config, torch.get_device_module(backend.device)
     kinds = {layer.blocks: layer for layer in decoder.layers if layer.backend is backend}
     layers = list(kinds.values())
-    pages, rows = math.ceil(tokens / backend.page_size), min(tokens, ROWS_AT_ONCE)
+    pages, rows = math.ceil(tokens / backend.page_size), min(logit_rows, ROWS_AT_ONCE)
     segment = Segment([0] * tokens, 0, list(range(pages)), model.rope_for(tokens), rows)
     cache = Cache(layers, pages)
     noise = torch.randn(tokens, model.hidden_size, generator=torch.Generator().manual_seed(0), device="cpu")
@@ -32,9 +33,11 @@ def workspace_bytes(decoder: Decoder, backend: Backend, tokens: int) -> int:
     step = build_step([segment], backend.page_size, backend.device)
     hidden = Hidden(noise.to(backend.dtype).to(backend.device))
     hidden = run_layers(layers, cache.tensors, hidden, {backend: step})
-    unmeasured = 0
-    if backend is decoder.backend:
+    peak = device.max_memory_allocated(backend.device)
+    if backend is decoder.backend:  # the logits come after the layers have freed their memory
+        device.reset_peak_memory_stats(backend.device)
         batch = SamplingBatch(np.array([COSTLIEST_DRAW] * rows, np.float32))
         backend.sample(decoder.ends.logits(hidden, step), batch)
-        unmeasured = (tokens - rows) * model.vocab_size * 4 * COPIES_OF_LOGITS
-    return int(device.max_memory_allocated(backend.device) - before) + unmeasured
+        unmeasured = (logit_rows - rows) * model.vocab_size * 4 * COPIES_OF_LOGITS
+        peak = max(peak, device.max_memory_allocated(backend.device) + unmeasured)
+    return int(peak - before)

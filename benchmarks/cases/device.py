@@ -27,6 +27,7 @@ from ascend_llm.bench.report import table
 from ascend_llm.bench.results import Case, Spread
 from ascend_llm.bench.suite import measure_case
 from ascend_llm.bench.timing import run_batch
+from benchmarks.fallbacks import one_thing_at_a_time
 from benchmarks.measuring import DATA, ROOT, Report, add_rounds, at_least, failed, note, write_report
 from benchmarks.peers import hugging_face
 
@@ -64,6 +65,10 @@ def measure_ours(folder: Path, options: argparse.Namespace, *, eager: bool) -> R
             "replays": not eager and backend.can_capture,
             "bandwidth": bandwidth,
         }
+        if found["replays"] and backend.device.type != "cpu":
+            with one_thing_at_a_time(llm):
+                slow = measure_case(llm, source, case, options.rounds, lookahead=None)
+            found["decode_tokens_per_second_with_fallbacks"] = slow.decode_tokens_per_second
         if not eager:
             found["drafts"] = attempt(lambda: {"steps": draft_costs(llm, source, options)})
         return found
@@ -131,6 +136,8 @@ def summary(parts: Report) -> str:
         ratio = f"{rate.median / rates[TRANSFORMERS].median:.2f}x" if TRANSFORMERS in rates else None
         title = "replay (unavailable, so eager)" if name == REPLAY and not part["replays"] else name
         rows.append([title, rate, ratio, share])
+        if slow := part.get("decode_tokens_per_second_with_fallbacks"):
+            rows.append(["replay, with nothing overlapped", slow, None, None])
     drafts: list[list[object]] = [
         ["cached tokens", "lookahead", "tokens in a step", "ms", "over a single query"]
     ]

@@ -24,11 +24,14 @@ def hand_over(llm: LLM) -> Report:
     executor, arrivals, report = engine_of(llm).executor, [], {}
     start_call, results = executor.team.start, executor.team.results
 
-    def answers() -> list:
-        arrivals.append(max(results()))
+    def ping(_: str, plan: bytes, **options: int) -> dict:
+        return start_call("ping", plan, **options)
+
+    def answers(call: dict) -> list:
+        arrivals.append(max(results(call)))
         return [{"sampled": {"tokens": [0], "argmax": [0], "scores": None, "logits": None}}]
 
-    with mock.patch.multiple(executor.team, start=lambda _, plan: start_call("ping", plan), results=answers):
+    with mock.patch.multiple(executor.team, start=ping, results=answers):
         for batch in (1, 16):
             segments = [Segment([1], 1000, list(range(63)), executor.model.rope, 1)] * batch
             there, back = [], []

@@ -13,6 +13,7 @@ from ascend_llm.backends.shapes import OperatorShapes
 from ascend_llm.lookahead.tree import DraftTree
 from ascend_llm.models.rope import Rope, base_frequencies
 from ascend_llm.runtime.steps import Segment, build_step
+from tests.insides import NO_SEQUENCES
 
 TOKENS = [1, 5, 67]
 
@@ -122,7 +123,7 @@ def test_paged_attention(rig, layout, head_size):
     backend, rope = rig.backend, Rope(base_frequencies(1e4, head_size))
     rig.choose_kernels(6, 2, head_size)
     count = 3200 // backend.page_size
-    cache, free = backend.new_cache(count, 2, head_size), torch.randperm(count).tolist()
+    cache, free = backend.new_caches(2, count, 2, head_size)[1], torch.randperm(count).tolist()
     segments, inputs, expected = [], [], []
     for cached, new, branches in LAYOUTS[layout]:
         pages = [free.pop() for _ in range(math.ceil((cached + new) / backend.page_size))]
@@ -151,14 +152,14 @@ def test_moved_slots_are_read_at_their_new_places(rig):
     rig.choose_kernels(1, 1, 64)
     backend, rope, size = rig.backend, Rope(base_frequencies(1e4, 64)), rig.backend.page_size
     cache, query, (key, value) = (
-        backend.new_cache(2, 1, 64),
+        backend.new_caches(1, 2, 1, 64)[0],
         rig.noise(1, 1, 64),
         rig.noise(2, size + 2, 1, 64),
     )
     backend.write_kv(
         rig.up(key), rig.up(value), cache, rig.step([Segment([0] * (size + 2), 0, [0, 1], rope, 0)])
     )
-    backend.move_kv([cache], [2, size + 1], [1, 2])
+    backend.move_kv([cache], torch.tensor([[2, size + 1], [1, 2]], dtype=torch.int32).to(backend.device))
     kept = [0, 2, size + 1]
     expected = (query[0] @ key[kept, 0].T / 8).softmax(-1) @ value[kept, 0]
     step = rig.step([Segment([0], 2, [0], rope, 0)])
@@ -221,7 +222,7 @@ def test_a_replay_runs_torch_code_again_between_its_kernels(target):
 
     graph, _ = backend.capture(forward)
     x.copy_(rig.up(later))
-    rig.check(graph.rerun(), (torch.cat([later.sin(), later.cos()], 1) @ weight.T).abs())
+    rig.check(graph.replay(NO_SEQUENCES), (torch.cat([later.sin(), later.cos()], 1) @ weight.T).abs())
 
 
 def test_sampling_draws_by_the_uniform_number(target):

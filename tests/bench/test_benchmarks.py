@@ -188,10 +188,11 @@ def test_the_parallel_case_reaches_its_workers_and_sees_one_die(benchmark, tiny_
 
 
 @pytest.mark.simulator
-def test_replay_saves_the_host_its_calls_into_cann(benchmark):
-    report = benchmark("ascend_host", "--layers", 2)
-    for batch in ("batch 1", "batch 16"):
-        assert report[f"{batch}, replayed"]["aclnn_calls"] < report[f"{batch}, eager"]["aclnn_calls"] / 2
+def test_a_decode_step_on_ascend_needs_no_launch_beside_its_replay(benchmark):
+    report = benchmark("ascend_host", "--layers", 3, "--batches", 2)
+    default, fallbacks = report["batch 2, default"], report["batch 2, fallbacks"]
+    assert (default["launches"], default["updates"], default["read_backs"]) == (0, 3, 1)
+    assert fallbacks["launches"] > 10
 
 
 def test_a_stall_on_either_side_does_not_move_a_rounds_rates():

@@ -35,7 +35,7 @@ def test_weights_lie_in_the_early_memory_and_give_the_same_bits(tmp_path, prepar
     llm = opening.open_llm(str(tmp_path), {"backend": "cpu", "lookahead": None})
     (memory,) = prepared
     assert len(memory.region) == (tmp_path / "model.safetensors").stat().st_size
-    embedding = executor_of(llm).decoder.ends.weights["embedding"].panels
+    (embedding,) = executor_of(llm).decoder.ends.weights["embedding"].arrays
     assert np.shares_memory(embedding, np.frombuffer(memory.region, np.uint8))
     assert_same_bits(llm.generate("Hi", greedy()), LLM(tmp_path, lookahead=None).generate("Hi", greedy()))
 

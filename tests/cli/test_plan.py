@@ -54,7 +54,7 @@ def test_the_235b_model_needs_eight_cards(plan):
         ("4", 1, "Use more ranks"),
         ("8 --dtype float32", 1, "does not fit"),
         ("8 --gpu-memory-utilization 0.9", 1, "does not fit"),
-        ("8 --max-num-batched-tokens 4096", 1, "does not fit"),
+        ("8 --max-num-batched-tokens 32768", 1, "does not fit"),
         ("8 --memory-gib 60", 0, "(of 40960)"),
         ("8 --memory-gib 60 --max-model-len 40960", 1, "Lower --max-model-len to"),
         ("16 --enable-expert-parallel --bandwidth-gb-s 800", 0, "800 GB/s (given)"),
@@ -90,9 +90,18 @@ def test_ranks_on_a_host_share_its_memory_and_its_measured_bandwidth(plan, monke
     assert report["splits"][0]["estimated_tokens_per_second_limit"] == pytest.approx(1, rel=0.03)
 
 
+def test_a_shared_system_prompt_makes_room_for_48_requests(plan):
+    options = ("--tensor-parallel-size", 8, "--max-model-len", 8500, "--max-num-seqs", 256)
+    assert plan(QWEN, *options)[1]["splits"][0]["batch"] == 5
+    (split,) = plan(QWEN, *options, "--shared-prefix-tokens", 8000)[1]["splits"]
+    # 62 whole pages of 128 tokens are shared, and each request has 5 of its own.
+    assert split["batch"] == (split["kv_cache_tokens"] // 128 - 62) // 5 >= 48
+
+
 def test_the_defaults_are_those_of_llm():
     parameters = inspect.signature(LLM).parameters
-    defaults = dataclasses.asdict(PlanSettings())
+    defaults = dataclasses.asdict(PlanSettings(512))
+    del defaults["max_num_batched_tokens"], defaults["shared_prefix_tokens"]  # LLM has no default for these
     assert defaults == {name: parameters[name].default for name in defaults}
 
 

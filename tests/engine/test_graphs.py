@@ -1,14 +1,17 @@
 """The buckets, padding and buffers that NPU and CUDA graphs use, with a stand-in for the graph itself."""
 
+import random
+
 import pytest
 import torch
 
-from ascend_llm import LLM, DeviceError, LookaheadConfig
+from ascend_llm import LLM, DeviceError, LookaheadConfig, SamplingParams
 from ascend_llm.backends.reference import ReferenceBackend
 from ascend_llm.runtime.graphs import GraphRunner
-from tests.engine.checks import assert_same_bits, greedy
+from ascend_llm.runtime.step_plan import StepPlan
+from tests.engine.checks import assert_idle, assert_same_bits, greedy
 from tests.engine.test_lookahead import LOOPING, accepted
-from tests.insides import executor_of
+from tests.insides import executor_of, loop_of, watch_plans
 from tests.tiny import random_prompt, reference_logits
 
 PROMPTS = [random_prompt(length, seed=length) for length in (3, 14, 30, 61, 125)]
@@ -26,6 +29,9 @@ class Rerun:
         type(self).replays += 1
         return self.forward()
 
+    def wait(self):
+        pass
+
 
 @pytest.fixture
 def graphed(tiny_moe, monkeypatch):
@@ -34,7 +40,10 @@ def graphed(tiny_moe, monkeypatch):
         monkeypatch.setattr(ReferenceBackend, "can_capture", True)
         monkeypatch.setattr(ReferenceBackend, "choose_kernels", lambda *_: None)
         monkeypatch.setattr(ReferenceBackend, "capture", lambda _, forward: (graph_class(forward), forward()))
-        return LLM(tiny_moe[0], backend="reference", **({"lookahead": None} | options))
+        llm = LLM(tiny_moe[0], backend="reference", **({"lookahead": None, "max_num_seqs": 8} | options))
+        # A device's cache starts as zeros, and the host's as anything.
+        executor_of(llm).submit(StepPlan("engine", clears=list(range(loop_of(llm).pages.count))))
+        return llm
 
     return make
 
@@ -79,7 +88,7 @@ def test_past_the_limit_on_graphs_the_oldest_makes_room(graphed, tiny_moe, monke
 
 class Wrong(Rerun):
     def replay(self, step):
-        return self.forward().roll(1, 1)
+        return self.forward().neg_()
 
 
 class Failing(Rerun):
@@ -101,7 +110,7 @@ def test_a_stuck_device_is_not_called_again(graphed, monkeypatch):
         raise DeviceError("enforce_eager")
 
     llm = graphed()
-    monkeypatch.setattr(Rerun, "replay", hang)
+    monkeypatch.setattr(Rerun, "wait", hang)
     with pytest.raises(DeviceError):
         llm.generate(PROMPTS[0], greedy())
     monkeypatch.setattr(ReferenceBackend, "embed", lambda *_: pytest.fail("the device was called"))
@@ -113,3 +122,76 @@ def test_enforce_eager_captures_nothing(graphed):
     llm = graphed(enforce_eager=True)
     llm.generate(PROMPTS[0], greedy())
     assert not isinstance(executor_of(llm).runners["engine"], GraphRunner) and not Rerun.replays
+
+
+def varied_params(generator):
+    options = generator.choice(
+        [
+            {"temperature": 0},
+            {"temperature": 0.9},
+            {"temperature": 1.1, "top_k": 20, "top_p": 0.9, "logprobs": 3},
+            {"temperature": 0.8, "min_p": 0.05, "logprobs": 0},
+        ]
+    )
+    stops = generator.sample(range(256), 12)  # so that many end by a token that the host has not yet seen
+    seed, length = generator.randrange(99), generator.randint(1, 40)
+    return SamplingParams(seed=seed, max_tokens=length, stop_token_ids=stops, **options)
+
+
+def assert_same_text(results, expected):
+    for (ours,), (theirs,) in zip((r.outputs for r in results), (r.outputs for r in expected), strict=True):
+        assert (ours.token_ids, ours.finish_reason) == (theirs.token_ids, theirs.finish_reason)
+        assert ours.cumulative_logprob == pytest.approx(theirs.cumulative_logprob, abs=1e-3)
+        assert [list(entry) for entry in ours.logprobs or ()] == [list(e) for e in theirs.logprobs or ()]
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_steps_started_ahead_change_no_result_through_stops_aborts_and_preemption(graphed, monkeypatch, seed):
+    generator = random.Random(seed)
+    prompts = [random_prompt(generator.randint(1, 50), seed=generator.randrange(4)) for _ in range(14)]
+    params = [varied_params(generator) for _ in prompts]
+    expected = graphed(enforce_eager=True).generate(prompts, params)
+    llm = graphed(max_num_seqs=5, max_model_len=96, kv_cache_memory_bytes=(7 + 3 * seed) * 16 * 2048)
+    plans = watch_plans(monkeypatch, llm)
+    streams = [llm.stream(*request) for request in zip(prompts, params, strict=True)]
+    for dropped in (1, 6):
+        next(streams[dropped])
+        llm.forward([[1, 2, 3]])  # another user of the device, in the middle of a step
+        streams[dropped].close()
+    kept = [index for index in range(len(prompts)) if index not in (1, 6)]
+    results = [list(streams[index])[-1].result for index in kept]
+    assert_same_text(results, [expected[index] for index in kept])
+    assert {"stop", "length"} <= {result.outputs[0].finish_reason for result in results}
+    assert sum(plan.follows for plan in plans) > len(plans) / 3
+    assert_same_text(llm.generate(prompts, params), expected)  # from the pages that those steps cached
+    assert_idle(llm)
+
+
+def test_a_nan_computed_after_a_request_has_stopped_is_cleared(graphed):
+    llm = graphed()
+    last = llm.generate(PROMPTS[0], greedy(5))[0].outputs[0].token_ids[-1]
+    executor_of(llm).decoder.ends.weights["embedding"].weight[last] = torch.nan
+    (result,) = llm.generate(PROMPTS[0], SamplingParams(temperature=0, stop_token_ids=[last]))
+    assert result.outputs[0].finish_reason == "stop"
+    values = executor_of(llm).runners["engine"].cache.tensors[0].values[: loop_of(llm).pages.count]
+    assert values.isnan().any()
+    llm.generate(random_prompt(1), SamplingParams(max_tokens=1))
+    assert values.isfinite().all()
+
+
+def test_penalties_and_logprobs_in_a_graph_equal_the_eager_ones(graphed):
+    options = {"temperature": 0.3, "top_p": 0.9, "seed": 3, "logprobs": 2, "max_tokens": 25, **LOOPING}
+    params = [SamplingParams(repetition_penalty=1 + index / 20, **options) for index in range(5)]
+    expected = graphed(enforce_eager=True).generate(PROMPTS, params)
+    results = graphed(lookahead=LookaheadConfig(2, 3, 2)).generate(PROMPTS, params)
+    assert_same_text(results, expected)
+    assert accepted(results)
+
+
+def test_with_no_room_for_another_graph_one_that_does_more_serves(graphed, monkeypatch):
+    monkeypatch.setattr("ascend_llm.runtime.graphs.MAX_GRAPHS", 1)
+    llm, plain = graphed(), SamplingParams(temperature=0.7, seed=1)
+    llm.generate(PROMPTS[0], SamplingParams(top_p=0.5, logprobs=1, repetition_penalty=1.3))
+    before = list(executor_of(llm).runners["engine"]._graphs)
+    assert_same_text(llm.generate(PROMPTS[1], plain), graphed(enforce_eager=True).generate(PROMPTS[1], plain))
+    assert list(executor_of(llm).runners["engine"]._graphs) == before

@@ -11,7 +11,7 @@ from ascend_llm.engine import step_costs as calibration
 from ascend_llm.lookahead.costs import StepCosts
 from tests.engine.checks import assert_idle, assert_same_bits, greedy, one_by_one
 from tests.engine.test_batching import KV_BYTES
-from tests.insides import executor_of, loop_of
+from tests.insides import executor_of, loop_of, watch_plans
 from tests.quantized import write_quantized
 from tests.tiny import random_prompt, reference_logits, write_tiny
 
@@ -57,15 +57,12 @@ def test_mixed_settings_give_the_bits_of_plain_decoding(
 def test_verified_trees_agree_with_transformers(target, steady_moe, monkeypatch):
     folder, model = steady_moe
     llm = target.llm(folder, lookahead=LookaheadConfig(3, 4, 3))
-    backend, moves = executor_of(llm).backend, []
-    move_kv = backend.move_kv
-    monkeypatch.setattr(
-        backend, "move_kv", lambda *given: moves.extend(zip(*given[1:], strict=True)) or move_kv(*given)
-    )
+    backend, plans = executor_of(llm).backend, watch_plans(monkeypatch, llm)
     prompts = [random_prompt(length, seed=length) for length in (105, 115, 100)]  # all pass position 128
     params = [greedy(40, lookahead=setting, **LOOPING) for setting in ("auto", "auto", None)]
     results = llm.generate(prompts, params)
     assert accepted(results) > 10
+    moves = [move for plan in plans for move in plan.moves]
     assert any(source // backend.page_size != place // backend.page_size for source, place in moves)
     for result in results:
         target.assert_logits_close(result.outputs[0].logits, reference_logits(model, result))
@@ -98,7 +95,8 @@ def test_every_way_to_end_works_inside_an_accepted_run(oracle_llm, plain):
     assert_same_bits(results, one_by_one(plain, [prompt] * len(each), each))
     assert results[14].metrics.steps == 2 and results[14].metrics.acceptance_histogram == [0] * 6 + [2]
     assert results[14].metrics.tokens_per_step == 7
-    assert {len(result.metrics.acceptance_histogram) for result in results[35:]} == {2, 6, 7}
+    places_in_a_run = {len(result.outputs[0].token_ids) % 7 for result in results[35:]}
+    assert len(places_in_a_run) >= 5 and all(result.outputs[0].stop_reason for result in results[35:])
 
 
 @pytest.mark.parametrize("context", [12, 16, 21, 32])

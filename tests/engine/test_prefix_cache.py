@@ -1,7 +1,11 @@
 import random
 
+import pytest
+
+from ascend_llm import LookaheadConfig
 from ascend_llm.engine.cache.pages import PageList, PagePool
 from tests.engine.checks import assert_idle, assert_same_bits, greedy, one_by_one
+from tests.insides import watch_plans
 from tests.tiny import random_prompt, reference_logits
 
 
@@ -92,5 +96,25 @@ def test_a_reused_page_always_holds_its_text():
             generator.choice([pool.release, pool.release, pool.discard])(pages)
         for pages, text in held:
             assert [contents[page] for page in pages] == [text[: 2 * i + 2] for i in range(len(pages))]
-        assert pool.free == 12 - sum(len(pages) for pages, _ in held)
+        assert pool.free == 12 - len({page for pages, _ in held for page in pages})
     assert hits > 1000
+
+
+@pytest.mark.parametrize("lookahead", [None, LookaheadConfig(2, 2, 1)])
+def test_48_requests_that_share_a_prefix_run_at_once(target, steady_moe, monkeypatch, lookahead):
+    """The cache has one page for each request besides the prefix, and holds under 8 whole contexts."""
+    folder, model = steady_moe
+    page = target.backend().page_size
+    system = random_prompt(7 * page if page > 16 else 40 * page)["prompt_token_ids"]
+    pages, requests = len(system) // page + 50, 48
+    bytes_per_token = 2 * 2 * 2 * 64 * target.backend().dtype.itemsize
+    options = {"kv_cache_memory_bytes": pages * page * bytes_per_token, "lookahead": lookahead}
+    llm = target.llm(folder, max_num_seqs=64, self_check="off", **options)
+    plans = watch_plans(monkeypatch, llm)
+    prompts = [{"prompt_token_ids": [*system, own, own, own]} for own in range(requests)]
+    results = llm.generate(prompts, greedy(6))
+    assert max(len(plan.segments) for plan in plans) == requests
+    assert not any(result.metrics.preemptions for result in results)
+    for result in results[::12] + results[-1:]:
+        target.assert_logits_close(result.outputs[0].logits, reference_logits(model, result))
+    assert_idle(llm)

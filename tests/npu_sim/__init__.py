@@ -17,14 +17,26 @@ if TYPE_CHECKING:
     from npu_sim.graphs import shapes_only
     from npu_sim.oldest import oldest_schema_problems
     from npu_sim.recording import record
+    from npu_sim.timelines import Costs, timeline
 
-__all__ = ["is_active", "oldest_schema_problems", "planted", "record", "shapes_only", "values_off"]
+__all__ = [
+    "Costs",
+    "is_active",
+    "oldest_schema_problems",
+    "planted",
+    "record",
+    "shapes_only",
+    "timeline",
+    "values_off",
+]
 
 _HOMES = {
+    "Costs": "timelines",
     "oldest_schema_problems": "oldest",
     "planted": "activation",
     "record": "recording",
     "shapes_only": "graphs",
+    "timeline": "timelines",
     "values_off": "dispatch",
 }
 

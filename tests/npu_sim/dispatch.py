@@ -16,7 +16,7 @@ from typing import Any
 
 import torch
 import torch_npu
-from npu_sim import faults, graphs, host, kernels, recording, runtime
+from npu_sim import faults, graphs, host, kernels, recording, runtime, timelines
 from torch import Tensor
 
 # Operators that only allocate, describe or re-point tensors. Views are recognised by their schemas.
@@ -110,9 +110,9 @@ class _Operator:
         try:
             if faults.active:
                 faults.strike(self.name)
-            if self.namespace == "npu":
-                return self.run_vendor_operator(keys, args, kwargs)
-            return self.run_aten_operator(keys, args, kwargs)
+            with timelines.in_simulator():
+                run = self.run_vendor_operator if self.namespace == "npu" else self.run_aten_operator
+                return run(keys, args, kwargs)
         except BaseException:
             graphs.abandon_update()
             raise
@@ -137,6 +137,8 @@ class _Operator:
         if self.is_sized_by_data(args, kwargs):
             return self.run_sized_by_data(args, kwargs)
         capturing = graphs.is_recording()
+        if capturing and self.name == "argmax" and "sampler_not_captured" in faults.active:
+            raise RuntimeError("simulated NPU: argmax cannot be captured (planted)")
         if capturing and self.name in _COPIES:
             graphs.check_copy(self.name, args, kwargs)
         result = self.call_adapter(keys, args, kwargs)
@@ -146,6 +148,8 @@ class _Operator:
         if capturing and self.name not in _COPIES:  # a host scalar is baked into the graph
             frozen = [isinstance(a, Tensor) and a.is_cpu for a in args]
             host_args = [a.clone() if freeze else a for a, freeze in zip(host_args, frozen, strict=True)]
+        if capturing and self.name == "argmax" and "sampler_replays_wrongly" in faults.active:
+            host_args[0] = host_args[0][..., 1:]  # so every token is off by one
         if self.is_random:
             host_kwargs["generator"] = _host_generator(kwargs.get("generator"))
 

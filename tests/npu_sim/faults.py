@@ -16,8 +16,14 @@ _PLAIN = (
     "replay_ignores_update",
     "replay_wrong",
     "replay_hangs",
+    "late_update_ignored",
+    "late_update_hangs",
+    "sampler_not_captured",
+    "sampler_replays_wrongly",
     "oldest_schemas",
     "aiv_hangs",
+    "aiv_hangs_beside_attention",
+    "all_gather_wrong",
 )
 _PER_OPERATOR = ("missing", "raises", "kills", "hangs", "wrong", "slot_major")
 _COMBINES = ("npu_moe_token_unpermute", "npu_moe_finalize_routing")

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import os
 import threading
+from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -15,7 +16,7 @@ from typing import Any
 
 import torch
 import torch_npu
-from npu_sim import faults, recording, runtime
+from npu_sim import faults, recording, runtime, timelines
 
 Launch = Callable[[], Any]
 
@@ -31,20 +32,32 @@ class _TaskGroup:
             launch()
 
 
+@dataclass
+class _EventWait:
+    """The graph goes on once the host has recorded the event, and resets it."""
+
+    event: Any
+
+
 class _Thread(threading.local):
     shapes_only = False
-    graph: list[Launch] | None = None  # being captured
+    graph: list[Launch | _EventWait] | None = None  # being captured
     group: _TaskGroup | None = None  # being captured or reissued
     updated: _TaskGroup | None = None  # which `group` will replace
     replaying = False
 
 
 _thread = _Thread()
+_rest_of_replay: deque[Launch | _EventWait] = deque()  # not empty while the device waits for an event
 computes = True  # while False, updates and replays run only the wheel's own code
 
 
 def is_recording() -> bool:
     return _thread.graph is not None or _thread.group is not None
+
+
+def has_captured_attention() -> bool:
+    return any(isinstance(launch, _TaskGroup) for launch in _thread.graph or ())
 
 
 def replays_wrongly() -> bool:
@@ -60,7 +73,49 @@ def submit(launch: Launch) -> None:
     elif _thread.graph is not None:
         _thread.graph.append(launch)
     else:
+        _refuse_behind_a_wait()
+        timelines.launch()
+        timelines.run_kernel()
         launch()
+
+
+def _is_waiting() -> bool:
+    return bool(_rest_of_replay and runtime.state.stuck)
+
+
+def _refuse_behind_a_wait() -> None:
+    if _is_waiting():
+        _rest_of_replay.clear()
+        runtime.state.stuck = 0
+        raise RuntimeError(
+            "simulated NPU: a real device would hang here, waiting for an event that only the graph's "
+            "update records. Call update() once for every replay(), before or right after it."
+        )
+
+
+def _go_on_replaying() -> None:
+    """Up to the end of the graph, or to an event that is not yet recorded."""
+    _thread.replaying = True
+    try:
+        with torch.inference_mode():  # lets the launches write tensors captured in either mode
+            while _rest_of_replay:
+                launch = _rest_of_replay[0]
+                if isinstance(launch, _EventWait):
+                    if launch.event._recorded_at is None:
+                        break
+                    timelines.wait_for_host(launch.event._recorded_at)
+                    launch.event._recorded_at = None
+                else:
+                    timelines.run_kernel()
+                    if computes:
+                        launch()
+                _rest_of_replay.popleft()
+    except BaseException:
+        _rest_of_replay.clear()
+        raise
+    finally:
+        _thread.replaying = False
+        runtime.state.stuck = bool(_rest_of_replay)
 
 
 @contextmanager
@@ -114,31 +169,30 @@ def _update_begin(stream: Any, handle: _TaskGroup) -> None:
 def _update_end(stream: Any) -> None:
     group, updated = _thread.group, _thread.updated
     abandon_update()
+    timelines.update()
     if not computes:
         return
     if group is None or updated is None or len(group.launches) != len(updated.launches):
         raise _error(107029, "an update must reissue as many launches as its task group captured")
-    if "replay_ignores_update" not in faults.active:
+    is_too_late = _is_waiting() and "late_update_ignored" in faults.active
+    if "replay_ignores_update" not in faults.active and not is_too_late:
         updated.launches = group.launches
 
 
 def _event_record(event: Any, stream: Any = None) -> None:
-    submit(lambda: setattr(event, "_recorded", True))
+    event._recorded_at = timelines.host_time()
+    if _is_waiting() and "late_update_hangs" not in faults.active:
+        _go_on_replaying()
 
 
 def _event_reset(event: Any, stream: Any = None) -> None:
-    submit(lambda: setattr(event, "_recorded", False))
+    """The wheel resets an event right after its wait, so the wait does both."""
 
 
 def _event_wait(event: Any, stream: Any = None) -> None:
-    def wait() -> None:
-        if not getattr(event, "_recorded", False):
-            raise RuntimeError(
-                "simulated NPU: a real device would hang here, waiting for an event that only the graph's "
-                "update records. Call update() before every replay()."
-            )
-
-    submit(wait)
+    assert _thread.graph is not None, "only a captured wait is simulated"
+    event._recorded_at = None
+    _thread.graph.append(_EventWait(event))
 
 
 def _patch_graph_class(graph_class: Any) -> None:
@@ -158,23 +212,34 @@ def _patch_graph_class(graph_class: Any) -> None:
             graph.reset()
             raise _error(207008, "capture failed because no stream is left (planted)")
 
+    @timelines.in_simulator()
     def replay_launches(graph: Any) -> None:
+        _refuse_behind_a_wait()
         replay(graph)
         recording.note_replay()
+        timelines.launch()
+        _rest_of_replay.clear()
         if "replay_hangs" in faults.active:
             runtime.state.stuck = 1
-            return
-        _thread.replaying = True
-        try:
-            with torch.inference_mode():  # lets the launches write tensors captured in either mode
-                for launch in graph._launches if computes else ():
-                    launch()
-        finally:
-            _thread.replaying = False
+        else:
+            _rest_of_replay.extend(graph._launches)
+            _go_on_replaying()
 
     graph_class.capture_begin = capture_begin
     graph_class.capture_end = capture_end
     graph_class.replay = replay_launches
+    graph_class.update = timelines.in_simulator()(graph_class.update)
+
+
+def _patch_event_class(event_class: Any) -> None:
+    query = event_class.query
+
+    @timelines.in_simulator()
+    def query_until_done(event: Any) -> bool:
+        timelines.wait_for_device()  # a poll would have been repeated until then
+        return query(event)
+
+    event_class.query = query_until_done
 
 
 def install() -> None:
@@ -184,3 +249,4 @@ def install() -> None:
     event = torch_npu.npu.ExternalEvent
     event.record, event.reset, event.wait = _event_record, _event_reset, _event_wait
     _patch_graph_class(module.NPUGraph)
+    _patch_event_class(torch_npu.npu.Event)

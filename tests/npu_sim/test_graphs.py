@@ -5,7 +5,7 @@ import threading
 import pytest
 import torch
 import torch_npu
-from npu_sim import planted, record
+from npu_sim import Costs, planted, record, timeline
 
 
 class Step:
@@ -57,8 +57,33 @@ def test_lengths_are_frozen_without_auto_dispatch():
 def test_every_replay_needs_its_own_update():
     step = Step()
     step.run(9)
+    step.graph.replay()
     with pytest.raises(RuntimeError, match="would hang"):
-        step.run()
+        step.graph.replay()
+
+
+def test_an_update_may_follow_its_replay_which_waits_for_it():
+    step, finished = Step(), torch.npu.Event()
+    step.graph.replay()
+    finished.record()
+    assert not finished.query()
+    step.graph.update(cpu_update_input=[{"actual_seq_lengths_kv": [9]}])
+    assert finished.query() and step.out.item() == 4
+
+
+@pytest.mark.parametrize("order", [("update", "replay"), ("replay", "update")])
+def test_the_timeline_runs_no_kernel_before_the_host_has_released_it(order):
+    step = Step()
+    calls = {
+        "replay": step.graph.replay,
+        "update": lambda: step.graph.update([{"actual_seq_lengths_kv": [9]}]),
+    }
+    with timeline(Costs(kernel=1, launch=2, update=100, sync=7, python=0)) as line:
+        for name in order:
+            calls[name]()
+        torch.npu.Event().query()
+    # Three kernels follow the update. In either order the host has also launched the graph by then.
+    assert (line.busy, line.seconds) == (3, 2 + 100 + 3 + 7)
 
 
 def test_a_refused_update_leaves_eager_operators_working():

@@ -11,7 +11,15 @@ SURFACE, SERVER = released("surface"), released("server")
 
 
 def test_python_names_keep_their_signatures_defaults_and_fields():
-    assert changes(SURFACE["python"], surface.python_names()) == []
+    # These two defaults became None, which stands for the old value wherever that made sense: 512 tokens on
+    # the CPU, and an opened turn unless the last message is to be continued.
+    expected = [
+        "/ascend_llm.LLM/__init__/max_num_batched_tokens",
+        "/ascend_llm.LLM/chat_prompt/add_generation_prompt",
+    ]
+    found = changes(SURFACE["python"], surface.python_names())
+    assert [change.split()[0] for change in found] == expected
+    assert all(change.endswith("is 'keyword-only, default None'") for change in found)
 
 
 def test_commands_keep_their_arguments_flags_and_defaults():

@@ -39,7 +39,7 @@ def test_a_bad_option_is_refused_before_the_model_loads(cli, option, value):
 def test_a_missing_extra_is_one_message(cli, monkeypatch):
     monkeypatch.setitem(sys.modules, "uvicorn", None)
     code, _, err = cli("serve", NO_MODEL)
-    assert code == 2 and err.count("\n") == 1 and "ascend-llm[serve]" in err
+    assert code == 2 and err.count("\n") == 1 and "pip install '.[serve]'" in err
 
 
 def test_a_worker_killed_while_idle_fails_health_and_the_exit_code(cli, tiny_moe, monkeypatch):

@@ -1,5 +1,6 @@
 """The Ascend backend: each operator on the best kernel that passed the self-check, or in plain PyTorch."""
 
+import functools
 import logging
 from collections.abc import Callable
 
@@ -61,6 +62,8 @@ class AscendBackend(TorchBackend):
         candidates = kernels.candidates_for(shapes, self._dtype_name)
         if self._manual_finalize and shapes.experts:
             candidates["finalize"] = [PLAIN]
+        if environment.setting_against_graphs():
+            candidates.pop("graph_update", None)
         return candidates
 
     def describe(self) -> dict[str, object]:
@@ -76,7 +79,9 @@ class AscendBackend(TorchBackend):
 
     def capture(self, forward: Callable[[], Tensor]) -> tuple[Graph, Tensor]:
         stream = self._capture_stream = self._capture_stream or torch_npu.npu.Stream()
-        return self._graph_pool.capture(self.device, lambda pool: graphs.capture(forward, pool, stream))
+        overlaps = self.kernels["graph_update"] == kernels.UPDATE_DURING_REPLAY
+        record = functools.partial(graphs.capture, forward, stream=stream, overlaps_updates=overlaps)
+        return self._graph_pool.capture(self.device, record)
 
     def rms_norm(self, x: Tensor, weight: Tensor, epsilon: float, bias: Tensor | None = None) -> Tensor:
         if self.kernels["rms_norm"] == PLAIN:

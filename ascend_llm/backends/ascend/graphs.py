@@ -7,18 +7,37 @@ from typing import Any
 import torch_npu
 from torch import Tensor
 
-from ascend_llm.backends.graphs import DeviceGraph
+from ascend_llm.backends.graphs import RESTART, DeviceGraph
 from ascend_llm.backends.step import Step
+from ascend_llm.errors import DeviceError
+from ascend_llm.util.interrupts import DeferredInterrupts
 
 
 class NpuGraph(DeviceGraph):
+    """Attention's lengths are host values, frozen at capture. A replay waits at each for its update."""
+
+    overlaps_updates = False  # whether the first layers may run while the host updates the later ones
+    _has_replayed = False
+
     def replay(self, step: Step) -> Tensor:
-        # Attention lengths are host values, frozen at capture. The graph waits for this update each time.
-        self.graph.update(cpu_update_input=[{"actual_seq_lengths_kv": list(step.host_kv_lengths)}])
-        return self.rerun()
+        lengths = [{"actual_seq_lengths_kv": list(step.host_kv_lengths)}]
+        with DeferredInterrupts():  # half an update would leave the device waiting for ever
+            # A first update is made beforehand, because only then can its refusal be survived.
+            if not (self.overlaps_updates and self._has_replayed):
+                self.graph.update(cpu_update_input=lengths)
+                self._has_replayed = True
+                return super().replay(step)
+            super().replay(step)
+            try:
+                self.graph.update(cpu_update_input=lengths)
+            except RuntimeError as error:
+                raise DeviceError(f"A running graph could not be updated: {error} {RESTART}") from error
+        return self.result
 
 
-def capture(forward: Callable[[], Tensor], pool: Any, stream: Any) -> tuple[NpuGraph, Tensor]:
+def capture(
+    forward: Callable[[], Tensor], pool: Any, *, stream: Any, overlaps_updates: bool
+) -> tuple[NpuGraph, Tensor]:
     eager_result = forward()  # operators set themselves up on first use, which cannot be captured
     npu = torch_npu.npu
     graph = npu.NPUGraph()
@@ -35,4 +54,6 @@ def capture(forward: Callable[[], Tensor], pool: Any, stream: Any) -> tuple[NpuG
                 graph.capture_end()
             raise
         graph.capture_end()
-    return NpuGraph(graph, result, forward), eager_result
+    captured = NpuGraph(graph, result, forward)
+    captured.overlaps_updates = overlaps_updates
+    return captured, eager_result

@@ -15,6 +15,7 @@ FULL_MASK = f"{FUSED_ATTENTION} (BSND, full mask)"
 SCORE_BIAS = f"{FUSED_ATTENTION} (BSND, mask as pse_shift)"
 BY_COUNTS = "npu_grouped_matmul (counts)"
 BY_RUNNING_SUMS = "npu_grouped_matmul (running sums)"
+UPDATE_DURING_REPLAY, UPDATE_BEFORE_REPLAY = "during the replay", "before the replay"
 
 DENSE_KERNELS = {
     "linear": [],  # torch's own operators, checked because nothing works without them
@@ -82,6 +83,8 @@ def candidates_for(shapes: OperatorShapes, dtype: str) -> dict[str, list[str]]:
             kernels = []
         fallback = UNFUSED if operator == "quantized_routing" else PLAIN
         candidates[operator] = [*(kernel for kernel in kernels if kernel not in ruled_out), fallback]
+    if shapes.uses_graphs:  # last, because its probe uses the attention that has passed
+        candidates["graph_update"] = [UPDATE_DURING_REPLAY, UPDATE_BEFORE_REPLAY]
     return candidates
 
 
@@ -106,5 +109,7 @@ def with_all_formats(shapes: OperatorShapes) -> OperatorShapes:
 
 # What stands in for a model where none is given.
 QWEN3_30B = with_all_formats(
-    OperatorShapes(2048, heads=32, kv_heads=4, head_size=128, experts=128, top_k=8, expert_size=768)
+    OperatorShapes(
+        2048, heads=32, kv_heads=4, head_size=128, experts=128, top_k=8, expert_size=768, uses_graphs=True
+    )
 )

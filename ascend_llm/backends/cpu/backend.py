@@ -40,12 +40,12 @@ class RecordedStep:
     result: Tensor
 
     def replay(self, step: Step) -> Tensor:
-        return self.rerun()
-
-    def rerun(self) -> Tensor:
         for action in self.actions:
             action()
         return self.result
+
+    def wait(self) -> None:
+        """A replay has finished when it returns."""
 
 
 class CpuBackend(Backend):
@@ -79,14 +79,15 @@ class CpuBackend(Backend):
     def load_vector(self, weight: Tensor) -> Tensor:
         return weight.to(torch.float32, copy=True)
 
-    def new_cache(self, pages: int, kv_heads: int, head_size: int) -> PagedCache:
+    def new_caches(self, layers: int, pages: int, kv_heads: int, head_size: int) -> list[PagedCache]:
         def zeros(*shape: int) -> NDArray[Any]:
             # Huge pages would make a short text pay for two megabytes of each head in each layer.
             memory = map_zeros(math.prod(shape) * self.dtype.itemsize, huge_pages=False)
             return as_array(memory, shape, self.dtype)
 
         size = math.ceil(head_size / PANEL) * PANEL
-        return PagedCache(zeros(kv_heads, pages, size, PANEL), zeros(kv_heads, pages, PANEL, size))
+        keys_shape, values_shape = (kv_heads, pages, size, PANEL), (kv_heads, pages, PANEL, size)
+        return [PagedCache(zeros(*keys_shape), zeros(*values_shape)) for _ in range(layers)]
 
     def memory(self) -> tuple[int, int]:
         free, total = host_memory()
@@ -161,8 +162,8 @@ class CpuBackend(Backend):
         )
         return out
 
-    def move_kv(self, caches: Sequence[PagedCache], sources: Sequence[int], targets: Sequence[int]) -> None:
-        source_slots, target_slots = np.array(sources, np.int32), np.array(targets, np.int32)
+    def move_kv(self, caches: Sequence[PagedCache], moves: Tensor) -> None:
+        source_slots, target_slots = moves.numpy()
         for cache in caches:
             self.kernels.move_kv(source_slots, target_slots, cache.keys, cache.values)
 

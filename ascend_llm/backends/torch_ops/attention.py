@@ -3,7 +3,6 @@
 import itertools
 import math
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from dataclasses import dataclass
 from functools import cache, cached_property
 from typing import NamedTuple
 
@@ -17,10 +16,13 @@ MAX_GATHERED_SLOTS = 1 << 16
 MAX_SCORES = 1 << 25
 
 
-@dataclass(frozen=True)
 class PagedCache:
-    keys: Tensor  # [pages, page_size, kv_heads, head_size], as the vendor's operators want it
-    values: Tensor
+    """One layer's part of a pool, in the layout that the vendor's operators want."""
+
+    def __init__(self, key_pool: Tensor, value_pool: Tensor, layer: int) -> None:
+        """The pools are [layers, pages, page_size, kv_heads, head_size]."""
+        self.key_pool, self.value_pool, self.layer = key_pool, value_pool, layer
+        self.keys, self.values = key_pool[layer], value_pool[layer]
 
 
 class SequenceBatch(NamedTuple):
@@ -76,6 +78,22 @@ class StepViews(BareStep):
         """cos and sin, [tokens, 1, head_size]."""
         cos, sin = (torch.cat([half, half], -1).to(self.dtype) for half in (self.step.cos, self.step.sin))
         return cos[:, None], sin[:, None]
+
+    @cached_property
+    def page_counts(self) -> list[int]:
+        """How many pages each sequence reads."""
+        return [math.ceil(length / self.page_size) for length in self.step.host_kv_lengths]
+
+    def pool_page_table(self, cache: PagedCache) -> Tensor:
+        """The page table, with this layer's pages numbered as they lie in the whole pool."""
+        layers, pages = cache.key_pool.shape[:2]
+        table = self.step.page_table
+
+        def for_every_layer() -> Tensor:
+            first_pages = torch.arange(0, layers * pages, pages, dtype=torch.int32, device=table.device)
+            return table + first_pages[:, None, None]
+
+        return self.once(("page tables", layers), for_every_layer)[cache.layer]
 
     @cached_property
     def slots(self) -> Tensor:

@@ -57,22 +57,25 @@ class TorchBackend(Backend):
     def load_vector(self, weight: Tensor) -> Tensor:
         return upload([weight], self.dtype, self.device)
 
-    def new_cache(self, pages: int, kv_heads: int, head_size: int) -> PagedCache:
-        shape = (pages, self.page_size, kv_heads, head_size)
+    def new_caches(self, layers: int, pages: int, kv_heads: int, head_size: int) -> list[PagedCache]:
+        shape = (layers, pages, self.page_size, kv_heads, head_size)
         allocate = torch.empty if self.device.type == "cpu" else torch.zeros  # untouched host pages are free
-        return PagedCache(*(allocate(shape, dtype=self.dtype, device=self.device) for _ in range(2)))
+        keys, values = (allocate(shape, dtype=self.dtype, device=self.device) for _ in range(2))
+        return [PagedCache(keys, values, layer) for layer in range(layers)]
 
-    def move_kv(self, caches: Sequence[PagedCache], sources: Sequence[int], targets: Sequence[int]) -> None:
-        source_slots, target_slots = torch.tensor([sources, targets]).to(self.device)
-        for cache in caches:
-            for stored in (cache.keys.flatten(0, 1), cache.values.flatten(0, 1)):
-                stored.index_copy_(0, target_slots, stored.index_select(0, source_slots))
+    def move_kv(self, caches: Sequence[PagedCache], moves: Tensor) -> None:
+        layers, pages = caches[0].key_pool.shape[:2]
+        first_slots = torch.arange(layers, device=self.device) * (pages * self.page_size)
+        sources, targets = (moves.long()[:, None] + first_slots[:, None]).flatten(1)  # [layers * count]
+        for pool in (caches[0].key_pool, caches[0].value_pool):
+            slots = pool.flatten(0, 2)
+            slots.index_copy_(0, targets, slots.index_select(0, sources))
 
     def clear_pages(self, caches: Sequence[PagedCache], pages: Sequence[int]) -> None:
-        index = torch.tensor(pages).to(self.device)
-        for cache in caches:
-            cache.keys.index_fill_(0, index, 0)
-            cache.values.index_fill_(0, index, 0)
+        layers, each = caches[0].key_pool.shape[:2]
+        index = (torch.arange(layers)[:, None] * each + torch.tensor(pages)).flatten().to(self.device)
+        for pool in (caches[0].key_pool, caches[0].value_pool):
+            pool.flatten(0, 1).index_fill_(0, index, 0)
 
     def prepare(self, step: Step) -> StepViews:
         return StepViews(step, self.page_size, self.dtype)

@@ -1,67 +1,129 @@
-"""Sampling in plain PyTorch, on the logits' device, with one read-back."""
+"""Sampling in plain PyTorch, on the logits' device. Its inputs are tensors, so a graph can hold it."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from ascend_llm.backends.sampling import NOT_FINITE, Penalties, Sampled, SamplingBatch, Scores
+from ascend_llm.backends.sampling import NOT_FINITE, Sampled, SamplingBatch, Scores
 from ascend_llm.backends.torch_ops.attention import join
+from ascend_llm.backends.torch_ops.inputs import DeviceInputs, InputSpecs
 
 ROWS_AT_ONCE = 64  # sorting takes several copies of its rows
+GREEDY, DRAW, SORTED_DRAW = range(3)  # top-k and top-p need the sort
+NO_SCORES = -1
+TOKEN, ARGMAX, NOT_ZERO_IF_BAD, FIRST_SCORE = range(4)  # the columns of a result
+
+
+class Sampler(NamedTuple):
+    """The work that a batch needs. One with no smaller field can serve that batch too."""
+
+    method: int
+    penalties: int  # room for this many
+    top_logprobs: int  # or NO_SCORES
+
+    @classmethod
+    def of(cls, batch: SamplingBatch) -> "Sampler":
+        temperature, top_k, top_p = batch.settings.T[:3]
+        method = GREEDY
+        if temperature.any():
+            method = SORTED_DRAW if top_k.any() or (top_p < 1).any() else DRAW
+        top_logprobs = NO_SCORES if batch.top_logprobs is None else batch.top_logprobs
+        return cls(method, len(batch.penalties.rows), top_logprobs)
+
+    @property
+    def columns(self) -> int:
+        return FIRST_SCORE + 2 * (1 + self.top_logprobs)
+
+    def input_specs(self, rows: int) -> InputSpecs:
+        return {
+            "settings": (torch.float32, (rows, 5)),
+            "given_tokens": (torch.int32, (rows,)),
+            "penalty_places": (torch.int32, (2, self.penalties)),
+            "penalty_amounts": (torch.float32, (self.penalties, 2)),
+        }
+
+    def write(self, batch: SamplingBatch, host: Mapping[str, NDArray[Any]]) -> None:
+        """Rows beyond the batch's are greedy."""
+        rows, penalties = len(batch.settings), batch.penalties
+        host["settings"][:rows] = batch.settings
+        host["settings"][rows:] = 0
+        host["given_tokens"][:] = -1
+        if batch.given_tokens is not None:
+            host["given_tokens"][:rows] = batch.given_tokens
+        # Spare room repeats the first penalty, which then writes the same value again.
+        count, places, amounts = len(penalties.rows), host["penalty_places"], host["penalty_amounts"]
+        places[:, :count] = penalties.rows, penalties.tokens
+        amounts[:count] = penalties.amounts
+        places[:, count:] = places[:, :1] if count else 0
+        amounts[count:] = amounts[:1] if count else (1, 0)
+
+    def run(self, logits: Tensor, inputs: Mapping[str, Tensor]) -> Tensor:
+        """Returns float32 [rows, columns], which holds token ids exactly, so that one copy brings it back."""
+        penalized = logits
+        if self.penalties:
+            penalized = _penalize(logits, inputs["penalty_places"], inputs["penalty_amounts"])
+        parts = (slice(start, start + ROWS_AT_ONCE) for start in range(0, len(logits), ROWS_AT_ONCE))
+        return join([self._choose(logits[rows], penalized[rows], inputs, rows) for rows in parts])
+
+    def read(self, result: NDArray[np.float32], logits: NDArray[np.float32] | None) -> Sampled:
+        is_finite = result[:, NOT_ZERO_IF_BAD, None] == 0
+        tokens, argmax = (
+            np.where(is_finite, result[:, [TOKEN, ARGMAX]], NOT_FINITE).astype(np.int32).T.tolist()
+        )
+        scores = None
+        if self.top_logprobs != NO_SCORES:
+            logprobs, ids = np.split(result[:, FIRST_SCORE:], 2, 1)
+            scores = Scores(logprobs, ids.astype(np.int32))
+        return Sampled(tokens, argmax, scores, logits)
+
+    def _choose(self, logits: Tensor, penalized: Tensor, inputs: Mapping[str, Tensor], rows: slice) -> Tensor:
+        argmax = logits.argmax(-1, keepdim=True)
+        tokens = penalized.argmax(-1, keepdim=True) if self.penalties else argmax
+        if self.method != GREEDY:
+            tokens = _draw(penalized, tokens, inputs["settings"][rows], sorts=self.method == SORTED_DRAW)
+        columns = [tokens, argmax, (logits - logits).sum(-1, keepdim=True)]
+        if self.top_logprobs != NO_SCORES:
+            given = inputs["given_tokens"][rows, None]
+            scored = torch.where(given < 0, tokens, given).clamp(0, logits.shape[1] - 1)
+            columns += _score(logits, scored, self.top_logprobs)
+        return torch.cat([column.float() for column in columns], 1)
+
+
+def run_eagerly(sampler: Sampler, logits: Tensor, batch: SamplingBatch) -> Tensor:
+    if sampler == (GREEDY, 0, NO_SCORES):  # it reads no input
+        return sampler.run(logits, {})
+    inputs = DeviceInputs(sampler.input_specs(len(logits)), logits.device)
+    sampler.write(batch, inputs.host)
+    inputs.upload()
+    return sampler.run(logits, inputs.tensors)
 
 
 def sample(logits: Tensor, batch: SamplingBatch) -> Sampled:
-    penalized = _penalize(logits, batch.penalties)
-    parts = [slice(start, start + ROWS_AT_ONCE) for start in range(0, len(logits), ROWS_AT_ONCE)]
-    # float32 holds token ids exactly, so everything comes back in one copy.
-    host = join([_choose(logits, penalized, batch, rows) for rows in parts]).cpu().numpy()
-
-    is_finite = host[:, 2:3] == 0
-    drawn, likeliest = np.where(is_finite, host[:, :2], NOT_FINITE).astype(np.int32).T.tolist()
-    scores = None
-    if batch.top_logprobs is not None:
-        width = 1 + batch.top_logprobs
-        scores = Scores(host[:, 3 : 3 + width], host[:, 3 + width : 3 + 2 * width].astype(np.int32))
-    return Sampled(drawn, likeliest, scores, host[:, -logits.shape[1] :] if batch.return_logits else None)
+    sampler = Sampler.of(batch)
+    result = run_eagerly(sampler, logits, batch).cpu().numpy()
+    return sampler.read(result, logits.cpu().numpy() if batch.return_logits else None)
 
 
-def _choose(all_logits: Tensor, penalized: Tensor, batch: SamplingBatch, rows: slice) -> Tensor:
-    """Columns: the token, the argmax, 0 if all logits are finite, then any scores and any logits."""
-    logits, settings = all_logits[rows], batch.settings[rows]
-    argmax = logits.argmax(-1, keepdim=True)
-    tokens = argmax if penalized is all_logits else penalized[rows].argmax(-1, keepdim=True)
-    if settings[:, 0].any():  # some row has a temperature
-        tokens = _draw(penalized[rows], tokens, settings)
-    columns = [tokens, argmax, (logits - logits).sum(-1, keepdim=True)]
-    if batch.top_logprobs is not None:
-        if batch.given_tokens is not None:
-            given = torch.from_numpy(batch.given_tokens[rows]).to(logits.device)[:, None]
-            tokens = torch.where(given < 0, tokens, given)
-        columns += _score(logits, tokens.clamp(0, logits.shape[1] - 1), batch.top_logprobs)
-    if batch.return_logits:
-        columns.append(logits)
-    return torch.cat([column.float() for column in columns], 1)
-
-
-def _penalize(logits: Tensor, penalties: Penalties) -> Tensor:
-    if not len(penalties.rows):
-        return logits
-    flat_places = penalties.rows.astype(np.int64) * logits.shape[1] + penalties.tokens
-    places = torch.from_numpy(flat_places).to(logits.device)
-    factor, subtrahend = torch.from_numpy(penalties.amounts).to(logits.device).unbind(1)
+def _penalize(logits: Tensor, rows_and_tokens: Tensor, amounts: Tensor) -> Tensor:
+    rows, tokens = rows_and_tokens.long()
+    places = rows * logits.shape[1] + tokens
+    factor, subtrahend = amounts.unbind(1)
     before = logits.flatten().gather(0, places)
     after = torch.where(before > 0, before / factor, before * factor) - subtrahend
     largest = torch.finfo(torch.float32).max
     return logits.flatten().scatter(0, places, after.clamp(-largest, largest)).view_as(logits)
 
 
-def _draw(logits: Tensor, greedy: Tensor, settings: NDArray[np.float32]) -> Tensor:
-    temperature, top_k, top_p, min_p, uniform = torch.from_numpy(settings).to(logits.device).split(1, 1)
+def _draw(logits: Tensor, greedy: Tensor, settings: Tensor, *, sorts: bool) -> Tensor:
+    temperature, top_k, top_p, min_p, uniform = settings.split(1, 1)
     vocab_size = logits.shape[1]
     weights = ((logits - logits.amax(-1, keepdim=True)) / temperature.clamp(min=1e-30)).exp()
     weights = weights * (weights >= min_p)
-    if settings[:, 1].any() or (settings[:, 2] < 1).any():  # top-k or top-p, which need a sort
+    if sorts:
         ranked = weights.sort(-1, descending=True).values
         last = torch.where(top_k > 0, top_k.clamp(max=vocab_size), vocab_size).long() - 1
         least = ranked.gather(1, last)

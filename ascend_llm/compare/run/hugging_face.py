@@ -68,9 +68,7 @@ def obstacle(model: ModelUnderTest, workload: Workload) -> str | None:
         return f"transformers has no code of its own for {config.model_type} models."
     major, minor = OLDEST_RELEASES[config.model_type]
     if version is None or tuple(map(int, re.findall(r"\d+", version))) < (major, minor):
-        return (
-            f"transformers {major}.{minor} or later is not installed (`pip install 'ascend-llm[compare]'`)."
-        )
+        return f"transformers {major}.{minor} or later is not installed (`pip install -U transformers`)."
     width = 4 if stored.fields.text("dtype", "torch_dtype", default="float32") == "float32" else 2
     # The weights as stored, and one layer twice more: widened by transformers, and loaded by the backend.
     needed = stored.parameter_count() * (width + 8 / config.num_layers)

@@ -97,7 +97,9 @@ def open_runner(model: ModelUnderTest, sections: list[Section], workload: Worklo
         return
     model.check_files(sections)
     device = None if options.device is None else str(options.device)
-    team = start_team("compare.run.parallel", ranks, options.backend, device, graphs=False)
+    team = start_team(
+        "compare.run.parallel", ranks, options.backend, device, options.self_check, graphs=False
+    )
     with contextlib.closing(team):
         yield TeamRunner(team, model, sections, workload)
 

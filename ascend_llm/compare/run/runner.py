@@ -141,7 +141,7 @@ class LocalRunner(Runner):
             branch = None if hidden.branch is None else self.upload(hidden.branch[rows])
             hidden = Hidden(self.upload(hidden.residual[rows]), branch)
         if cache is not None and planned.moves[0]:
-            cache.move(*planned.moves)
+            cache.move(torch.tensor(planned.moves, dtype=torch.int32))
         stream, branch = model.run(hidden, planned.step, planned.prepared, cache, recorder)
         if self.section.layer is not None:
             # The next layer's norm would make this sum, but its weights may be in another shard.

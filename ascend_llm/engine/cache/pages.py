@@ -22,8 +22,7 @@ class PagePool:
     """The lowest free page goes first, so host memory is touched only as far as it was ever needed.
 
     A full page that nobody holds stays cached until its room is wanted: when no page is free, or rather than
-    touch a new one while `most_idle` are cached. A shared page counts against the pool once for each holder,
-    because the vendor's attention wants no more pages named in a step than the cache has.
+    touch a new one while `most_idle` are cached.
     """
 
     def __init__(self, count: int, page_size: int, most_idle: int | None = None) -> None:
@@ -80,10 +79,10 @@ class PagePool:
         del pages.lineage[1:]
         while pages:  # from the end, so that a text's tail is evicted before its start
             page = pages.pop()
-            self.free += 1
             self._holders[page] -= 1
             if self._holders[page]:
                 continue
+            self.free += 1
             if page in self._keys:
                 self._idle[page] = None
             else:
@@ -102,8 +101,9 @@ class PagePool:
 
     def _hold(self, pages: list[int], page: int) -> None:
         pages.append(page)
+        if not self._holders[page]:
+            self.free -= 1
         self._holders[page] += 1
-        self.free -= 1
 
     def _take(self) -> int:
         if self._returned:

@@ -7,6 +7,7 @@ from typing import Any
 import msgspec
 
 from ascend_llm.backends import select
+from ascend_llm.backends.interface import SelfCheck
 from ascend_llm.checkpoint.source import ModelSource
 from ascend_llm.errors import InvalidInputError
 from ascend_llm.models.config import ModelConfig
@@ -22,7 +23,9 @@ from ascend_llm.runtime.parallel.wire import decode_array, encode_value
 from ascend_llm.runtime.step_plan import CacheName, StepOutput, StepPlan, StepResult
 
 
-def start_team(service: str, size: int, backend: str, device: str | None, *, graphs: bool) -> Team:
+def start_team(
+    service: str, size: int, backend: str, device: str | None, self_check: SelfCheck, *, graphs: bool
+) -> Team:
     """Checks first that this host has the devices."""
     _, first = select.resolve(backend, device)
     spans_hosts = torchrun.rank_under_torchrun(size) is not None
@@ -33,7 +36,7 @@ def start_team(service: str, size: int, backend: str, device: str | None, *, gra
             "Lower tensor_parallel_size, or span hosts with torchrun."
         )
     probes = first.type == "npu" and not spans_hosts
-    environment = vector_cores.environment(size, str(first), graphs=graphs) if probes else None
+    environment = vector_cores.environment(size, str(first), self_check, graphs=graphs) if probes else None
     return Team(service, size, environment, graphs=graphs)
 
 
@@ -69,6 +72,7 @@ class ParallelExecutor:
             size,
             settings.backend,
             settings.device,
+            settings.self_check,
             graphs=not settings.enforce_eager,
         )
         try:
@@ -86,16 +90,18 @@ class ParallelExecutor:
         description = {**traits[0].description, "ranks": size, "expert_parallel": splits_experts}
         self.traits = replace(traits[0], replays=all(own.replays for own in traits), description=description)
 
-    def cache_room(self, step_tokens: int | None) -> int:
-        return int(min(self.team.call("cache_room", step_tokens)))
+    def cache_room(self, step: Sequence[int] | None) -> int:
+        return int(min(self.team.call("cache_room", step)))
 
     def open_cache(self, cache: CacheName, pages: int, replay: bool) -> None:
         self.team.call("open_cache", cache, pages, replay)
 
     def submit(self, plan: StepPlan) -> StepResult:
-        self.team.start("step", self._codec.encode(plan))
+        answers = self.team.start("step", self._codec.encode(plan), open_calls=int(plan.follows))
         return StepResult(
-            lambda: msgspec.convert(self.team.results()[0], StepOutput, dec_hook=lambda _, array: array)
+            lambda: msgspec.convert(
+                self.team.results(answers)[0], StepOutput, dec_hook=lambda _, array: array
+            )
         )
 
     def ping(self) -> None:
@@ -121,7 +127,4 @@ class Service(RankService):
         return self._executor.traits
 
     def step(self, message: bytes) -> StepOutput:
-        plan = self._codec.decode(message)
-        if self.place.rank:  # every rank has the whole logits, and only the first needs to look at them
-            plan.sampling, plan.returns_logits = None, False
-        return self._executor.submit(plan).wait()
+        return self._executor.submit(self._codec.decode(message)).wait()

@@ -8,6 +8,7 @@ import socket
 import tempfile
 import time
 import weakref
+from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -26,19 +27,21 @@ DEFAULT_SECONDS = {STEP_VARIABLE: 120, LOAD_VARIABLE: 3600}
 CAUSE_SECONDS = 2  # after a collective has failed, how long to wait for the rank that made it fail
 
 
+Answers = dict[int, Any]  # to one call, by rank, as far as they have come
+
+
 @dataclass(eq=False)
 class _Member:
     rank: int
     wire: Wire
     process: Process | None = None  # None on another host, or under another torchrun process
-    owed: int = 0  # answers, also to calls that Ctrl-C abandoned
-    result: Any = None
+    owed: deque[Answers] = field(default_factory=deque)  # its open calls, also those that Ctrl-C abandoned
     collectives: int = 0
     heard: float = field(default_factory=time.monotonic)
 
 
 class Team:
-    """`service` names a module of this package whose `Service` each worker makes. One call at a time.
+    """`service` names a module of this package whose `Service` each worker makes.
 
     The first failure ends every worker, and later calls raise it again.
     """
@@ -58,25 +61,24 @@ class Team:
         self.on_progress: Callable[[], object] = lambda: None
         try:
             places = self._assemble(size, os.environ | dict(environment or {}))
-            self._send([{"call": "start", "arguments": [service, place]} for place in places])
-            self.results(LOAD_VARIABLE)
+            messages = [{"call": "start", "arguments": [service, place]} for place in places]
+            self.results(self._send(messages), LOAD_VARIABLE)
         except BaseException:
             self.close()
             raise
 
     def call(self, method: str, *arguments: Any, limit: str = STEP_VARIABLE) -> list[Any]:
         """Each rank's result. Arguments and results are what a `Wire` carries. `limit` names the time-out."""
-        self.start(method, *arguments)
-        return self.results(limit)
+        return self.results(self.start(method, *arguments), limit)
 
-    def start(self, method: str, *arguments: Any) -> None:
-        self._send([{"call": method, "arguments": arguments}] * len(self._members))
+    def start(self, method: str, *arguments: Any, open_calls: int = 0) -> Answers:
+        """First waits until at most `open_calls` are unanswered. Their answers must fit in the socket."""
+        return self._send([{"call": method, "arguments": arguments}] * len(self._members), open_calls)
 
-    def results(self, limit: str = STEP_VARIABLE) -> list[Any]:
-        """Waits for the call that was started last."""
+    def results(self, answers: Answers, limit: str = STEP_VARIABLE) -> list[Any]:
         with DeferredInterrupts() as interrupts:
-            self._wait(limit, interrupts)
-        return [member.result for member in self._members]
+            self._wait(lambda: len(answers) == len(self._members), limit, interrupts)
+        return [answers[member.rank] for member in self._members]
 
     def close(self) -> None:
         self._failure = self._failure or InvalidInputError(CLOSED)
@@ -124,20 +126,24 @@ class Team:
             process = Process(worker.__name__, [str(theirs.fileno())], theirs.fileno(), environment)
         self._members.append(_Member(rank, Wire(ours), process))
 
-    def _send(self, messages: list[dict[str, Any]]) -> None:
+    def _send(self, messages: list[dict[str, Any]], open_calls: int = 0) -> Answers:
+        answers: Answers = {}
         if self._failure:
             raise self._failure
         # Ctrl-C in the middle of a message would leave the ranks out of step, so it waits for a gap.
         with DeferredInterrupts() as interrupts:
             # An abandoned call's answers could fill the socket while we write.
-            self._wait(STEP_VARIABLE, interrupts)
+            self._wait(
+                lambda: all(len(m.owed) <= open_calls for m in self._members), STEP_VARIABLE, interrupts
+            )
             with self._closing_on_error():
                 for member, message in zip(self._members, messages, strict=True):
-                    member.owed += 1
+                    member.owed.append(answers)
                     try:
                         member.wire.send(message)
                     except OSError as error:
                         raise self._describe_loss(member, error) from None
+        return answers
 
     @contextlib.contextmanager
     def _closing_on_error(self) -> Iterator[None]:
@@ -151,10 +157,10 @@ class Team:
             self.close()
             raise
 
-    def _wait(self, limit: str, interrupts: DeferredInterrupts) -> None:
+    def _wait(self, is_done: Callable[[], bool], limit: str, interrupts: DeferredInterrupts) -> None:
         deadline = time.monotonic() + self._seconds[limit]
         consequence: Exception | None = None
-        while consequence or any(member.owed for member in self._members):
+        while consequence or not is_done():
             if self._failure:  # closed by another thread
                 raise self._failure
             if not consequence:
@@ -174,7 +180,7 @@ class Team:
             raise self._describe_loss(member, error) from None
         member.heard = time.monotonic()
         if "result" in message:
-            member.result, member.owed = message["result"], member.owed - 1
+            member.owed.popleft()[member.rank] = message["result"]
         elif "beat" in message:
             member.collectives = message["beat"]
         elif "progress" in message and member.rank == 0:

@@ -22,7 +22,7 @@ def moe_128(tmp_path_factory):
 
 @pytest.fixture
 def npu_llm(moe_128):
-    defaults = {"dtype": "float16", "lookahead": None, "max_num_seqs": 16}
+    defaults = {"dtype": "float16", "lookahead": None, "max_num_seqs": 16, "max_num_batched_tokens": 512}
     return lambda **options: LLM(moe_128[0], **(defaults | options))
 
 

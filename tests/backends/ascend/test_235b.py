@@ -21,6 +21,7 @@ from ascend_llm.checkpoint.source import ModelSource
 from ascend_llm.models.decoder import Decoder
 from ascend_llm.models.rank import Rank
 from ascend_llm.models.stored import StoredModel
+from ascend_llm.runtime.cache import Cache
 from ascend_llm.runtime.footprint import COLLECTIVE_BUFFERS, Footprint
 from ascend_llm.runtime.steps import Segment, build_step
 from ascend_llm.runtime.workspace import COSTLIEST_DRAW, workspace_bytes
@@ -47,14 +48,15 @@ CALLS_IN_A_LAYER = {
 
 
 class CountingGroup(ProcessGroup):
-    """Notes the shape of each all-reduce, and the vendor's operator that came last before it."""
+    """Notes the shape of each collective's result, and the vendor's operator that came last before it."""
 
     def __init__(self, rank):
         super().__init__(rank.index, rank.world_size)
-        self.calls, self.sums = [], []
+        self.calls, self.sums, self.sent_bytes = [], [], 0
 
-    def _call(self, collective, x):
-        assert collective is torch.distributed.all_reduce
+    def _call(self, collective, x, *own_part):
+        # In a ring, an all-gather passes on the other ranks' parts, and an all-reduce does that twice.
+        self.sent_bytes += (1 if own_part else 2) * x.nbytes * (self.size - 1) // self.size
         assert x.is_contiguous() and x.dtype in (torch.bfloat16, torch.float32)  # HCCL takes both
         self.sums.append((self.calls[-1].name if self.calls else None, tuple(x.shape)))
 
@@ -97,8 +99,13 @@ class OneRank:
             "tree": [Segment([1] * 31, CONTEXT - 31, pages, rope, 31, depths, tree)],
         }
 
+    def measured_workspace(self):
+        """For a prefill at the default step size, and again for the largest graph."""
+        steps = [workspace_bytes(self.decoder, self.backend, *step) for step in ((4096, 512), (256, 256))]
+        return sum(steps) + 256 * VOCABULARY * 4
+
     def run(self, segments):
-        caches = [self.decoder.layers[0].new_cache(len(self.pages))] * len(self.decoder.layers)
+        caches = Cache(self.decoder.layers[:1], len(self.pages)).tensors * len(self.decoder.layers)
         step = build_step(segments, self.backend.page_size, self.backend.device)
         with npu_sim.record() as seen:
             self.group.calls, self.group.sums = seen.calls, []
@@ -154,9 +161,9 @@ def name_of(rank):
 @pytest.mark.parametrize("rank", RANKS, ids=name_of)
 def test_every_call_passes_with_two_all_reduces_a_layer(tmp_path, rank):
     model = OneRank(tmp_path, rank)
-    footprint = Footprint.of(model.stored, 2, 512, on_host=False)
+    footprint = Footprint.of(model.stored, 2, 4096, on_host=False)
     assert model.weight_bytes == footprint.weights
-    page = model.decoder.layers[0].new_cache(1)
+    (page,) = Cache(model.decoder.layers[:1], 1).tensors
     assert LAYERS * (page.keys.nbytes + page.values.nbytes) == NPU_PAGE_SIZE * footprint.kv_per_token
     assert model.backend.page_size == NPU_PAGE_SIZE
 
@@ -168,13 +175,24 @@ def test_every_call_passes_with_two_all_reduces_a_layer(tmp_path, rank):
         assert logits.shape == (sum(segment.logit_count for segment in segments), VOCABULARY)
         assert Counter(call.name for call in seen.calls) == expected
         layer = [("npu_fused_infer_attention_score", stream), ("npu_moe_token_unpermute", stream)]
-        assert model.group.sums == [(None, stream), *layer * LAYERS, ("npu_add_rms_norm", logits.shape)]
+        ranks = rank.world_size
+        embedding = (None, (ranks * stream[0], HIDDEN // ranks))
+        head = ("npu_add_rms_norm", (ranks * len(logits), VOCABULARY // ranks))
+        assert model.group.sums == [embedding, *layer * LAYERS, head]
+
+
+def test_the_bytes_that_a_rank_sends_for_a_decoded_token(tmp_path, record_property):
+    model = OneRank(tmp_path, RANKS[0])
+    model.run(model.steps()["decode"][:1])
+    record_property("sent_bytes", model.group.sent_bytes)
+    layers, ends = LAYERS * 2 * 2 * HIDDEN, HIDDEN + VOCABULARY
+    assert model.group.sent_bytes == 2 * (layers + ends) * 7 // 8  # all in 16 bits
 
 
 @pytest.mark.parametrize("rank", RANKS, ids=name_of)
 def test_every_call_passes_with_w8a8_and_the_weights_stay_int8(tmp_path, rank):
     model = Int8Rank(tmp_path, rank)
-    footprint = Footprint.of(model.stored, 2, 512, on_host=False)
+    footprint = Footprint.of(model.stored, 2, 4096, on_host=False)
     assert model.weight_bytes == pytest.approx(footprint.weights, rel=0.02)  # the allocator rounds up
 
     int8_calls = {"npu_quantize": 2, "npu_quant_matmul": 3, "npu_dynamic_quant": 2}  # with the head's
@@ -186,7 +204,7 @@ def test_every_call_passes_with_w8a8_and_the_weights_stay_int8(tmp_path, rank):
         }
         grouped = [call for call in seen.calls if call.name == "npu_grouped_matmul"]
         assert {tensors[0].dtype for call in grouped for tensors in call.args} == {torch.int8}
-    with_graphs = 2 * workspace_bytes(model.decoder, model.backend, 512)
+    with_graphs = model.measured_workspace()
     assert with_graphs <= footprint.workspace - COLLECTIVE_BUFFERS
 
 
@@ -210,8 +228,8 @@ def test_the_replacement_kernels_and_the_sampler_pass_too(tmp_path, rank):
 def test_the_planned_workspace_covers_the_trial_that_sizes_the_cache(tmp_path, rank):
     """The trial sees torch's tensors. CANN's own workspace is not simulated."""
     model = OneRank(tmp_path, rank, num_hidden_layers=1)
-    planned = Footprint.of(model.stored, 2, 512, on_host=False).workspace - COLLECTIVE_BUFFERS
-    with_graphs = 2 * workspace_bytes(model.decoder, model.backend, 512)
+    planned = Footprint.of(model.stored, 2, 4096, on_host=False).workspace - COLLECTIVE_BUFFERS
+    with_graphs = model.measured_workspace()
     assert 0.7 * planned <= with_graphs <= planned
 
 

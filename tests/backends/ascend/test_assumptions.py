@@ -11,6 +11,7 @@ from ascend_llm.backends.ascend import kernels
 from ascend_llm.backends.ascend.check.probes import disagreement
 from ascend_llm.backends.shapes import OperatorShapes
 from tests.backends.ascend.checks import problem_of
+from tests.insides import NO_SEQUENCES
 from tests.npu_sim import is_active
 
 pytestmark = pytest.mark.npu
@@ -98,7 +99,7 @@ def test_tiled_weights_in_a_graph(target, record_property):
         if torch_npu.get_npu_format(tiled) != 29:
             raise RuntimeError("the cast left the weight as it was")
         graph, _ = backend.capture(lambda: on_device @ tiled)
-        return disagreement([graph.rerun().cpu()], [x.float() @ weight.float()], torch.float16)
+        return disagreement([graph.replay(NO_SEQUENCES).cpu()], [x.float() @ weight.float()], torch.float16)
 
     torch.npu.config.allow_internal_format = True
     try:

@@ -7,7 +7,7 @@ import torch
 from ascend_llm import LLM, DeviceError, LookaheadConfig
 from tests.backends.ascend.checks import assert_right_output, warnings
 from tests.engine.checks import greedy
-from tests.insides import executor_of
+from tests.insides import NO_SEQUENCES, executor_of
 from tests.npu_sim import planted
 
 
@@ -55,6 +55,6 @@ def test_capture_works_after_every_earlier_graph_is_gone(target):
     backend, x = target.backend(), torch.ones(8).npu()
     for factor in (2, 3):
         graph, _ = backend.capture(functools.partial(torch.mul, x, factor))
-        assert graph.rerun().tolist() == [factor] * 8
+        assert graph.replay(NO_SEQUENCES).tolist() == [factor] * 8
         del graph
         gc.collect()

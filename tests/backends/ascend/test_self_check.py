@@ -22,6 +22,7 @@ FAULTS = {
     "raises:npu_scatter_pa_kv_cache": ("kv_write", "npu_scatter_nd_update_", "raised RuntimeError"),
     "wrong:npu_moe_gating_top_k_softmax": ("gating", "npu_moe_gating_top_k_softmax_v2", "disagrees"),
     "wrong:npu_add_rms_norm": ("add_rms_norm", kernels.PLAIN, "disagrees"),
+    "late_update_hangs": ("graph_update", kernels.UPDATE_BEFORE_REPLAY, "hung for 8 s"),
 }
 
 
@@ -39,7 +40,7 @@ def test_each_planted_fault_is_caught_once_and_the_output_stays_right(
         assert cause in messages[operator] and "torch_npu 2.13.0" in messages[operator]
 
 
-@pytest.mark.parametrize("fault", ["slot_major", "mask_past_512"])
+@pytest.mark.parametrize("fault", ["slot_major", "mask_past_512", "late_update_ignored"])
 def test_unchecked_those_faults_garble_the_output(npu_llm, moe_128, fault):
     with planted(fault), pytest.raises(AssertionError):
         assert_right_output(npu_llm(lookahead=TREES, self_check="off"), moe_128[1])

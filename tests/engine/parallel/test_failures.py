@@ -40,6 +40,7 @@ def test_a_killed_worker_is_named_and_the_others_end(pair, rank):
 
 def test_a_worker_that_runs_out_of_memory_gives_its_own_error(pair):
     workers = workers_of(pair)
+    pair.forward([[1]])  # makes its cache, which would be refused under the limit
     workers[1].rlimit(resource.RLIMIT_AS, (workers[1].memory_info().vms,) * 2)
     with pytest.raises(DeviceError, match=r"(?i)Rank 1: .*(memory|alloc)"):
         pair.forward([[1] * 500] * 4)

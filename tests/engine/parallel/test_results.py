@@ -5,7 +5,7 @@ from ascend_llm import LLM, InvalidInputError, KVCache, LookaheadConfig
 from tests.engine.checks import assert_same_bits, greedy, one_by_one
 from tests.engine.parallel.jobs import PARAMS, PROMPTS, assert_gone, workers_of
 from tests.engine.test_lookahead import accepted
-from tests.insides import executor_of
+from tests.insides import executor_of, watch_plans
 from tests.models.alibaba import write_qwen1
 from tests.steady import write_steady
 from tests.tiny import reference_logits, write_tiny
@@ -106,34 +106,36 @@ def test_a_bad_split_is_refused_before_any_worker_starts(tiny_moe, monkeypatch, 
 
 @pytest.mark.npu
 @pytest.mark.parametrize("experts", [False, True], ids=["tensor", "expert"])
-def test_two_npus_agree_with_transformers_with_collectives_inside_graphs(tmp_path, two_npus, caplog, experts):
+def test_two_npus_agree_with_transformers_with_collectives_inside_graphs(
+    tmp_path, two_npus, caplog, monkeypatch, experts
+):
     model = write_steady(tmp_path, head_dim=128, num_experts=11)
     options = {"dtype": "float16", "lookahead": TREES, "self_check": "strict", "max_num_seqs": 8}
     with (
         caplog.at_level("INFO"),
         LLM(tmp_path, tensor_parallel_size=2, enable_expert_parallel=experts, **options) as llm,
     ):
-        results = llm.generate(PROMPTS, PARAMS)
-        assert executor_of(llm).traits.pads
+        results, plans = llm.generate(PROMPTS, PARAMS), watch_plans(monkeypatch, llm)
+        stop_token = results[0].outputs[0].token_ids[5]
+        results += llm.generate(PROMPTS, greedy(12, lookahead=None, stop_token_ids=[stop_token]))
+        assert executor_of(llm).traits.pads and any(plan.follows for plan in plans)
     for result in results:
         assert (result.outputs[0].logits - reference_logits(model, result)).abs().max() < 3e-2
-    assert "HCCL_OP_EXPANSION_MODE=AIV" in caplog.text and "Graph replay is off" not in caplog.text
+    assert "HCCL_OP_EXPANSION_MODE=AIV" in caplog.text
+    assert not [record.message for record in caplog.records if record.levelname == "WARNING"]
 
 
 @pytest.mark.simulator
-def test_vector_cores_that_freeze_are_not_used(steady_moe, two_npus, tmp_path, monkeypatch, caplog):
+def test_collectives_that_fail_their_trials_are_not_used(steady_moe, two_npus, tmp_path, monkeypatch, caplog):
     settings = {
         "ASCEND_LLM_CACHE": str(tmp_path),
-        "NPU_SIM_FAULTS": "aiv_hangs,replay_wrong",
-        "ASCEND_LLM_STEP_TIMEOUT": "12",
+        "NPU_SIM_FAULTS": "aiv_hangs_beside_attention,all_gather_wrong,replay_wrong",
+        "ASCEND_LLM_STEP_TIMEOUT": "8",
     }
     for name, value in settings.items():
         monkeypatch.setenv(name, value)
     with LLM(steady_moe[0], dtype="float16", tensor_parallel_size=2, lookahead=None, self_check="off") as llm:
         (result,) = llm.generate(PROMPTS[1], greedy(4))
     assert (result.outputs[0].logits - reference_logits(steady_moe[1], result)).abs().max() < 3e-2
-    assert (
-        "AIV failed its trial" in caplog.text
-        and "stalled" in caplog.text
-        and "Graph replay is off" in caplog.text
-    )
+    for warning in ("AIV failed its trial", "stalled", "all-gather failed its trial", "Graph replay is off"):
+        assert warning in caplog.text

@@ -1,5 +1,6 @@
 """Seeded inputs that bring out each operator's known faults. A probe runs unchanged on any backend."""
 
+import dataclasses
 import itertools
 from collections.abc import Callable
 
@@ -25,15 +26,17 @@ TREE_STEPS = ([(600, 6), (3, 6)], [(509, 40)])
 class Probes:
     """Inputs are rounded to `dtype` first, so a float32 backend answers the same question exactly."""
 
+    captures = False  # whether `graph_update` uses a graph
+
     def __init__(self, backend: TorchBackend, shapes: OperatorShapes, dtype: torch.dtype) -> None:
         self.backend, self.shapes, self.dtype = backend, shapes, dtype
         self.generator = torch.Generator()
         self.own_experts = shapes.own_experts or shapes.experts
 
-    def run(self, operator: str) -> list[Tensor]:
+    def run(self, operator: str, *arguments: object) -> list[Tensor]:
         self.generator.manual_seed(0)
-        probe: Callable[[], list[Tensor]] = getattr(self, operator)
-        return [output.cpu() for output in probe()]  # the copy waits, so a late device error shows here
+        probe: Callable[..., list[Tensor]] = getattr(self, operator)
+        return [output.cpu() for output in probe(*arguments)]  # the copy waits for any late device error
 
     def linear(self) -> list[Tensor]:
         size = self.shapes.hidden_size
@@ -79,13 +82,32 @@ class Probes:
         for step in map(self._step, CAUSAL_STEPS):
             _, key, value = self._qkv(len(step.step.slots))
             self.backend.write_kv(key, value, cache, step)
-        return [cache.keys, cache.values]
+        return [cache.key_pool, cache.value_pool]
 
     def causal_attention(self) -> list[Tensor]:
         return [self._attend(self._step(lengths)) for lengths in CAUSAL_STEPS]
 
     def tree_attention(self) -> list[Tensor]:
         return [self._attend(self._step(lengths, tree=True)) for lengths in TREE_STEPS]
+
+    def graph_update(self, after_attention: Callable[[Tensor], Tensor] = Tensor.clone) -> list[Tensor]:
+        """Two layers of decoding, captured at one key each and replayed at their real lengths."""
+        backend, step = self.backend, self._step(CAUSAL_STEPS[0]).step
+        cache, query = self._cache(loud_slots=step.slots.cpu().long()), self._qkv(len(step.slots))[0]
+
+        def forward(step: Step) -> Tensor:
+            views, scale = backend.prepare(step), self.shapes.head_size**-0.5
+            layers = [after_attention(backend.attention(x, cache, views, scale)) for x in (query, -query)]
+            return torch.cat(layers)
+
+        if not self.captures:
+            return [forward(step)]
+        blank = dataclasses.replace(step, host_kv_lengths=step.host_query_lengths)
+        graph, _ = backend.capture(lambda: forward(blank))
+        for replayed in (blank, blank, step):
+            result = graph.replay(replayed)
+            graph.wait()
+        return [result]
 
     def swiglu(self) -> list[Tensor]:
         widths = [width for width in (self.shapes.mlp_size, self.shapes.expert_size) if width]
@@ -168,7 +190,9 @@ class Probes:
         keys, values = self._host_noise(2, *shape)
         if loud_slots is not None:
             values.flatten(0, 1)[loud_slots] *= 16
-        return PagedCache(self._on_device(keys), self._on_device(values))
+        # As the second layer of a pool, whose first must be neither read nor written.
+        key_pool, value_pool = (self._on_device(torch.stack([-each, each])) for each in (keys, values))
+        return PagedCache(key_pool, value_pool, layer=1)
 
     def _step(self, lengths: list[tuple[int, int]], *, tree: bool = False) -> StepViews:
         size = self.backend.page_size

@@ -91,7 +91,8 @@ def run_trials(setup: Setup) -> Verdict:
 def _run_child(setup: Setup, verdict: Verdict) -> None:
     """Adds to the verdict until it is complete or the child is lost."""
     timeout = seconds_from_environment(TIMEOUT_VARIABLE, 60)
-    job = dataclasses.asdict(setup) | {"candidates": _untried(setup, verdict)}
+    passed = {operator: kernel for operator in verdict if (kernel := passing_kernel(verdict[operator]))}
+    job = dataclasses.asdict(setup) | {"candidates": _untried(setup, verdict), "passed": passed}
     with Child(f"{__package__}.trials", job) as child:
         try:
             child.receive(START_SECONDS)

@@ -12,7 +12,7 @@ from ascend_llm.backends.ascend.backend import AscendBackend
 from ascend_llm.backends.ascend.check.int8_probes import Int8Probes
 from ascend_llm.backends.ascend.check.probes import disagreement
 from ascend_llm.backends.ascend.environment import describe_error
-from ascend_llm.backends.ascend.kernels import Choices
+from ascend_llm.backends.ascend.kernels import FULL_MASK, UPDATE_DURING_REPLAY, Choices
 from ascend_llm.backends.reference import ReferenceBackend
 from ascend_llm.backends.shapes import OperatorShapes
 
@@ -26,14 +26,18 @@ class Trial:
         reference.page_size = backend.page_size
         self._expected: list[Tensor] = Int8Probes(reference, shapes, backend.dtype).run(operator)
 
-    def problem(self, kernel: str) -> str | None:
-        """Every other operator is plain meanwhile, so that the blame is this kernel's."""
+    def problem(self, kernel: str, attention: str = FULL_MASK) -> str | None:
+        """Every other operator is plain meanwhile, so that the blame is this kernel's. Only a graph's update
+        needs another: a form of `attention` that has passed."""
         if kernel.startswith("npu_") and not hasattr(torch_npu, kernel.split()[0]):
             return "is missing from this torch_npu"
         backend = self._backend
         backend.kernels = Choices({self._operator: kernel})
-        outputs = Int8Probes(backend, self._shapes, backend.dtype).run(self._operator)
-        return disagreement(outputs, self._expected, backend.dtype)
+        probes = Int8Probes(backend, self._shapes, backend.dtype)
+        # The other order needs no trial here: each graph's first replay is made in it, and is checked.
+        if kernel == UPDATE_DURING_REPLAY:
+            backend.kernels["causal_attention"], probes.captures = attention, True
+        return disagreement(probes.run(self._operator), self._expected, backend.dtype)
 
 
 def serve(job: dict[str, Any]) -> Iterator[str | None]:
@@ -43,17 +47,19 @@ def serve(job: dict[str, Any]) -> Iterator[str | None]:
     backend = AscendBackend(getattr(torch, job["dtype"]), torch.device("npu", job["index"]))
     yield None
 
+    passed = Choices(job["passed"])
     for operator, candidates in job["candidates"].items():
         trial = Trial(backend, OperatorShapes(**job["shapes"]), operator)
         for kernel in candidates:
             try:
-                problem = trial.problem(kernel)
+                problem = trial.problem(kernel, passed["causal_attention"])
             except Exception as error:
                 problem = f"raised {describe_error(error)}"
                 if not _still_works(backend.device):
                     raise  # later trials need a fresh process
             yield problem
             if problem is None:
+                passed[operator] = kernel
                 break
 
 

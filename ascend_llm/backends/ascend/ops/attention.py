@@ -53,15 +53,21 @@ def kv_write_schema() -> str:
 def attend(
     query: Tensor, cache: PagedCache, views: StepViews, scale: float, causal_kernel: str, tree_kernel: str
 ) -> Tensor:
+    # A call may not read more pages than its tensors have, and a shared page counts once for each reader.
+    most, pool_pages = len(views.page_counts), cache.key_pool.shape[:2].numel()
+    if sum(views.page_counts) > pool_pages:
+        most = pool_pages // max(views.page_counts)
     parts = []
-    if causal_kernel == PACKED_CAUSAL and views.causal_tokens:
-        parts.append(_attend_packed(query, cache, views, scale))
+    if causal_kernel == PACKED_CAUSAL:
+        causal = views.step.causal_sequences
+        for first in range(0, causal, most):
+            parts.append(_attend_packed(query, cache, views, slice(first, min(first + most, causal)), scale))
     for batch in views.batches:
         kernel = tree_kernel if batch.has_tree else causal_kernel
         if kernel == PLAIN:
             parts.append(plain.attend(query, cache, views, batch, scale))
         elif kernel != PACKED_CAUSAL:
-            parts.append(_attend_batched(query, cache, views, batch, scale, kernel))
+            parts += [_attend_batched(query, cache, views, part, scale, kernel) for part in batch.split(most)]
     return plain.join(parts)
 
 
@@ -71,12 +77,16 @@ def causal_pattern(device: torch.device) -> Tensor:
     return torch.ones(2048, 2048, dtype=torch.bool).triu(1).to(device)
 
 
-def _attend_packed(query: Tensor, cache: PagedCache, views: StepViews, scale: float) -> Tensor:
-    """All causal sequences in one call, whatever their lengths."""
-    sequences = slice(views.step.causal_sequences)
-    ends = list(itertools.accumulate(views.step.host_query_lengths[sequences]))
+def _attend_packed(
+    query: Tensor, cache: PagedCache, views: StepViews, sequences: slice, scale: float
+) -> Tensor:
+    """Causal sequences in one call, whatever their lengths."""
+    lengths = views.step.host_query_lengths
+    start, ends = sum(lengths[: sequences.start]), list(itertools.accumulate(lengths[sequences]))
     options = {"sparse_mode": 3, "atten_mask": causal_pattern(query.device), "actual_seq_lengths": ends}
-    return _call(query[: views.causal_tokens], cache, views, sequences, scale, input_layout="TND", **options)
+    return _call(
+        query[start : start + ends[-1]], cache, views, sequences, scale, input_layout="TND", **options
+    )
 
 
 def _attend_batched(
@@ -108,9 +118,9 @@ def _call(
     out: Tensor
     out, _ = torch_npu.npu_fused_infer_attention_score(
         query.contiguous(),
-        cache.keys.flatten(2),  # [pages, page_size, kv_heads * head_size]
-        cache.values.flatten(2),
-        block_table=views.step.page_table[sequences],
+        cache.key_pool.flatten(0, 1).flatten(2),  # [pages, page_size, kv_heads * head_size]
+        cache.value_pool.flatten(0, 1).flatten(2),
+        block_table=views.pool_page_table(cache)[sequences],
         block_size=views.page_size,
         actual_seq_lengths_kv=list(views.step.host_kv_lengths[sequences]),
         num_heads=query.shape[-2],
