@@ -1,14 +1,7 @@
 """A benchmark's report as plain text."""
 
-from collections.abc import Sequence
-
 from ascend_llm.bench.results import CaseResult, PhaseProfile, Report, Spread
-
-
-def table(rows: Sequence[Sequence[object]]) -> str:
-    cells = [["-" if cell is None else str(cell) for cell in row] for row in rows]
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)
+from ascend_llm.util.table import table
 
 
 def render(report: Report) -> str:

@@ -2,16 +2,15 @@
 
 import dataclasses
 import itertools
-import json
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from ascend_llm.cli.options import ENGINE_OPTIONS, Model, Options, with_options
+from ascend_llm.cli.options import ENGINE_OPTIONS, JsonFile, Model, Options, with_options
 from ascend_llm.cli.terminal import show
 from ascend_llm.errors import InvalidInputError
-from ascend_llm.util.files import check_writable, write_whole
+from ascend_llm.util.files import write_json
 
 
 @with_options(engine=ENGINE_OPTIONS)
@@ -35,7 +34,7 @@ def bench(
         Path | None,
         typer.Option(help="A folder for the device profiler's trace. With --profile on an NPU: npu-trace."),
     ] = None,
-    json_file: Annotated[Path | None, typer.Option("--json", help="Also write the report here.")] = None,
+    json_file: JsonFile = None,
 ) -> None:
     """Measure speed and memory, for each mix of the lengths and batch sizes.
 
@@ -46,8 +45,6 @@ def bench(
         _numbers("--prompt-length", prompt_length),
         _numbers("--output-length", output_length),
     )
-    if json_file:
-        check_writable(json_file)
 
     from ascend_llm.bench.report import render
     from ascend_llm.bench.results import Case
@@ -65,8 +62,7 @@ def bench(
         **engine,
     )
     show(render(report) + "\n")
-    if json_file:
-        write_whole(json_file, json.dumps(dataclasses.asdict(report), indent=2) + "\n")
+    write_json(json_file, dataclasses.asdict(report))
 
 
 def _numbers(option: str, text: str) -> list[int]:

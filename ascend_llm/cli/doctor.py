@@ -1,8 +1,6 @@
 """ascend-llm doctor"""
 
 import dataclasses
-import json
-from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -13,9 +11,10 @@ from ascend_llm.backends.ascend.check.self_check import passing_kernel
 from ascend_llm.backends.ascend.doctor import diagnosis
 from ascend_llm.backends.ascend.kernels import QWEN3_30B
 from ascend_llm.backends.shapes import OperatorShapes
+from ascend_llm.cli.options import JsonFile
 from ascend_llm.cli.terminal import printable
 from ascend_llm.errors import check_choice
-from ascend_llm.util.files import check_writable, write_whole
+from ascend_llm.util.files import write_json
 
 
 def doctor(
@@ -26,17 +25,14 @@ def doctor(
     npu: Annotated[
         int | None, typer.Option(help="The NPU to check. By default the first usable one.")
     ] = None,
-    json_file: Annotated[Path | None, typer.Option("--json", help="Also write the report here.")] = None,
+    json_file: JsonFile = None,
 ) -> None:
     """Check this host: versions, devices, links, settings and each Ascend operator."""
     if dtype is not None:
         check_choice("--dtype", dtype, ("bfloat16", "float16"))
-    if json_file:
-        check_writable(json_file)
     report = diagnosis.diagnose(_shapes_of(model) if model else QWEN3_30B, dtype, npu)
     _print(report)
-    if json_file:
-        write_whole(json_file, json.dumps(dataclasses.asdict(report), indent=2) + "\n")
+    write_json(json_file, dataclasses.asdict(report))
     raise typer.Exit(0 if report.passed else 1)
 
 

@@ -3,17 +3,29 @@
 import functools
 import inspect
 from collections.abc import Callable
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
 from ascend_llm.errors import InvalidInputError
 from ascend_llm.lookahead.config import LookaheadConfig, LookaheadSetting
+from ascend_llm.util.files import check_writable
 
 Options = dict[str, Any]  # those of a group that the user gave, by their Python names
 Group = dict[str, tuple[Any, str]]  # name: (type, help)
 
+
+def _writable(path: Path | None) -> Path | None:
+    if path:
+        check_writable(path)
+    return path
+
+
 Model = Annotated[str, typer.Argument(help="A model's folder, or its name on the Hugging Face Hub.")]
+JsonFile = Annotated[
+    Path | None, typer.Option("--json", help="Also write the report here.", callback=_writable)
+]
 
 BACKEND_OPTIONS: Group = {
     "backend": (str, "auto, ascend, cpu or reference."),

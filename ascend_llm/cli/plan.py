@@ -1,17 +1,16 @@
 """ascend-llm plan"""
 
 import dataclasses
-import json
 import os
-from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from ascend_llm.cli.options import ENGINE_OPTIONS, PARALLEL_OPTIONS, Options, with_options
+from ascend_llm.cli.options import ENGINE_OPTIONS, PARALLEL_OPTIONS, JsonFile, Options, with_options
 from ascend_llm.cli.terminal import printable
 from ascend_llm.errors import check_choice, check_number
-from ascend_llm.util.files import check_writable, write_whole
+from ascend_llm.util.files import write_json
+from ascend_llm.util.table import table
 
 if TYPE_CHECKING:
     from ascend_llm.api.plan import Hardware
@@ -47,15 +46,13 @@ def plan(
         int, typer.Option(help="Tokens that all requests start with, such as a system prompt.")
     ] = 0,
     revision: Annotated[str | None, typer.Option(help=ENGINE_OPTIONS["revision"][1])] = None,
-    json_file: Annotated[Path | None, typer.Option("--json", help="Also write the plan here.")] = None,
+    json_file: JsonFile = None,
 ) -> None:
     """Say whether a model fits, on how many cards, and with what context. Exits 1 if no split shown fits."""
     check_choice("--device", device, ("npu", "cpu"))
     for name, value in (("--memory-gib", memory_gib), ("--bandwidth-gb-s", bandwidth_gb_s)):
         if value is not None:
             check_number(name, value, 0, 10**9, above_low=True)
-    if json_file:
-        check_writable(json_file)
 
     from ascend_llm.api.plan import PlanSettings, plan_split, ranks_to_plan
     from ascend_llm.bench.random_weights import config_folder
@@ -88,8 +85,7 @@ def plan(
         "splits": [dataclasses.asdict(each) for each in splits],
     }
     print(printable(_heading(report)), _table(report["splits"]), LEGEND, _verdict(report), sep="\n\n")
-    if json_file:
-        write_whole(json_file, json.dumps(report, indent=2) + "\n")
+    write_json(json_file, report)
     raise typer.Exit(0 if report["fits"] else 1)
 
 
@@ -147,8 +143,7 @@ def _table(splits: list[dict[str, Any]]) -> str:
                 "yes" if split["fits"] else "no",
             )
         )
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return "\n".join("  ".join(map(str.rjust, row, widths)) for row in rows)
+    return table(rows, str.rjust)
 
 
 def _verdict(report: dict[str, Any]) -> str:

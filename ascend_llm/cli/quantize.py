@@ -1,20 +1,18 @@
 """ascend-llm quantize"""
 
 import contextlib
-import json
 import os
 import signal
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from ascend_llm.cli.options import BACKEND_OPTIONS, Group, Model, Options, with_options
+from ascend_llm.cli.options import BACKEND_OPTIONS, Group, JsonFile, Model, Options, with_options
 from ascend_llm.cli.terminal import note, show
 from ascend_llm.cli.trace import let_threads_sleep
 from ascend_llm.errors import InvalidInputError
-from ascend_llm.util.files import check_writable, write_whole
+from ascend_llm.util.files import write_json
 
 RECIPE_OPTIONS: Group = {
     "calibration": (str, "A text file like what the model will see, in place of the built-in text."),
@@ -53,15 +51,13 @@ def quantize(
     model: Model,
     *,
     out: Annotated[str, typer.Option(help="A new or empty folder.")],
-    json_file: Annotated[Path | None, typer.Option("--json", help="Also write the report here.")] = None,
+    json_file: JsonFile = None,
     recipe: Options,
     loading: Options,
 ) -> None:
     """Write a W8A8 checkpoint in ModelSlim's format, and report the quality that it cost."""
-    if json_file:
-        check_writable(json_file)
-        if os.path.realpath(json_file) == os.path.realpath(out):
-            raise InvalidInputError("--json and --out name the same place. Give the report its own file.")
+    if json_file and os.path.realpath(json_file) == os.path.realpath(out):
+        raise InvalidInputError("--json and --out name the same place. Give the report its own file.")
     let_threads_sleep()
     from ascend_llm import quantize as api
 
@@ -69,5 +65,4 @@ def quantize(
         report = api.quantize(model, out, **recipe, **loading)
     note(f"Wrote {out}")
     show(f"{report}\n")
-    if json_file:
-        write_whole(json_file, json.dumps(report.to_json(), indent=2) + "\n")
+    write_json(json_file, report.to_json())

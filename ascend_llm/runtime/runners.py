@@ -11,7 +11,6 @@ from torch import Tensor
 from ascend_llm.backends.interface import Backend, Graph
 from ascend_llm.backends.step import Step
 from ascend_llm.models.decoder import Decoder
-from ascend_llm.models.taps import Observer
 from ascend_llm.runtime.cache import Cache
 from ascend_llm.runtime.step_plan import StepOutput, StepPlan, StepResult
 from ascend_llm.runtime.steps import Segment, StepBuffers, StepShape, build_step
@@ -51,11 +50,8 @@ class EagerRunner:
 
     def run(self, segments: Sequence[Segment]) -> Tensor:
         """Returns the segments' logits, [rows, vocab_size], valid until the next run."""
-        return self.run_eagerly(segments)
-
-    def run_eagerly(self, segments: Sequence[Segment], observer: Observer | None = None) -> Tensor:
         steps = {backend: self._step_on(backend, segments) for backend in self.decoder.backends}
-        return self.decoder.forward(steps, self.cache.tensors, observer)
+        return self.decoder.forward(steps, self.cache.tensors)
 
     def _forward(self, step: Step) -> Tensor:
         """For a model on one backend."""
@@ -81,7 +77,7 @@ class RecordingRunner(EagerRunner):
     def run(self, segments: Sequence[Segment]) -> Tensor:
         shape = StepShape.of(segments, self.backend.page_size)
         if shape.tokens > self.MAX_TOKENS:
-            return self.run_eagerly(segments)
+            return super().run(segments)
         shape = shape._replace(pages=max(256, next_power_of_two(shape.pages)))
         if shape in self._recordings:
             self._recordings.move_to_end(shape)

@@ -2,6 +2,7 @@
 
 import contextlib
 import fcntl
+import json
 import os
 import re
 import secrets
@@ -38,6 +39,11 @@ def write_whole(path: Path, content: str | bytes) -> None:
             draft.replace(target)
         finally:
             draft.unlink(missing_ok=True)
+
+
+def write_json(path: Path | None, value: object) -> None:
+    if path:
+        write_whole(path, json.dumps(value, indent=2) + "\n")
 
 
 def check_new_folder(path: object) -> Path:

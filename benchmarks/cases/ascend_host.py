@@ -12,7 +12,7 @@ import tempfile
 from pathlib import Path
 
 from ascend_llm import LLM, SamplingParams
-from ascend_llm.bench.report import table
+from ascend_llm.util.table import table
 from benchmarks.fallbacks import one_thing_at_a_time
 from benchmarks.measuring import Report, at_least, machine
 from tests import npu_sim

@@ -23,7 +23,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ascend_llm.bench.report import table
+from ascend_llm.util.table import table
 from benchmarks.measuring import (
     DECODE_PROMPTS,
     GRANITE,

@@ -23,10 +23,10 @@ from ascend_llm.bench.bandwidth import measure_bandwidth
 from ascend_llm.bench.internals import decoder_of
 from ascend_llm.bench.prompts import PromptSource
 from ascend_llm.bench.random_weights import config_folder
-from ascend_llm.bench.report import table
 from ascend_llm.bench.results import Case, Spread
 from ascend_llm.bench.suite import measure_case
 from ascend_llm.bench.timing import run_batch
+from ascend_llm.util.table import table
 from benchmarks.fallbacks import one_thing_at_a_time
 from benchmarks.measuring import DATA, ROOT, Report, add_rounds, at_least, failed, note, write_report
 from benchmarks.peers import hugging_face

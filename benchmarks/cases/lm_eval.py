@@ -12,7 +12,7 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from ascend_llm.bench.report import table
+from ascend_llm.util.table import table
 from benchmarks.measuring import DATA, MODEL_HELP, SMOLLM, Report, failed, model_name, read_rows
 from benchmarks.serving import serve
 

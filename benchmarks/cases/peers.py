@@ -20,11 +20,11 @@ from ascend_llm import LLM
 from ascend_llm.bench.bandwidth import measure_bandwidth
 from ascend_llm.bench.internals import decoder_of
 from ascend_llm.bench.prompts import PromptSource
-from ascend_llm.bench.report import table
 from ascend_llm.bench.timing import run_batch
 from ascend_llm.bench.traffic import step_bytes
 from ascend_llm.util import host
 from ascend_llm.util.files import check_writable, write_whole
+from ascend_llm.util.table import table
 from benchmarks.measuring import (
     GRANITE,
     MODEL_HELP,

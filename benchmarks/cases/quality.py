@@ -15,11 +15,11 @@ from pathlib import Path
 import torch
 
 from ascend_llm import LLM
-from ascend_llm.bench.report import table
 from ascend_llm.checkpoint.fields import read_text
 from ascend_llm.quantize import quantize
 from ascend_llm.quantize.quality import Quality, Tally
 from ascend_llm.util import host
+from ascend_llm.util.table import table
 from benchmarks.measuring import MODEL_HELP, Report, add_threads, at_least, model_name, note
 from benchmarks.peers import llama_cpp
 

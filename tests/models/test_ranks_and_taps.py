@@ -8,8 +8,9 @@ from ascend_llm.checkpoint.source import ModelSource
 from ascend_llm.models.decoder import Decoder
 from ascend_llm.models.rank import Rank
 from ascend_llm.models.stored import StoredModel
+from ascend_llm.runtime.cache import Cache
 from ascend_llm.runtime.runners import EagerRunner
-from ascend_llm.runtime.steps import Segment
+from ascend_llm.runtime.steps import Segment, build_step
 from tests.conftest import TARGETS
 from tests.tiny import random_prompt, write_tiny
 
@@ -28,7 +29,8 @@ def run(folder, host, replacements=None):
         return replacements[name].clone() if name in (replacements or {}) else None
 
     segment = Segment(TOKENS, 0, [0], stored.config.rope_for(len(TOKENS)), len(TOKENS))
-    taps["returned"] = EagerRunner(decoder, 1).run_eagerly([segment], observe)
+    step = build_step([segment], backend.page_size, backend.device)
+    taps["returned"] = decoder.forward({backend: step}, Cache(decoder.layers, 1).tensors, observe)
     taps["unobserved"] = EagerRunner(decoder, 1).run([segment])
     return taps
 

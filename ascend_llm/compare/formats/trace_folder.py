@@ -1,7 +1,6 @@
 """The trace format: a manifest, and a safetensors file for each section."""
 
 import contextlib
-import json
 import os
 import platform
 from collections.abc import Iterator
@@ -25,7 +24,7 @@ from ascend_llm.compare.stages import EXPERT_IDS, EXPERT_ROWS, INTEGER_STAGES, A
 from ascend_llm.errors import InvalidInputError, check_integer
 from ascend_llm.models.taps import Split, TapSpec
 from ascend_llm.runtime.layerwise import Section
-from ascend_llm.util.files import write_whole
+from ascend_llm.util.files import write_json, write_whole
 from ascend_llm.util.interrupts import DeferredInterrupts
 
 MANIFEST = "manifest.json"
@@ -87,7 +86,7 @@ def write_manifest(
         "notes": notes,
         "layer_kinds": msgspec.to_builtins(list(kinds.values())),
     }
-    write_whole(folder / MANIFEST, json.dumps(manifest, indent=2) + "\n")
+    write_json(folder / MANIFEST, manifest)
 
 
 def _is_complete(taps: dict[str, TapSpec]) -> bool:

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from ascend_llm.compare.judge.metrics import LogitAgreement
 from ascend_llm.compare.report.results import Findings, LayerLoss, Loss, MoeDiagnosis, TapResult
+from ascend_llm.util.table import table
 
 COLUMNS = ("tap", "verdict", "isolated", "rounding", "accumulated", "max abs", "at", "1-cosine", "of limit")
 LOSS_TITLE = "Quantisation loss, which has no part in the verdict"
@@ -16,26 +17,24 @@ SHOWN_LAYERS = 8
 
 
 def render(findings: Findings, every_tap: bool) -> str:
-    blocks = [[verdict(findings), *fault_lines(findings)], _table(facts(findings))]
+    blocks = [[verdict(findings), *fault_lines(findings)], [table(facts(findings))]]
     taps = findings.taps if every_tap else worst_of_each_stage(findings)
-    table = _table([COLUMNS, *map(tap_row, taps)])
-    if len(taps) < len(findings.taps):
-        table.insert(0, "Each stage's first fault, or else its worst layer:")
-    blocks.append(table)
+    heading = ["Each stage's first fault, or else its worst layer:"] if len(taps) < len(findings.taps) else []
+    blocks.append([*heading, table([COLUMNS, *map(tap_row, taps)])])
     for moe in findings.moe if every_tap else relevant_diagnoses(findings):
-        blocks.append([f"MoE diagnosis of layer {moe.layer}, in prefill:", *_table(moe_rows(moe))])
+        blocks.append([f"MoE diagnosis of layer {moe.layer}, in prefill:", table(moe_rows(moe))])
     if findings.loss:
         blocks += _loss_blocks(findings.loss, every_tap)
     return "\n\n".join("\n".join(block) for block in blocks)
 
 
 def _loss_blocks(loss: Loss, every_layer: bool) -> list[list[str]]:
-    blocks = [[f"{LOSS_TITLE}:", *_table(loss_facts(loss))]]
+    blocks = [[f"{LOSS_TITLE}:", table(loss_facts(loss))]]
     if shown := loss.layers if every_layer else loss.layers[:SHOWN_LAYERS]:
         rows = [row for layer in shown for row in loss_rows(layer)]
         ranking = f"The {len(shown)} of {len(loss.layers)} layers that lose most. "
         heading = ranking + LOSS_HINT if len(loss.layers) > 1 else LOSS_HINT
-        blocks.append([heading, *_table([LOSS_COLUMNS, *rows])])
+        blocks.append([heading, table([LOSS_COLUMNS, *rows])])
     return blocks
 
 
@@ -202,8 +201,3 @@ def _projections(kinds: dict[str, str]) -> str:
 def _list(items: Sequence[object]) -> str:
     shown = [f"{item:.4g}" if isinstance(item, float) else str(item) for item in items[:SHOWN_ITEMS]]
     return f"[{', '.join(shown)}{', ...' if len(items) > SHOWN_ITEMS else ''}]"
-
-
-def _table(rows: Sequence[Sequence[str]]) -> list[str]:
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]

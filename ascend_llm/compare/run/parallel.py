@@ -16,10 +16,9 @@ from ascend_llm.compare.run.sharding import Sharding
 from ascend_llm.compare.run.tested import BackendOptions, ModelUnderTest
 from ascend_llm.compare.run.workload import Workload
 from ascend_llm.compare.stages import Taps
-from ascend_llm.errors import InvalidInputError
 from ascend_llm.models.decoder import Hidden
 from ascend_llm.runtime.layerwise import Section
-from ascend_llm.runtime.parallel.executor import start_team
+from ascend_llm.runtime.parallel.executor import connect_ranks, start_team
 from ascend_llm.runtime.parallel.service import RankService
 from ascend_llm.runtime.parallel.team import LOAD_VARIABLE, Team
 from ascend_llm.runtime.parallel.worker import RankError
@@ -37,10 +36,7 @@ class TeamRunner(Runner):
         names = [section.name for section in sections]
         arguments = (model.name, model.revision, options, names, workload.prompt, workload.extra)
         facts = team.call("open", *arguments, limit=LOAD_VARIABLE)
-        kinds = {(own["backend"], own["dtype"]) for own in facts}
-        if len(kinds) > 1:
-            raise InvalidInputError(f"The hosts chose differently: {sorted(kinds)}. Give backend and dtype.")
-        team.call("connect")
+        connect_ranks(team, facts)
         self.dtype = select.DTYPES[facts[0]["dtype"]]
         self.facts = facts[0] | {"ranks": len(facts), "expert_parallel": model.parallelism.splits_experts}
 

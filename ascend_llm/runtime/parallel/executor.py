@@ -40,6 +40,13 @@ def start_team(
     return Team(service, size, environment, graphs=graphs)
 
 
+def connect_ranks(team: Team, backends: list[dict[str, Any]]) -> None:
+    """Once they have loaded. `backends` has each rank's description of its own."""
+    if len(kinds := {(own["backend"], own["dtype"]) for own in backends}) > 1:
+        raise InvalidInputError(f"The hosts chose differently: {sorted(kinds)}. Give backend and dtype.")
+    team.call("connect")
+
+
 class PlanCodec:
     """A RoPE travels as its place among the model's, of which every rank has the same list."""
 
@@ -79,11 +86,7 @@ class ParallelExecutor:
             team.on_progress = on_layer
             team.call("find", source, splits_experts, stored.random_weights, limit=LOAD_VARIABLE)
             traits = [Traits(**own) for own in team.call("load", settings, limit=LOAD_VARIABLE)]
-            if len(kinds := {(own.backend, own.dtype) for own in traits}) > 1:
-                raise InvalidInputError(
-                    f"The hosts chose differently: {sorted(kinds)}. Give backend and dtype."
-                )
-            team.call("connect")
+            connect_ranks(team, [own.description for own in traits])
         except BaseException:
             team.close()
             raise
