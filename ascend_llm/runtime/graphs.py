@@ -160,8 +160,7 @@ class GraphRunner(EagerRunner):
             if graph:
                 self._wait_for(graph)
             wants_logits = plan.sampling and plan.sampling.return_logits and self.decoder.group.index == 0
-            host_logits = logits.cpu().numpy() if wants_logits else None
-            return StepOutput(sampler.read(samples.to("cpu", copy=True).numpy(), host_logits))
+            return StepOutput(sampler.read_back(samples, logits if wants_logits else None))
 
         return StepResult(read_back)
 

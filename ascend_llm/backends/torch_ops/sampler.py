@@ -69,7 +69,10 @@ class Sampler(NamedTuple):
         parts = (slice(start, start + ROWS_AT_ONCE) for start in range(0, len(logits), ROWS_AT_ONCE))
         return join([self._choose(logits[rows], penalized[rows], inputs, rows) for rows in parts])
 
-    def read(self, result: NDArray[np.float32], logits: NDArray[np.float32] | None) -> Sampled:
+    def read_back(self, samples: Tensor, logits: Tensor | None) -> Sampled:
+        """Brings what `run` returned, and any logits, to the host in one copy."""
+        both = samples if logits is None else torch.cat([samples, logits], 1)
+        result, host_logits = np.split(both.to("cpu", copy=True).numpy(), [self.columns], 1)
         is_finite = result[:, NOT_ZERO_IF_BAD, None] == 0
         tokens, argmax = (
             np.where(is_finite, result[:, [TOKEN, ARGMAX]], NOT_FINITE).astype(np.int32).T.tolist()
@@ -78,7 +81,7 @@ class Sampler(NamedTuple):
         if self.top_logprobs != NO_SCORES:
             logprobs, ids = np.split(result[:, FIRST_SCORE:], 2, 1)
             scores = Scores(logprobs, ids.astype(np.int32))
-        return Sampled(tokens, argmax, scores, logits)
+        return Sampled(tokens, argmax, scores, None if logits is None else host_logits)
 
     def _choose(self, logits: Tensor, penalized: Tensor, inputs: Mapping[str, Tensor], rows: slice) -> Tensor:
         argmax = logits.argmax(-1, keepdim=True)
@@ -104,8 +107,7 @@ def run_eagerly(sampler: Sampler, logits: Tensor, batch: SamplingBatch) -> Tenso
 
 def sample(logits: Tensor, batch: SamplingBatch) -> Sampled:
     sampler = Sampler.of(batch)
-    result = run_eagerly(sampler, logits, batch).cpu().numpy()
-    return sampler.read(result, logits.cpu().numpy() if batch.return_logits else None)
+    return sampler.read_back(run_eagerly(sampler, logits, batch), logits if batch.return_logits else None)
 
 
 def _penalize(logits: Tensor, rows_and_tokens: Tensor, amounts: Tensor) -> Tensor:

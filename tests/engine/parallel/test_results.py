@@ -117,10 +117,14 @@ def test_two_npus_agree_with_transformers_with_collectives_inside_graphs(
     ):
         results, plans = llm.generate(PROMPTS, PARAMS), watch_plans(monkeypatch, llm)
         stop_token = results[0].outputs[0].token_ids[5]
-        results += llm.generate(PROMPTS, greedy(12, lookahead=None, stop_token_ids=[stop_token]))
+        ahead = llm.generate(
+            PROMPTS, greedy(8, lookahead=None, stop_token_ids=[stop_token], output_logits=False)
+        )
         assert executor_of(llm).traits.pads and any(plan.follows for plan in plans)
-    for result in results:
+    for result, other in zip(results, ahead, strict=True):
         assert (result.outputs[0].logits - reference_logits(model, result)).abs().max() < 3e-2
+        tokens = result.outputs[0].token_ids[:8]
+        assert other.outputs[0].token_ids == tokens[: [*tokens, stop_token].index(stop_token) + 1]
     assert "HCCL_OP_EXPANSION_MODE=AIV" in caplog.text
     assert not [record.message for record in caplog.records if record.levelname == "WARNING"]
 
