@@ -8,22 +8,27 @@ import typer
 from ascend_llm.cli import app
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-# The examples on these pages are whole programs that need no accelerator.
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
+# An example that starts with an import is a whole program, and needs no accelerator.
 EXAMPLES = [
-    pytest.param(code, id=f"{page.name}-{index}", marks=[pytest.mark.real_model] * ("LLM(" in code))
+    pytest.param(code, id=f"{page.name}-{index}", marks=[pytest.mark.real_model] * ("SmolLM2" in code))
     for page in PAGES
-    if page.name in ("README.md", "api.md", "lookahead.md")
-    for index, code in enumerate(re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL))
+    if page.name != "serve.md"  # the server's tests run that one
+    for index, code in enumerate(
+        re.findall(r"```python\n((?:from|import) .*?)```", page.read_text(), re.DOTALL)
+    )
 ]
 
 
 @pytest.mark.parametrize("code", EXAMPLES)
 def test_an_example_runs(code):
-    exec(code, {})
+    exec(code, names := {})
+    for name in names:
+        if name.startswith("test_"):
+            names[name]()
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
 def test_the_commands_parse_and_the_scripts_exist(page):
     text, commands = page.read_text(), typer.main.get_command(app).commands
     for line in re.findall(r"^(?:\$ )?(?:ascend-llm|scripts/run) (.*)", text, re.MULTILINE):
@@ -33,7 +38,7 @@ def test_the_commands_parse_and_the_scripts_exist(page):
         assert (ROOT / path).exists(), path
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
 def test_links_lead_somewhere(page):
     for name, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
         target = page.parent / name if name else page

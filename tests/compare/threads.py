@@ -22,7 +22,12 @@ class ThreadGroup(ProcessGroup):
         x.copy_(sum(self._terms))  # rounded after each addition, as in a ring
         self._barrier.wait()
 
-    _sum_in_order = _all_reduce
+    def _all_gather(self, x):
+        self._terms[self.index] = x
+        self._barrier.wait()
+        parts = torch.stack(self._terms)
+        self._barrier.wait()
+        return parts
 
 
 class ThreadService(Service):
@@ -34,7 +39,7 @@ class ThreadService(Service):
 
 
 class ThreadTeam:
-    def __init__(self, service, size, backend, device, *, graphs):
+    def __init__(self, service, size, backend, device, self_check, *, graphs):
         terms, self._barrier = [torch.empty(0)] * size, threading.Barrier(size, timeout=60)
         self._pool, self._services = ThreadPoolExecutor(size), []
         for rank in range(size):

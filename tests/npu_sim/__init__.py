@@ -1,7 +1,7 @@
 """A simulated Ascend NPU for tests: the real torch_npu wheel on placeholder libraries.
 
 Importing this package has no side effects. All but `is_active` need `scripts/npu-sim`.
-See docs/npu-simulator.md.
+See docs/develop.md.
 """
 
 from __future__ import annotations

@@ -43,7 +43,7 @@ def test_the_openai_client_completes_with_offsets_into_the_text(client):
 
 
 def test_the_example_of_the_manual_runs(remote, capsys):
-    page = (Path(__file__).parents[2] / "docs/server.md").read_text()
+    page = (Path(__file__).parents[2] / "docs/serve.md").read_text()
     (code,) = re.findall(r"```python\n(.*?)```", page, re.DOTALL)
     exec(code.replace(":8000", f":{remote.port}"), {})
     assert "Paris" in capsys.readouterr().out
