@@ -15,13 +15,14 @@ if TYPE_CHECKING:
     from npu_sim.activation import planted
     from npu_sim.dispatch import values_off
     from npu_sim.graphs import shapes_only
-    from npu_sim.oldest import oldest_schema_problems
+    from npu_sim.releases import newest_schema_problems, oldest_schema_problems
     from npu_sim.recording import record
     from npu_sim.timelines import Costs, timeline
 
 __all__ = [
     "Costs",
     "is_active",
+    "newest_schema_problems",
     "oldest_schema_problems",
     "planted",
     "record",
@@ -32,7 +33,8 @@ __all__ = [
 
 _HOMES = {
     "Costs": "timelines",
-    "oldest_schema_problems": "oldest",
+    "newest_schema_problems": "releases",
+    "oldest_schema_problems": "releases",
     "planted": "activation",
     "record": "recording",
     "shapes_only": "graphs",

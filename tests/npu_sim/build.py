@@ -18,6 +18,7 @@ from pathlib import Path
 
 RELEASE = "2.13.0"
 OLDEST_RELEASE = "2.7.1"
+NEWEST_RELEASE = "2.14.0"
 #: In load order: each may need the ones before it.
 LIBRARIES = (
     "ascendcl",
@@ -48,8 +49,9 @@ _NO_OPS = """
 """
 
 
-def _once(folder: Path, fill: Callable[[Path], None]) -> Path:
+def cached(name: str, fill: Callable[[Path], None]) -> Path:
     """The folder appears whole or not at all, however many processes ask for it."""
+    folder = _CACHE / name
     if not folder.exists():
         _CACHE.mkdir(parents=True, exist_ok=True)
         with open(_CACHE / "lock", "w") as lock:
@@ -73,7 +75,7 @@ def wheel(release: str = RELEASE) -> Path:
             command.append("--no-compile")  # only its schemas are read
         subprocess.run([*command, f"torch-npu=={release}"], stdout=subprocess.DEVNULL, check=True)
 
-    return _once(_CACHE / f"torch-npu-{release}", install)
+    return cached(f"torch-npu-{release}", install)
 
 
 def _runtime_source(package: Path, runtime: str) -> str:
@@ -124,7 +126,7 @@ def libraries() -> Path:
             subprocess.run(command, input=sources.get(name, ""), text=True, check=True)
 
     version = zlib.crc32(runtime.encode() + Path(__file__).read_bytes())
-    return _once(_CACHE / f"libraries-{version:08x}", compile_all)
+    return cached(f"libraries-{version:08x}", compile_all)
 
 
 if __name__ == "__main__":

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from npu_sim import faults, kernels, oldest, runtime
+from npu_sim import faults, kernels, releases, runtime
 from npu_sim.calls import Call
 
 # The wheel rewrites attention calls during capture; those are its own business, and differ by release.
@@ -65,7 +65,7 @@ def _observed(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
             for seen in _open:
                 seen.calls.append(call)
             if as_oldest:
-                kwargs = oldest.translate(call, kwargs)
+                kwargs = releases.translate(call, kwargs)
         return function(*args, **kwargs)
 
     return observe

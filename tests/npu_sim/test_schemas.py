@@ -1,9 +1,9 @@
-"""The kernels against the vendor's shape functions, and calls against the oldest release's schemas."""
+"""The kernels against the vendor's shape functions, and calls against other releases' schemas."""
 
 import pytest
 import torch
 import torch_npu
-from npu_sim import kernels, oldest_schema_problems, planted, record
+from npu_sim import build, kernels, oldest_schema_problems, planted, record, releases
 
 
 def half(*shape):
@@ -91,6 +91,15 @@ def test_the_oldest_release_lacks_one_operator_and_differs_in_one_default():
         "npu_moe_init_routing_v2 defaults to quant_mode=0 in torch-npu 2.7.1: pass it",
         "torch-npu 2.7.1 has no npu_moe_gating_top_k_softmax_v2",
     ]
+
+
+@pytest.mark.parametrize("name", kernels.KERNELS)
+def test_the_newest_release_has_the_schemas_that_are_simulated(name):
+    """So any call that passes here fits that release too, with the same defaults."""
+    packet = getattr(torch.ops.npu, name)
+    simulated = {str(getattr(packet, overload)._schema) for overload in packet.overloads()}
+    newest = releases._schemas(build.NEWEST_RELEASE)[name]
+    assert simulated == {str(torch._C.parse_schema(f"npu::{text}")) for text in newest}
 
 
 def test_newer_arguments_are_found_even_at_their_defaults():

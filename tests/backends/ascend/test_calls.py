@@ -10,11 +10,14 @@ from ascend_llm.backends.ascend import kernels
 from ascend_llm.backends.ascend.check.int8_probes import Int8Probes
 from tests.backends.ascend.checks import assert_right_output, one_decode_step, warnings
 from tests.insides import executor_of
-from tests.npu_sim import oldest_schema_problems, planted, record
+from tests.npu_sim import newest_schema_problems, oldest_schema_problems, planted, record
 from tests.tiny import write_tiny
 
 pytestmark = pytest.mark.simulator
 TREES = LookaheadConfig(2, 3, 2)
+SMALL_SHAPES = dataclasses.replace(
+    kernels.QWEN3_30B, hidden_size=128, heads=4, kv_heads=2, experts=16, expert_size=64
+)
 MOE_CALLS = [
     "npu_moe_gating_top_k_softmax",
     "npu_moe_init_routing_v2",
@@ -97,19 +100,26 @@ def test_ops_compute_a_mixture_on_the_vendors_operators():
 
 
 def test_every_kernel_fits_the_oldest_torch_npu(target, monkeypatch):
-    from npu_sim.oldest import _schemas
+    from npu_sim.releases import _schemas
 
     (schema,) = _schemas()["npu_scatter_pa_kv_cache"]
     monkeypatch.setattr("ascend_llm.backends.ascend.ops.attention.kv_write_schema", lambda: schema)
     backend, missing = target.backend(), set()
-    shapes = dataclasses.replace(
-        kernels.QWEN3_30B, hidden_size=128, heads=4, kv_heads=2, experts=16, expert_size=64
-    )
-    for operator, candidates in kernels.candidates_for(shapes, "float16").items():
+    for operator, candidates in kernels.candidates_for(SMALL_SHAPES, "float16").items():
         for kernel in candidates[:-1]:
             backend.kernels = kernels.Choices({operator: kernel})
             with planted("oldest_schemas") if "softmax_v2" not in kernel else planted(), record() as seen:
-                Int8Probes(backend, shapes, torch.float16).run(operator)
+                Int8Probes(backend, SMALL_SHAPES, torch.float16).run(operator)
             assert seen.calls
             missing |= {kernel} if oldest_schema_problems(seen.calls) else set()
     assert missing == {"npu_moe_gating_top_k_softmax_v2"}  # a second choice, which that release lacks
+
+
+def test_every_kernel_fits_the_newest_torch_npu(target):
+    backend = target.backend()
+    for operator, candidates in kernels.candidates_for(SMALL_SHAPES, "float16").items():
+        for kernel in candidates[:-1]:
+            backend.kernels = kernels.Choices({operator: kernel})
+            with record() as seen:
+                Int8Probes(backend, SMALL_SHAPES, torch.float16).run(operator)
+            assert seen.calls and not newest_schema_problems(seen.calls)
