@@ -188,6 +188,8 @@ class _Operator:
         def fill() -> None:
             values = host.tensors_in(compute())
             for output, value in zip(outputs, values, strict=True):
+                if self.full_name.endswith("_score.out") and not value.numel():
+                    continue  # the unwanted log-sum-exp, for which vllm-ascend passes one element
                 if output.shape != value.shape:
                     shapes = f"{tuple(output.shape)} from the wheel and {tuple(value.shape)} from the host"
                     raise RuntimeError(f"The simulated NPU got two shapes for {self.full_name}: {shapes}.")

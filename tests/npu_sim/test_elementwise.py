@@ -52,6 +52,11 @@ def test_a_slot_is_block_times_block_size_plus_offset():
     assert torch.equal(values, -keys)
 
 
+def test_rows_with_the_slot_minus_one_are_not_written():
+    keys, _ = write([-1, 5, -1], cache_mode="Norm")
+    assert (keys[0, 5] == 2).all() and keys.count_nonzero() == 32
+
+
 def test_a_slot_written_twice_holds_junk():
     keys, _ = write([7, 8, 7], cache_mode="Norm")
     assert keys[0, 7].isnan().all() and (keys[0, 8] == 2).all()
@@ -81,7 +86,7 @@ REFUSED = {
     "under 1000": lambda: torch_npu.npu_rotary_mul(ones(1, 1000, 8), ones(1, 1, 8), ones(1, 1, 8)),
     "64 or 128": lambda: torch_npu.npu_apply_rotary_pos_emb(*[ones(3, 1, 32)] * 4, "TND"),
     "cache_mode=PA_NZ": lambda: write([0]),
-    "slot_mapping must lie": lambda: write([-1], cache_mode="Norm"),
+    "slot_mapping must lie": lambda: write([512], cache_mode="Norm"),
     "key must be contiguous": lambda: write([0, 1], ones(2, 4, 16)[:, :2], cache_mode="Norm"),
     "indices must lie": lambda: torch_npu.npu_scatter_nd_update_(ones(1, 2), ones(1, 1).long(), ones(1, 2)),
 }

@@ -70,7 +70,7 @@ def test_a_310p_has_plain_pytorch_but_few_fused_operators():
 import torch, torch_npu
 x = torch.ones(2, 32).half().npu()
 print((x @ x.T).softmax(-1).sum().item(), torch_npu.npu_rms_norm(x, x[0])[0].sum().item())
-for forbidden in (lambda: torch_npu.npu_swiglu(x), lambda: x.bfloat16() + 1):
+for forbidden in (lambda: torch_npu.npu_dynamic_quant(x), lambda: x.bfloat16() + 1):
     try:
         forbidden()
     except RuntimeError as error:
@@ -79,6 +79,17 @@ for forbidden in (lambda: torch_npu.npu_swiglu(x), lambda: x.bfloat16() + 1):
     result = child(program, NPU_SIM_SOC="Ascend310P3")
     lines = ["2.0 64.0", "it is not documented for Ascend310P3", "Ascend310P3 has no bfloat16"]
     assert result.stdout.splitlines() == lines, result.stderr
+
+
+def test_a_310p_has_the_limits_that_vllm_ascend_works_around():
+    program = """
+import torch, torch_npu
+x = torch.ones(1025, 48).half().npu()
+print(*(torch_npu.npu_moe_gating_top_k_softmax(rows, k=2)[0].cpu().isfinite().all() for rows in (x[1:], x)))
+torch_npu.npu_swiglu(x)
+"""
+    result = child(program, NPU_SIM_SOC="Ascend310P3")
+    assert result.stdout == "tensor(True) tensor(False)\n" and "a multiple of 32" in result.stderr
 
 
 def test_an_unusable_device_is_present_but_does_not_open():

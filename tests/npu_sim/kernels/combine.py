@@ -22,7 +22,7 @@ def _by_token(index: Tensor, k: int, slot_major: bool) -> Tensor:
     return (index.reshape(k, -1).T if slot_major else index.reshape(-1, k)).long()
 
 
-@kernel()
+@kernel(on_310p=True)  # not documented there, but vllm-ascend calls it
 def npu_moe_token_unpermute(permuted_tokens: Tensor, sorted_indices: Tensor, probs: Tensor | None) -> Compute:
     require_dtype(FLOATS, permuted_tokens=permuted_tokens, probs=probs)
     require_dtype((torch.int32,), sorted_indices=sorted_indices)

@@ -52,13 +52,14 @@ def npu_add_rms_norm(x1: Tensor, x2: Tensor, gamma: Tensor, epsilon: float) -> C
     return compute
 
 
-@kernel()
+@kernel(on_310p=True)  # not documented there, but vllm-ascend calls it for the widths below
 def npu_swiglu(input: Tensor, dim: int) -> Compute:
     require_dtype(FLOATS, x=input)
     require_contiguous(x=input)
     require(input.numel(), "x must not be empty")
     require(-input.dim() <= dim < input.dim(), f"x has no axis {dim}")
     require(input.shape[dim] % 2 == 0, f"the split axis must be even, not {input.shape[dim]}")
+    require(not runtime.IS_310P or input.shape[-1] % 32 == 0, "the width must be a multiple of 32")
 
     def compute() -> Tensor:
         gate, up = input.float().chunk(2, dim)

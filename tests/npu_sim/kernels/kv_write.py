@@ -59,12 +59,14 @@ def npu_scatter_pa_kv_cache(
         require_shape(shape, **{f"with cache_mode={cache_mode}, {name}": cache})
 
     def compute() -> None:
-        slots = slot_mapping.long()
-        require_range(0, blocks * block_size, slot_mapping=slots)
+        require_range(-1, blocks * block_size, slot_mapping=slot_mapping)
+        # The documents do not say so, but vllm-ascend pads with -1, and the vendor's golden skips it.
+        written = slot_mapping >= 0
+        slots = slot_mapping[written].long()
         for rows, cache in ((key, key_cache), (value, value_cache)):
             pages = cache.transpose(1, 2) if tiled else cache  # [blocks, block_size, ...]
             where = (slots // block_size, slots % block_size)
-            _write(pages, where, slots, rows.view(len(rows), *pages.shape[2:]))
+            _write(pages, where, slots, rows.view(len(rows), *pages.shape[2:])[written])
 
     return compute
 

@@ -35,12 +35,17 @@ def _top_k(scores: Tensor, finished: Tensor | None, k: int) -> tuple[Tensor, Ten
     return best[..., :k].contiguous(), ids.contiguous()
 
 
-@kernel()
+@kernel(on_310p=True)  # not documented there, but vllm-ascend calls it
 def npu_moe_gating_top_k_softmax(x: Tensor, finished: Tensor | None, k: int) -> Compute:
     _check_gating(x, finished, k)
+    require_dtype((torch.float16,) if runtime.IS_310P else FLOATS, x=x)
+    # It then gives invalid weights with no error: https://github.com/vllm-project/vllm-ascend/pull/11391
+    overflows = runtime.IS_310P and x.shape[:-1].numel() > 1024
 
     def compute() -> tuple[Tensor, Tensor, Tensor]:
         weights, ids = _top_k(x.float().softmax(-1), finished, k)
+        if overflows:
+            weights = poison(weights.shape, weights.dtype)
         row_idx = torch.arange(ids.numel(), dtype=torch.int32, device=x.device).view(k, -1).T
         return weights.to(x.dtype), ids, row_idx.reshape(ids.shape).contiguous()
 

@@ -10,10 +10,12 @@ from ascend_llm.backends.ascend.kernels import BY_COUNTS, PLAIN
 from ascend_llm.backends.torch_ops import moe as plain
 
 OLD_ROUTING_LIMIT = 1 << 24  # numbers in the input of npu_moe_init_routing
+GATING_LIMIT_ON_310P = 1024  # with more tokens it is reported to give invalid weights, and no error
 
 
 def gating(logits: Tensor, top_k: int, renormalize: bool, kernel: str) -> tuple[Tensor, Tensor]:
-    if kernel == PLAIN:
+    overflows = len(logits) > GATING_LIMIT_ON_310P and "310P" in torch_npu.npu.get_device_name(logits.device)
+    if kernel == PLAIN or overflows:
         return plain.gating(logits, top_k, renormalize)
     if kernel == "npu_moe_gating_top_k_softmax_v2":
         weights, expert_ids, _ = torch_npu.npu_moe_gating_top_k_softmax_v2(
