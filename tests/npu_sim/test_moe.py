@@ -66,6 +66,7 @@ def test_the_first_routing_operator_gives_a_slot_major_index():
     expanded, index, experts = torch_npu.npu_moe_init_routing(X, row_idx, IDS, 3)
     assert (flat(expanded), flat(index)) == (flat(EXPANDED), flat(SLOT_MAJOR))
     assert flat(torch_npu.npu_moe_compute_expert_tokens(experts, 5)) == [2, 3, 5, 6, 6]
+    assert flat(torch_npu.npu_moe_compute_expert_tokens(experts, 3)) == [2, 3, 5]  # the id 3 is no expert's
 
 
 def test_the_second_routing_operator_gives_a_token_major_index():
@@ -73,6 +74,7 @@ def test_the_second_routing_operator_gives_a_token_major_index():
     assert (flat(expanded), flat(index), flat(counts)) == (flat(EXPANDED), flat(TOKEN_MAJOR), flat(COUNTS))
     _, index, ends, _ = route(row_idx_type=1, expert_tokens_num_type=0)
     assert (flat(index), flat(ends)) == ([1, 4, 2, 0, 3, 5], [2, 3, 5, 6])
+    assert flat(route(row_idx_type=1, active_expert_range=[1, 3])[1]) == [2, 0, 3, 5, 1, 4]
     assert flat(route(expert_tokens_num_flag=False)[2]) != flat(COUNTS)
 
 

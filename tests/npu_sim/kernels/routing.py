@@ -105,9 +105,9 @@ def npu_moe_compute_expert_tokens(sorted_expert_for_source_row: Tensor, num_expe
     require(len(ids) < 2**24, "there must be fewer than 2^24 ids")
 
     def compute() -> Tensor:
-        require_range(0, num_expert, ids=ids)
+        require_range(0, num_expert + 1, ids=ids)  # the documents stop at one less, but not the vendor's test
         require((ids.diff() >= 0).all(), "the ids must be sorted")
-        return ids.bincount(minlength=num_expert).cumsum(0).int()
+        return ids.bincount(minlength=num_expert)[:num_expert].cumsum(0).int()
 
     return compute
 
@@ -171,11 +171,13 @@ def npu_moe_init_routing_v2(
                 scales[: len(sources)] = quantize_each_row(x[local[:rows] // k])[1]
         expanded = poison((rows, x.shape[1]), picked.dtype)
         expanded[: len(sources)] = picked
-        index = poison((total,), torch.int32)
+        index = torch.full((total,), -1, dtype=torch.int32, device=x.device)
         if row_idx_type == 0:
-            index.fill_(-1)[sources] = torch.arange(len(sources), dtype=torch.int32, device=x.device)
+            index[sources] = torch.arange(len(sources), dtype=torch.int32, device=x.device)
         else:
-            index[: len(sources)] = sources
+            index[:] = ids.masked_fill(ids < start, expert_num + 1).argsort(
+                stable=True
+            )  # other ranks' come last
         counts = (ids[local] - start).bincount(minlength=end - start)
         last = poison((expert_num,), torch.int32) if runtime.IS_310P else scales
         return expanded, index, expert_tokens(counts), last
