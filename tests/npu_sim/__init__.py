@@ -15,8 +15,8 @@ if TYPE_CHECKING:
     from npu_sim.activation import planted
     from npu_sim.dispatch import values_off
     from npu_sim.graphs import shapes_only
-    from npu_sim.releases import newest_schema_problems, oldest_schema_problems
     from npu_sim.recording import record
+    from npu_sim.releases import newest_schema_problems, oldest_schema_problems
     from npu_sim.timelines import Costs, timeline
 
 __all__ = [

@@ -99,7 +99,9 @@ def _opapi_source(package: Path) -> str:
         lines.append(f"int aclDestroy{kind}(void) {{ return 0; }}")
     for name in sorted({name.removesuffix("GetWorkspaceSize") for name in found}):
         lines.append(f"int {name}GetWorkspaceSize(void) {{ return 0; }}")
-        lines.append(f'int {name}(void) {{ return sim_record("{name}"); }}')
+        # When CANN cannot size a layout, the wheel sizes it itself, as it does before CANN 9.1.
+        result = "1" if name.endswith("CalculateSizeAndFormat") else f'sim_record("{name}")'
+        lines.append(f"int {name}(void) {{ return {result}; }}")
     return "\n".join(lines)
 
 

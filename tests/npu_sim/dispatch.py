@@ -121,6 +121,11 @@ class _Operator:
         # Checked first, because some adapters crash on calls that the documents forbid.
         given = {name: host.argument(v) for name, v in kwargs.items() if name not in ("out", "workspace")}
         host_args = host.argument(args)
+        if "grouped_matmul" in self.name:
+            for weight, view in zip(host.tensors_in(args[1]), host.tensors_in(host_args[1]), strict=True):
+                view.is_nz = torch_npu.get_npu_format(weight) == kernels.layouts.NZ
+        if self.name == "npu_format_cast" and "cast_keeps_nd" in faults.active:
+            return args[0]
         compute = kernels.prepare(self.op._schema, host_args, given)
         result = self.call_adapter(keys, args, kwargs)
         if self.is_mutable and "out" not in kwargs:

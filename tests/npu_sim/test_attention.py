@@ -108,7 +108,7 @@ def test_padding_rows_and_fully_blocked_rows_are_junk():
 REFUSED = {
     "query must be torch.float16": lambda: attend(QUERY.float()),
     "query must be contiguous": lambda: attend(QUERY.npu()[:, :2]),
-    "TND needs head size 128": lambda: packed(QUERY[0].view(3, 8, 64), num_heads=8, num_key_value_heads=4),
+    "TND needs head size 64": lambda: packed(QUERY[0].view(3, 16, 32), num_heads=16, num_key_value_heads=8),
     "not 1 to 64 times": lambda: attend(num_key_value_heads=3),
     "must be cumulative": lambda: packed(actual_seq_lengths=[1, 2]),
     "TND takes no custom mask": lambda: packed(sparse_mode=0, atten_mask=tree_mask().npu()),

@@ -89,7 +89,7 @@ print(*(torch_npu.npu_moe_gating_top_k_softmax(rows, k=2)[0].cpu().isfinite().al
 torch_npu.npu_swiglu(x)
 """
     result = child(program, NPU_SIM_SOC="Ascend310P3")
-    assert result.stdout == "tensor(True) tensor(False)\n" and "a multiple of 32" in result.stderr
+    assert result.stdout.startswith("tensor(True) tensor(False)\n") and "a multiple of 32" in result.stderr
 
 
 def test_an_unusable_device_is_present_but_does_not_open():

@@ -1,6 +1,15 @@
 """CPU kernels for the vendor's operators, written from its documents and test goldens."""
 
-from npu_sim.kernels import attention, combine, elementwise, experts, kv_write, quantization, routing  # noqa: F401
+from npu_sim.kernels import (  # noqa: F401
+    attention,
+    combine,
+    elementwise,
+    experts,
+    kv_write,
+    layouts,
+    quantization,
+    routing,
+)
 from npu_sim.kernels.base import KERNELS, prepare, refuse_bfloat16
 
 __all__ = ["KERNELS", "prepare", "refuse_bfloat16"]

@@ -24,6 +24,7 @@ from torch import Tensor
 
 _UNLIMITED = 2**31 - 1
 _CAUSAL_SIDE = 2048
+_SPLIT_KV = 2048  # beyond it, cores share the keys of a few queries, and their results are merged
 _CAUSAL_SAMPLE = torch.ones(128, 128, dtype=torch.bool).triu(1)
 
 
@@ -131,7 +132,8 @@ class _Attention:
         require(
             size % 16 == 0 and size <= 512, f"the head size must be a multiple of 16 up to 512, not {size}"
         )
-        require(not self.packed or size in (128, 192), f"TND needs head size 128 or 192, not {size}")
+        # The documents leave out 64, which CANN's tiling code accepts.
+        require(not self.packed or size in (64, 128, 192), f"TND needs head size 64, 128 or 192, not {size}")
         require(self.inner_precise in range(2 if self.decoding else 4), "inner_precise is out of range")
 
     def _lay_out_dense(self) -> int:
@@ -263,6 +265,9 @@ class _Attention:
             if blocked is not None:
                 scores.masked_fill_(blocked, -torch.inf)
             weights = scores.softmax(-1)  # NaN for a row that sees nothing, unless it is corrected
+            if "split_kv_unweighted" in faults.active and count <= 16 and keys > _SPLIT_KV:
+                weights = torch.cat([part.softmax(-1) for part in scores.split(_SPLIT_KV, -1)], -1)
+                weights = weights.nan_to_num(0) / -(-keys // _SPLIT_KV)
             if blocked is not None and (self.inner_precise >= 2 or self.mode == 3):
                 weights.masked_fill_(blocked.all(-1, keepdim=True), 0)
             mixed = weights.view(self.kv_heads, -1, keys) @ self._cached(self.values, kv_span)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+
 import torch
 from npu_sim import host, runtime
 from npu_sim.kernels.base import (
@@ -16,13 +18,25 @@ from npu_sim.kernels.base import (
     require_rank,
     require_shape,
 )
-from npu_sim.kernels.quantization import DTYPES, scaled_product
+from npu_sim.kernels.layouts import is_nz, matrix_shape, read_as_nz
+from npu_sim.kernels.quantization import DTYPES, quantize_each_row, scaled_product
 from torch import Tensor
 
 
 def _only(tensors: list[Tensor] | None) -> Tensor | None:
     require(len(tensors or ()) <= 1, "one weight takes lists of one tensor")
     return tensors[0] if tensors else None
+
+
+def _groups(group_list: Tensor, by_counts: bool, rows: int) -> Iterator[tuple[int, slice]]:
+    """Those that have rows."""
+    start = 0
+    for group, entry in enumerate(group_list.tolist()):
+        end = start + entry if by_counts else entry
+        require(start <= end <= rows, f"group {group} covers rows [{start}, {end}) of {rows}")
+        if end > start:
+            yield group, slice(start, end)
+        start = end
 
 
 def _output_type(
@@ -101,13 +115,62 @@ def npu_grouped_matmul(
 
     def compute() -> list[Tensor]:
         out = poison((len(rows), width), dtype)  # rows that belong to no group stay so
-        start = 0
-        for group, entry in enumerate(group_list.tolist()):
-            end = start + entry if group_list_type == 1 else entry
-            require(start <= end <= len(rows), f"group {group} covers rows [{start}, {end}) of {len(rows)}")
-            if end > start:
-                out[start:end] = product(group, slice(start, end))
-            start = end
+        for group, own in _groups(group_list, group_list_type == 1, len(rows)):
+            out[own] = product(group, own)
         return [out]
 
     return compute
+
+
+def _product_swiglu_quant(
+    x: Tensor, weight: Tensor, weight_scale: Tensor, x_scale: Tensor, group_list: Tensor, by_counts: bool
+) -> Compute:
+    """The gate is the first half. Nothing is rounded to 16 bits on the way."""
+    require_dtype((torch.int8,), x=x, weight=weight)
+    require_rank((2,), x=x)
+    groups, depth, width = matrix_shape(weight)
+    require(len(x) and x.shape[1] == depth, f"x must be [rows, {depth}], not {tuple(x.shape)}")
+    require(groups <= 1024 and depth < 65536, "there may be 1024 groups and 65535 inputs at most")
+    require(width <= 10240, f"there may be 10240 outputs at most, not {width}")
+    require_dtype(FLOATS, weight_scale=weight_scale)
+    require_shape((groups, width), weight_scale=weight_scale)
+    require_dtype((torch.float32,), x_scale=x_scale)
+    require_shape((len(x),), x_scale=x_scale)
+    require_dtype((torch.int64,), group_list=group_list)
+    require_shape((groups,), group_list=group_list)
+
+    def compute() -> tuple[Tensor, Tensor]:
+        values, scales = poison((len(x), width // 2), torch.int8), poison((len(x),), torch.float32)
+        stacked = read_as_nz(weight)
+        for group, own in _groups(group_list, by_counts, len(x)):
+            gate, up = scaled_product(x[own], stacked[group], weight_scale[group], x_scale[own], None).chunk(
+                2, 1
+            )
+            values[own], scales[own] = quantize_each_row(torch.nn.functional.silu(gate) * up)
+        return values, scales
+
+    return compute
+
+
+@kernel()
+def npu_grouped_matmul_swiglu_quant(
+    x: Tensor, weight: Tensor, group_list: Tensor, weight_scale: Tensor, x_scale: Tensor
+) -> Compute:
+    """It takes running sums, and assumes NZ without checking."""
+    compute = _product_swiglu_quant(x, weight, weight_scale, x_scale, group_list, by_counts=False)
+    return lambda: (*compute(), poison((), torch.float32))
+
+
+@kernel()
+def npu_grouped_matmul_swiglu_quant_v2(
+    x: Tensor,
+    weight: list[Tensor],
+    weight_scale: list[Tensor],
+    x_scale: Tensor,
+    group_list: Tensor,
+    group_list_type: int | None,
+) -> Compute:
+    require(len(weight) == len(weight_scale) == 1, "weight and weight_scale must be lists of one tensor")
+    require(is_nz(weight[0]) or weight[0].dim() == 5, "int8 weights must be FRACTAL_NZ")
+    require(group_list_type in (None, 0, 1), "group_list_type must be 0 or 1")
+    return _product_swiglu_quant(x, weight[0], weight_scale[0], x_scale, group_list, group_list_type == 1)

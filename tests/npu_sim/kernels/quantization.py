@@ -10,6 +10,7 @@ from npu_sim.kernels.base import (
     Compute,
     junk,
     kernel,
+    poison,
     require,
     require_dtype,
     require_rank,
@@ -86,12 +87,76 @@ def npu_quantize(
         raise NotImplementedError(
             "The simulated NPU models npu_quantize with div_mode=False and flat scales for the last axis."
         )
+    if dtype == 16:
+        raise NotImplementedError("The simulated NPU does not model npu_quantize to torch.quint4x2.")
     require(DTYPES.get(dtype) == torch.qint8, "dtype must be torch.qint8")
     require_dtype(FLOATS, input=input)
     require_dtype((input.dtype,), scales=scales, zero_points=zero_points)
     require(len(scales) in (1, input.shape[-1]), f"there must be 1 or {input.shape[-1]} scales")
     require_shape(scales.shape, zero_points=zero_points)
     return lambda: _to_int8(input.float() * scales.float() + (0 if zero_points is None else zero_points))
+
+
+def _add_and_norm(x1: Tensor, x2: Tensor, gamma: Tensor, beta: Tensor | None, epsilon: float) -> Compute:
+    """Its result is the norm in float32, and the sum."""
+    require_dtype(HALVES, x1=x1)
+    require_dtype((x1.dtype,), x2=x2, gamma=gamma, beta=beta)
+    require(x1.numel(), "the inputs must not be empty")
+    require_shape(x1.shape, x2=x2)
+    if gamma.dim() != 1:
+        raise NotImplementedError("The simulated NPU models fused norms only over the last axis.")
+    require_shape(x1.shape[-1:], gamma=gamma, beta=beta)
+
+    def compute() -> tuple[Tensor, Tensor]:
+        total = x1.float() + x2.float()
+        normed = total * (total.square().mean(-1, keepdim=True) + epsilon).rsqrt() * gamma
+        has_beta = beta is not None and "norms_drop_beta" not in faults.active
+        return normed + beta if has_beta else normed, total.to(x1.dtype)
+
+    return compute
+
+
+@kernel()
+def npu_add_rms_norm_dynamic_quant(
+    x1: Tensor, x2: Tensor, gamma: Tensor, beta: Tensor | None, epsilon: float, output_mask: list[bool] | None
+) -> Compute:
+    if output_mask not in (None, [], [True, False]):
+        raise NotImplementedError("The simulated NPU models only the first output of the dynamic norm.")
+    require_rank(range(2, 9), x1=x1)
+    norm = _add_and_norm(x1, x2, gamma, beta, epsilon)
+
+    def compute() -> tuple[Tensor, ...]:
+        normed, total = norm()
+        values, scale = quantize_each_row(normed)
+        return values, poison((), torch.int8), total, scale, poison((), torch.float32)
+
+    return compute
+
+
+@kernel(on_310p=True)
+def npu_add_rms_norm_quant(
+    x1: Tensor,
+    x2: Tensor,
+    gamma: Tensor,
+    scales1: Tensor,
+    zero_points1: Tensor | None,
+    beta: Tensor | None,
+    epsilon: float,
+) -> Compute:
+    """Unlike `npu_quantize` as we call it, this one divides by its scales."""
+    norm = _add_and_norm(x1, x2, gamma, beta, epsilon)
+    is_bfloat16 = x1.dtype == torch.bfloat16
+    require_dtype((torch.bfloat16 if is_bfloat16 else torch.float32,), scales1=scales1)
+    require_dtype((torch.bfloat16 if is_bfloat16 else torch.int32,), zero_points1=zero_points1)
+    require_shape(gamma.shape, scales1=scales1, zero_points1=zero_points1)
+    require(not runtime.IS_310P or len(gamma) >= 32, "rows must have 32 elements or more")
+
+    def compute() -> tuple[Tensor, ...]:
+        normed, total = norm()
+        values = _to_int8(normed / scales1 + (0 if zero_points1 is None else zero_points1))
+        return values, poison(x1.shape, torch.int8), total
+
+    return compute
 
 
 @kernel(on_310p=True)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import partial
 from types import SimpleNamespace
 from typing import Any
 
@@ -110,6 +111,17 @@ def _norms(dtype: torch.dtype) -> Pairs:
     ]
 
 
+def _fused_norm(kind: type[DynamicLinear | StaticLinear], dtype: torch.dtype) -> Pairs:
+    linear, norm = kind(dtype), _norm(HIDDEN, dtype)
+    norm.bias, norm.bias_loaded = random(HIDDEN, dtype=dtype, scale=0.3).npu(), True
+    x, residual = random(2, TOKENS, HIDDEN, dtype=dtype, scale=0.2)
+    fuse = theirs("models.common.ops.fused_norm_quant").maybe_fused_add_norm_quant
+    rows, new_residual = fuse(x.npu(), residual.npu(), norm, linear.layer)
+    total = x.double() + residual.double()
+    expected = linear.expected(_normalised(total, norm) + norm.bias.cpu().double())
+    return [(linear.actual(rows), expected), (new_residual, total)]
+
+
 def _activation(dtype: torch.dtype) -> Pairs:
     x = random(TOKENS, 2 * HIDDEN, dtype=dtype)
     if runtime.IS_310P:
@@ -121,7 +133,7 @@ def _activation(dtype: torch.dtype) -> Pairs:
 
 
 def _rotated(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    """x: [..., tokens, heads, size], whose two halves are real and imaginary parts. cos: [tokens, size / 2]."""
+    """x: [..., tokens, heads, size], in real and imaginary halves. cos: [tokens, size / 2]."""
     turned = torch.complex(*x.double().chunk(2, dim=-1)) * torch.complex(cos.double(), sin.double())[:, None]
     return torch.cat([turned.real, turned.imag], dim=-1)
 
@@ -160,6 +172,19 @@ CASES = [
         _static,
         ("npu_quantize", "npu_quant_matmul"),
         ("quantizers_truncate", "no_integer_bias"),
+    ),
+    *(
+        Case(
+            f"norm fused with W8A8 {name} linear",
+            partial(_fused_norm, kind),
+            (operator, "npu_quant_matmul"),
+            ("quantizers_truncate", "norms_drop_beta"),
+            (torch.bfloat16,),  # its float16 scales are refused by cards (dynamic) or undocumented (static)
+        )
+        for name, kind, operator in (
+            ("dynamic", DynamicLinear, "npu_add_rms_norm_dynamic_quant"),
+            ("static", StaticLinear, "npu_add_rms_norm_quant"),
+        )
     ),
     *_ON_EVERY_CHIP,
     Case("rotary embedding", _rotary, ("npu_rotary_mul",)),

@@ -8,6 +8,7 @@ from typing import Any
 from unittest import mock
 
 import torch
+import torch_npu
 from npu_sim import runtime
 from npu_sim.outside import stubs
 from npu_sim.outside.base import Case, Pairs, int8_weight, random
@@ -83,14 +84,28 @@ def _experts(dtype: torch.dtype, *, ranks: int = 1, is_int8: bool = False) -> Pa
         )
         dispatcher, method = _implementation(config, is_int8)
         stubs.expert_group.rank_in_group = rank
-        # The simulator has no tiled (NZ) layout, so the weights stay as they are.
-        with mock.patch("torch_npu.npu_format_cast", lambda weight, layout: weight):
-            method.process_weights_after_loading(layer)
+        method.process_weights_after_loading(layer)
         with mock.patch.dict(stubs.forward_context.additional_kwargs, moe_comm_method=dispatcher):
             out = method.apply(layer, x.npu(), shares.npu(), ids.int().npu(), None, None).routed_out
         own_shares = shares.double() * (expert_map[ids] >= 0)
         pairs.append((out, _mixture(x.double(), own_shares, ids, gate_up, down)))
     return pairs
+
+
+def _fused_experts(dtype: torch.dtype) -> Pairs:
+    """vllm-ascend compiles its own variant of the fused SwiGLU. The vendor's gets its arguments here."""
+
+    def vendors(*, swiglu_limit: float, **arguments: Any) -> Any:
+        assert not swiglu_limit
+        return torch_npu.npu_grouped_matmul_swiglu_quant(**arguments)
+
+    with (
+        mock.patch.object(
+            theirs("ops.fused_moe.dataclass.moe_mlp"), "enable_fusion_gmmswigluquant", lambda: True
+        ),
+        mock.patch.object(torch.ops._C_ascend, "grouped_matmul_swiglu_quant_weight_nz", vendors, create=True),
+    ):
+        return _experts(dtype, ranks=3, is_int8=True)
 
 
 def _gating_on_310p(dtype: torch.dtype) -> Pairs:
@@ -110,18 +125,27 @@ def _gating_on_310p(dtype: torch.dtype) -> Pairs:
 
 _FLOAT = ("npu_moe_init_routing_v2", "npu_grouped_matmul", "npu_swiglu", "npu_moe_token_unpermute")
 _INT8 = {
-    "operators": (*_FLOAT, "npu_dynamic_quant"),
+    "operators": (*_FLOAT, "npu_dynamic_quant", "npu_format_cast"),
     "faults": ("slot_major", "unsorted_scales"),
     "dtypes": (torch.bfloat16,),  # in float16 it passes float16 scales, which cards refuse
     "limit": 0.04,  # the reference does not round the activations to int8, as the layer does twice
+}
+_FUSED = {
+    "operators": (
+        *(name for name in _FLOAT if name != "npu_swiglu"),
+        "npu_format_cast",
+        "npu_grouped_matmul_swiglu_quant",
+    ),
+    "faults": ("cast_keeps_nd",),
 }
 CASES = [
     Case("experts: all on one rank", _experts, _FLOAT, ("slot_major",)),
     Case("experts: a range on each of three ranks", partial(_experts, ranks=3), _FLOAT, ("slot_major",)),
     Case("int8 experts: all on one rank", partial(_experts, is_int8=True), **_INT8),
     Case("int8 experts: a range on each of three ranks", partial(_experts, ranks=3, is_int8=True), **_INT8),
+    Case("int8 experts: fused SwiGLU, the vendor's in place of its own", _fused_experts, **_INT8 | _FUSED),
 ]
 CASES_310P = [
     Case("gating", _gating_on_310p, ("npu_moe_gating_top_k_softmax",)),
-    Case("experts: all on one rank", _experts, _FLOAT, ("slot_major",)),
+    Case("experts: all on one rank", _experts, (*_FLOAT, "npu_format_cast"), ("slot_major",)),
 ]

@@ -54,7 +54,7 @@ vllm_config = SimpleNamespace(
     scheduler_config=SimpleNamespace(enable_chunked_prefill=True),
     speculative_config=None,
 )
-#: vllm-ascend's own settings. Its fused expert kernel is off, because it compiles that one itself.
+#: vllm-ascend's own settings. Its fused expert kernel is off but for one case: it compiles that itself.
 ascend_config = SimpleNamespace(
     ascend_compilation_config=SimpleNamespace(fuse_norm_quant=True),
     ascend_fusion_config=SimpleNamespace(fusion_ops_gmmswigluquant=False),
@@ -262,6 +262,8 @@ def install(folder: Path) -> None:
     """folder: holds the `vllm_ascend` package."""
     sys.meta_path.insert(0, _Finder(folder))
     theirs("utils")._CUSTOM_OP_ENABLED = False  # as when its compiled extension fails to load
+    torch.npu.set_device(0)
+    torch.npu.config.allow_internal_format = True  # as its worker does
     theirs("ops.register_custom_ops")
 
 
