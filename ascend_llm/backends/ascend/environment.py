@@ -1,5 +1,6 @@
 """The Ascend host as files and variables show it."""
 
+import ctypes
 import importlib.metadata
 import logging
 import os
@@ -11,6 +12,8 @@ logger = logging.getLogger(__name__)
 ROOT = Path("/")
 HUAWEI_PCI_VENDOR = "0x19e5"
 ACCELERATOR_PCI_CLASS = "0x1200"
+A2_PCI_DEVICE = "0xd802"
+ALLOCATOR_VARIABLES = ("PYTORCH_NPU_ALLOC_CONF", "PYTORCH_ALLOC_CONF")  # torch_npu raises if both are set
 SET_UP_CANN = "Install CANN's toolkit and kernels, and `source /usr/local/Ascend/ascend-toolkit/set_env.sh`."
 USE_THE_CPU = 'To run on the CPU instead, pass backend="cpu" (--backend cpu).'
 
@@ -28,6 +31,7 @@ KNOWN_CAUSES = {
         "CANN's Python parts did not load: keep the PYTHONPATH that set_env.sh sets, and use numpy 1.x "
         "with CANN 8.2 and older."
     ),
+    ("Both PYTORCH_NPU_ALLOC_CONF and",): "Unset PYTORCH_NPU_ALLOC_CONF or PYTORCH_ALLOC_CONF.",
     ("libhccl", "libascendcl", "libascend_hal"): SET_UP_CANN,
     ("undefined symbol",): "torch, torch_npu and CANN are probably from releases that do not pair.",
 }
@@ -50,11 +54,16 @@ def hardware_sign() -> str | None:
     """Evidence of an NPU that needs no vendor software."""
     for node in sorted(ROOT.glob("dev/davinci*")):
         return f"/dev/{node.name}"
-    for card in sorted(ROOT.glob("sys/bus/pci/devices/*")):
-        vendor, kind = _read(card / "vendor"), _read(card / "class")
-        if vendor == HUAWEI_PCI_VENDOR and kind.startswith(ACCELERATOR_PCI_CLASS):
-            return f"PCI device {card.name}"
-    return None
+    return next((f"PCI device {card.name}" for card in _cards()), None)
+
+
+def _cards() -> list[Path]:
+    return [
+        card
+        for card in sorted(ROOT.glob("sys/bus/pci/devices/*"))
+        if _read(card / "vendor") == HUAWEI_PCI_VENDOR
+        and _read(card / "class").startswith(ACCELERATOR_PCI_CLASS)
+    ]
 
 
 def has_bfloat16(chip: str) -> bool:
@@ -84,20 +93,37 @@ def apply_fast_defaults() -> None:
     defaults = {
         "PYTORCH_NPU_ALLOC_CONF": "expandable_segments:True",
         "TASK_QUEUE_ENABLE": "1",  # 2 launches faster, but forbids capture for the life of the process
-        "CPU_AFFINITY_CONF": "1",
     }
+    if "PYTORCH_ALLOC_CONF" in os.environ:
+        del defaults["PYTORCH_NPU_ALLOC_CONF"]
+    if "CPU_AFFINITY_CONF" not in os.environ:  # 1 alone divides the cores evenly by device number
+        defaults["CPU_AFFINITY_CONF"] = "1,npu_affine:1" if _can_bind_by_topology() else "1"
     added = {name: value for name, value in defaults.items() if name not in os.environ}
     os.environ.update(added)
     if added:
         logger.info("Set for Ascend: %s", " ".join(f"{name}={value}" for name, value in added.items()))
 
 
+def _can_bind_by_topology() -> bool:
+    """torch_npu documents it only for A2, takes device numbers for card numbers, and raises if DCMI fails."""
+    cards, nodes = _cards(), {node.name for node in ROOT.glob("dev/davinci[0-9]*")}
+    if {_read(card / "device") for card in cards} != {A2_PCI_DEVICE}:
+        return False
+    if "ASCEND_RT_VISIBLE_DEVICES" in os.environ or nodes != {f"davinci{n}" for n in range(len(cards))}:
+        return False
+    try:
+        return bool(ctypes.CDLL("libdcmi.so").dcmi_init() == 0)
+    except (OSError, AttributeError):
+        return False
+
+
 def setting_against_graphs() -> str | None:
     for name, value in (("TASK_QUEUE_ENABLE", "2"), ("ASCEND_LAUNCH_BLOCKING", "1")):
         if os.environ.get(name) == value:
             return f"{name}={value}"
-    if "pin_memory_expandable_segments:True" in os.environ.get("PYTORCH_NPU_ALLOC_CONF", ""):
-        return "PYTORCH_NPU_ALLOC_CONF=pin_memory_expandable_segments:True"
+    for name in ALLOCATOR_VARIABLES:
+        if "pin_memory_expandable_segments:True" in os.environ.get(name, ""):
+            return f"{name}=pin_memory_expandable_segments:True"
     return None
 
 

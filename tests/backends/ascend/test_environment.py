@@ -4,6 +4,7 @@ import os
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -46,6 +47,45 @@ def test_fast_defaults_are_logged_and_spare_the_users_own(monkeypatch, caplog):
         environment.apply_fast_defaults()
     assert (os.environ["CPU_AFFINITY_CONF"], os.environ["TASK_QUEUE_ENABLE"]) == ("0", "1")
     assert "TASK_QUEUE_ENABLE=1" in caplog.text and "CPU_AFFINITY_CONF" not in caplog.text
+
+
+@pytest.mark.simulator
+def test_the_wheel_starts_beside_the_users_own_allocator_variable(moe_128):
+    arguments = "generate", moe_128[0], "hello", "--max-tokens", 1, "--self-check", "off"
+    own = {"PYTORCH_ALLOC_CONF": "max_split_size_mb:128"}
+    run = run_cli(*arguments, **own, PYTORCH_NPU_ALLOC_CONF=None)
+    assert run.returncode == 0, run.stderr
+    run = run_cli(*arguments, **own, PYTORCH_NPU_ALLOC_CONF="expandable_segments:True")
+    assert run.returncode == 1 and "Unset PYTORCH_NPU_ALLOC_CONF or" in run.stderr
+
+
+@pytest.mark.parametrize(
+    ("chip", "nodes", "settings", "dcmi_error", "expected"),
+    [
+        ("0xd802", [0, 1], {}, 0, "1,npu_affine:1"),
+        ("0xd803", [0, 1], {}, 0, "1"),
+        ("0xd802", [1], {}, 0, "1"),
+        ("0xd802", [0, 1], {"ASCEND_RT_VISIBLE_DEVICES": "1"}, 0, "1"),
+        ("0xd802", [0, 1], {}, -8005, "1"),
+    ],
+    ids=["a whole A2 host", "A3", "a container with one card", "renumbered", "DCMI fails"],
+)
+def test_cores_follow_the_topology_only_where_torch_npu_reads_it_rightly(
+    tmp_path, monkeypatch, chip, nodes, settings, dcmi_error, expected
+):
+    for bus in ("81", "c1"):
+        (card := tmp_path / f"sys/bus/pci/devices/0000:{bus}:00.0").mkdir(parents=True)
+        for name, text in (("vendor", "0x19e5"), ("class", "0x120000"), ("device", chip)):
+            (card / name).write_text(text + "\n")
+    for node in ("_manager", *nodes):
+        (tmp_path / f"dev/davinci{node}").mkdir(parents=True)
+    monkeypatch.setattr(environment, "ROOT", tmp_path)
+    monkeypatch.setattr(
+        environment.ctypes, "CDLL", lambda name: SimpleNamespace(dcmi_init=lambda: dcmi_error)
+    )
+    monkeypatch.setattr(os, "environ", dict(settings))
+    environment.apply_fast_defaults()
+    assert os.environ["CPU_AFFINITY_CONF"] == expected
 
 
 def test_which_chips_have_bfloat16():
