@@ -46,7 +46,8 @@ def quantize(
         calibration: A text file to use in place of the built-in one. A quarter is held out for the report.
         calibration_tokens: The most to take of that text.
         float_budget: The share of the layers' weights that may stay float because int8 harms them most.
-        keep_float: Groups that stay float in any case, such as "layers.7.down" or "layers.*.qkv".
+        keep_float: Groups that stay float in any case, such as "layers.7.down" or "layers.*.qkv". A layer's
+            experts keep all their projections in float, or none.
         quantize_head: Whether the vocabulary projection becomes int8 too.
     """
     most_tokens = check_integer("calibration_tokens", calibration_tokens, LEAST_TOKENS)

@@ -27,20 +27,30 @@ class Sensitivity:
     weights_read: float  # by one token
     smoothing: Smoothing
     error: float  # squared, that this product alone adds to the residual stream, as a share of the stream
+    experts: str | None = None  # names the experts that it is a product of
 
 
 def choose_float(measured: list[Sensitivity], budget: float, named: Collection[str]) -> set[str]:
-    """`budget` is a share of all the products' weights. Those that the user `named` are kept beside it."""
+    """`budget` is a share of all the products' weights. Those that the user `named` are kept beside it.
 
-    def gain(each: Sensitivity) -> float:
-        return each.error / each.weights_read
+    A layer's experts stay float whole or not at all: vllm-ascend refuses projections of mixed types there.
+    """
+    units: dict[str, list[Sensitivity]] = {}
+    for each in measured:
+        units.setdefault(each.experts or each.name, []).append(each)
 
-    least = LEAST_GAIN * statistics.median(map(gain, measured))
-    room, kept = budget * sum(each.weights for each in measured), set(named)
-    for each in sorted(measured, key=gain, reverse=True):
-        if each.name not in kept and gain(each) > least and each.weights <= room:
-            kept.add(each.name)
-            room -= each.weights
+    def gain(unit: list[Sensitivity]) -> float:
+        return sum(each.error for each in unit) / sum(each.weights_read for each in unit)
+
+    least = LEAST_GAIN * statistics.median(map(gain, units.values()))
+    room, kept = budget * sum(each.weights for each in measured), set[str]()
+    for unit in sorted(units.values(), key=gain, reverse=True):
+        names, weights = {each.name for each in unit}, sum(each.weights for each in unit)
+        if not names.isdisjoint(named):
+            kept |= names
+        elif gain(unit) > least and weights <= room:
+            kept |= names
+            room -= weights
     return kept
 
 
@@ -68,7 +78,8 @@ def measure_layer(model: LayerwiseModel, batches: list[Prefill]) -> list[Sensiti
         smoothing = choose_smoothing(stored.shards, matmul, norms, power[role], inputs[role])
         read = matmul.weights * (moe.top_k / moe.num_experts) if moe and matmul.of_experts else matmul.weights
         error = trial.error(block, role, matmul, smoothing)
-        measured.append(Sensitivity(matmul.name, matmul.weights, read, smoothing, error))
+        experts = f"layers.{index}.experts" if matmul.of_experts else None
+        measured.append(Sensitivity(matmul.name, matmul.weights, read, smoothing, error, experts))
     return measured
 
 

@@ -126,6 +126,26 @@ def test_float_goes_first_to_what_a_token_reads_least_of():
     assert choose_float(findings, 1, ["usual 0"]) == {"experts", "attention", "usual 0"}
 
 
+def test_the_budget_must_hold_both_products_of_the_experts():
+    none = Smoothing(0, torch.ones(1, 1))
+    findings = [Sensitivity(f"usual {index}", 100, 100, none, 1) for index in range(7)]
+    findings += [Sensitivity("gate_up", 200, 20, none, 0, "0"), Sensitivity("down", 100, 10, none, 50, "0")]
+    assert choose_float(findings, 0.2, ()) == set()
+    assert choose_float(findings, 0.31, ()) == {"gate_up", "down"}
+
+
+def test_an_experts_three_projections_have_one_type(source, run):
+    write_tiny(source, "qwen3_moe", num_hidden_layers=2)
+    out, report = run(source, keep_float=["layers.1.down"], float_budget=0)
+    assert report.recipe["kept_float"] == ["layers.1.gate_up", "layers.1.down"]
+    types = {
+        (name.split(".")[2], kind)
+        for name, kind in description_of(out).items()
+        if ".experts." in name and name.endswith(".weight")
+    }
+    assert types == {("0", "W8A8_DYNAMIC"), ("1", "FLOAT")}
+
+
 def test_experts_that_calibration_never_reached_are_quantised_soundly(source, run):
     write_tiny(source, "qwen3_moe", num_hidden_layers=1)
     # With equal logits, every token takes the same two of the sixteen.
