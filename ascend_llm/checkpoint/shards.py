@@ -183,7 +183,8 @@ def first_present(source: ModelSource, single_files: list[str]) -> str:
     for name in single_files:
         if os.path.lexists(source.folder / f"{name}.index.json"):
             return name
-        source.fetch([name])
+        if source.repository and not source.repository.offline_reason:  # the cache may hold a later one
+            source.fetch([name])
         if os.path.lexists(source.folder / name):
             return name
     return single_files[0]

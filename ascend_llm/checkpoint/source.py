@@ -64,9 +64,8 @@ class ModelSource:
 
     def fetch(self, names: Iterable[str]) -> None:
         """Downloads those of a hub model's files that are not in the cache, with a progress bar."""
-        missing = [name for name in names if not os.path.exists(self.folder / name)]
-        if self.repository and missing:
-            self.repository.fetch(self.folder, missing)
+        if self.repository:
+            self.repository.fetch(self.folder, list(names))
 
 
 def is_hub_name(text: str) -> bool:

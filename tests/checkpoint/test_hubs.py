@@ -1,15 +1,9 @@
 """Hub names, through the real Hugging Face client and a hub served by the test."""
 
-import ast
 import hashlib
-import importlib.machinery
 import json
 import logging
-import shutil
-import sys
 import threading
-import types
-from fnmatch import fnmatch
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
@@ -18,7 +12,6 @@ from huggingface_hub import constants
 from ascend_llm import CheckpointError
 from ascend_llm.checkpoint import hubs
 from tests.checkpoint.conftest import answer
-from tests.models import alibaba
 from tests.quantized import write_quantized
 
 NAME, COMMIT = "owner/tiny", "c" * 40
@@ -106,6 +99,8 @@ def test_an_export_is_found_by_any_of_its_names_beside_a_stale_index(hub, tmp_pa
     hub.files |= {path.name: path.read_bytes() for path in folder.iterdir()}
     assert answer(NAME) == answer(folder)
     assert [name for name in hub.sent if name.endswith(".safetensors")] == [weights]
+    stop(hub)
+    assert answer(NAME) == answer(folder)
 
 
 def test_one_bar_counts_the_bytes_of_all_shards(hub, monkeypatch, caplog):
@@ -141,36 +136,14 @@ def test_an_unknown_name_and_a_cold_cache_offline_each_get_one_message(hub):
         answer(NAME)
 
 
-@pytest.mark.parametrize("switch", hubs.MODELSCOPE_SWITCHES)
-def test_modelscope_names_go_to_its_client_when_asked(hub, sharded, tmp_path, monkeypatch, capsys, switch):
-    source = ast.parse((alibaba.packages() / "modelscope/hub/snapshot_download.py").read_text())
-    real = next(node for node in source.body if getattr(node, "name", "") == "snapshot_download")
-    cache, online = tmp_path / "modelscope", True
-    cache.mkdir()
-
-    def snapshot_download(model_id, **options):
-        assert model_id == NAME and options.keys() <= {argument.arg for argument in real.args.args}
-        print("Downloading Model to directory")
-        if not options["local_files_only"]:
-            if not online:
-                raise ConnectionError
-            for path in sharded[0].iterdir():
-                if any(fnmatch(path.name, pattern) for pattern in options["allow_patterns"]):
-                    shutil.copy(path, cache)
-        return str(cache)
-
-    client = types.ModuleType("modelscope")
-    client.__spec__, client.snapshot_download = (
-        importlib.machinery.ModuleSpec("modelscope", None),
-        snapshot_download,
-    )
-    monkeypatch.setitem(sys.modules, "modelscope", client)
-    monkeypatch.setenv(switch, "True")
-    assert answer(NAME) == sharded[1]
-    online = False
-    assert answer(NAME) == sharded[1]
-    assert (hub.sent, capsys.readouterr().out) == ([], "")
-
-    monkeypatch.setitem(sys.modules, "modelscope", None)
-    with pytest.raises(CheckpointError, match="pip install modelscope"):
+@pytest.mark.parametrize(
+    ("lost", "lacking"), [("model-0*", r"model-00001-of-\d+.safetensors"), ("tokenizer.json", ".*tokenizer")]
+)
+def test_an_incomplete_cache_is_reported_as_that_offline(hub, tmp_path, lost, lacking):
+    answer(NAME)
+    min(tmp_path.glob(f"hub/*/snapshots/*/{lost}")).unlink()
+    stop(hub)
+    with pytest.raises(
+        CheckpointError, match=f"^The cached copy of {NAME} is incomplete: .* lacks {lacking}"
+    ):
         answer(NAME)

@@ -23,7 +23,7 @@ import tiktoken
 import torch
 from safetensors.torch import save_file
 
-PACKAGES = ("modelscope==1.40.3", "qwen-agent==0.0.34", "einops==0.8.2")
+PACKAGES = ("modelscope==1.40.3", "modelscope-hub==0.5.1", "qwen-agent==0.0.34", "einops==0.8.2")
 TRAINING_LENGTH = 16
 BYTES_ONLY_VOCAB_SIZE = 275
 END_OF_TEXT, TURN_START, TURN_END = 256, 257, 258  # in a vocabulary of bytes
