@@ -50,6 +50,10 @@ class Operators(ABC):
         total = torch.add(residual, branch, alpha=scale)
         return self.rms_norm(total, weight, epsilon, bias), total
 
+    def add_rms_norm_for(self, reader: Matrix, *arguments: Any) -> tuple[Tensor, Tensor]:
+        """`add_rms_norm`, whose norm serves only `linear` by `reader`, and may be quantised for it."""
+        return self.add_rms_norm(*arguments)
+
     @abstractmethod
     def linear(self, x: Tensor, matrix: Matrix) -> Tensor:
         """[tokens, in] to [tokens, out]."""
@@ -96,6 +100,10 @@ class Operators(ABC):
 
     @abstractmethod
     def grouped_matmul(self, x: Tensor, experts: Experts, counts: Tensor) -> Tensor: ...
+
+    def grouped_swiglu(self, x: Tensor, gate_up: Experts, counts: Tensor, reader: Experts) -> Tensor:
+        """The result serves only `grouped_matmul` by `reader`, and may be quantised for it."""
+        return self.swiglu(self.grouped_matmul(x, gate_up, counts))
 
     @abstractmethod
     def finalize(

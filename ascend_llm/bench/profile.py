@@ -25,6 +25,7 @@ from ascend_llm.runtime.step_plan import StepPlan, StepResult
 
 OPERATORS = [name for name in vars(Operators) if not name.startswith("_")]
 TIMED = [*OPERATORS, "prepare", "move_kv", "sample"]
+FUSED = {"add_rms_norm_for", "grouped_swiglu"}  # a backend that has no kernel for these times their parts
 BY_SHAPE = {"linear", "grouped_matmul"}  # each shape of these gets its own row
 OPERATOR_STEPS = 8  # decode steps that the operators' times are averaged over
 TRACED_TOKENS = 4
@@ -50,6 +51,8 @@ class Clock:
         backend = self._backend
         with contextlib.ExitStack() as stack:
             for name in TIMED:
+                if name in FUSED and getattr(type(backend), name) is getattr(Operators, name):
+                    continue
                 timed = self._operator(name, getattr(backend, name))
                 stack.enter_context(patch.object(backend, name, timed))
             # A recorded step holds its own references, so these are replaced on the classes.

@@ -1,6 +1,7 @@
 """The forward pass. It only takes views of tensors and calls the backend, so it can be recorded."""
 
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -13,7 +14,7 @@ from ascend_llm.models.blocks.block import Block, Loaded
 from ascend_llm.models.pieces import Pieces
 from ascend_llm.models.rank import Rank
 from ascend_llm.models.stored import StoredModel
-from ascend_llm.models.taps import Observer, Tap, tap_for
+from ascend_llm.models.taps import Observer, Tap, tap_for, untapped
 
 
 class Hidden(NamedTuple):
@@ -45,12 +46,15 @@ class _Module:
         self.loaded = Loaded(backend, self.weights, stored.rank, self.config.norm_epsilon)
 
     def _add_and_norm(
-        self, hidden: Hidden, role: str, tap: Tap, stream_tap: str, norm_tap: str
+        self, hidden: Hidden, role: str, tap: Tap, stream_tap: str, norm_tap: str, readers: Sequence[str] = ()
     ) -> tuple[Tensor, Tensor]:
-        """Returns the normed stream and the stream."""
+        """Returns the normed stream and the stream. `readers`: the roles that multiply the former."""
         normed, stream = None, hidden.residual
         if hidden.branch is not None:
-            normed, stream = self.backend.add_rms_norm(
+            add_and_norm = self.backend.add_rms_norm
+            if tap is untapped and len(readers) == 1:
+                add_and_norm = partial(self.backend.add_rms_norm_for, self.weights[readers[0]])
+            normed, stream = add_and_norm(
                 stream,
                 hidden.branch,
                 self.config.residual_scale,
@@ -77,9 +81,10 @@ class Layer(_Module):
         self, hidden: Hidden, step: PreparedStep, cache: LayerCache, observer: Observer | None = None
     ) -> Hidden:
         tap = tap_for(observer, self.prefix)
-        x, stream = self._add_and_norm(hidden, "attention_norm", tap, "input", "attn_norm")
+        mixer, block = self.blocks
+        x, stream = self._add_and_norm(hidden, "attention_norm", tap, "input", "attn_norm", mixer.input_roles)
         hidden = Hidden(stream, self.mix(x, step, cache, tap))
-        x, stream = self._add_and_norm(hidden, "ffn_norm", tap, "ffn_input", "ffn_norm")
+        x, stream = self._add_and_norm(hidden, "ffn_norm", tap, "ffn_input", "ffn_norm", block.input_roles)
         return Hidden(stream, self.feed_forward(x, tap))
 
     def mix(self, x: Tensor, step: PreparedStep, cache: LayerCache, tap: Tap) -> Tensor:

@@ -3,6 +3,7 @@
 import functools
 import logging
 from collections.abc import Callable
+from typing import Any
 
 import torch
 import torch_npu
@@ -12,7 +13,7 @@ from ascend_llm.backends.ascend import device, environment, graphs, kernels
 from ascend_llm.backends.ascend.check import self_check
 from ascend_llm.backends.ascend.kernels import PLAIN
 from ascend_llm.backends.ascend.ops import attention, int8, moe
-from ascend_llm.backends.interface import Experts, FormatKernels, Graph, SelfCheck
+from ascend_llm.backends.interface import Experts, FormatKernels, Graph, Matrix, SelfCheck
 from ascend_llm.backends.shapes import OperatorShapes
 from ascend_llm.backends.torch_ops import dense
 from ascend_llm.backends.torch_ops.attention import PagedCache, StepViews
@@ -41,7 +42,7 @@ class AscendBackend(TorchBackend):
         self._manual_finalize = manual_finalize
         self._capture_stream = None
         # Each operator's kernel. Until there is a model to choose for, it is the best, untried.
-        self.kernels = kernels.first_choices(self._candidates(kernels.QWEN3_30B))
+        self.kernels = kernels.first_choices(self._candidates(kernels.QWEN3_30B), kernels.QWEN3_30B)
 
     def choose_kernels(self, shapes: OperatorShapes, check: SelfCheck = "replace") -> None:
         candidates = self._candidates(shapes)
@@ -51,7 +52,7 @@ class AscendBackend(TorchBackend):
                 "bfloat16, and head sizes that are multiples of 16."
             )
         if check == "off":
-            self.kernels = kernels.first_choices(candidates)
+            self.kernels = kernels.first_choices(candidates, shapes)
             return
         index = self.device.index
         chip = torch_npu.npu.get_device_name(index)
@@ -104,6 +105,11 @@ class AscendBackend(TorchBackend):
         normed, _, total = torch_npu.npu_add_rms_norm(residual, scaled, weight, epsilon)
         return normed if bias is None else normed.add_(bias), total
 
+    def add_rms_norm_for(self, reader: Matrix, *arguments: Any) -> tuple[Tensor, Tensor]:
+        # A format's matrix may know how to quantise its input as it is normed.
+        fused = getattr(reader, "add_rms_norm", None)
+        return (fused(*arguments) if fused else None) or self.add_rms_norm(*arguments)
+
     def swiglu(self, gate_up: Tensor) -> Tensor:
         if self.kernels["swiglu"] == PLAIN:
             return dense.swiglu(gate_up)
@@ -136,6 +142,11 @@ class AscendBackend(TorchBackend):
             return moe.grouped_matmul(x, experts, counts, self.kernels["grouped_matmul"])
         product: Tensor = experts(x, counts)
         return product
+
+    def grouped_swiglu(self, x: Tensor, gate_up: Experts, counts: Tensor, reader: Experts) -> Tensor:
+        fused = getattr(gate_up, "swiglu", None)
+        rows: Tensor | None = fused(x, counts, reader) if fused else None
+        return super().grouped_swiglu(x, gate_up, counts, reader) if rows is None else rows
 
     def finalize(
         self,

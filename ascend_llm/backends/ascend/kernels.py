@@ -7,7 +7,7 @@ from ascend_llm.backends.shapes import OperatorShapes
 NPU_PAGE_SIZE = 128  # the one size that every attention layout takes
 
 PLAIN = "plain PyTorch"
-UNFUSED = "separate routing and quantisation"
+UNFUSED = "separate operators"
 FUSED_ATTENTION = "npu_fused_infer_attention_score"
 PACKED_CAUSAL = f"{FUSED_ATTENTION} (TND, causal)"
 BATCHED_CAUSAL = f"{FUSED_ATTENTION} (BSND, causal)"
@@ -15,6 +15,8 @@ FULL_MASK = f"{FUSED_ATTENTION} (BSND, full mask)"
 SCORE_BIAS = f"{FUSED_ATTENTION} (BSND, mask as pse_shift)"
 BY_COUNTS = "npu_grouped_matmul (counts)"
 BY_RUNNING_SUMS = "npu_grouped_matmul (running sums)"
+SWIGLU_BY_COUNTS = "npu_grouped_matmul_swiglu_quant_v2 (NZ, counts)"
+SWIGLU_BY_RUNNING_SUMS = "npu_grouped_matmul_swiglu_quant (NZ, running sums)"
 UPDATE_DURING_REPLAY, UPDATE_BEFORE_REPLAY = "during the replay", "before the replay"
 
 DENSE_KERNELS = {
@@ -34,6 +36,13 @@ MOE_KERNELS = {
     "grouped_matmul": [BY_COUNTS, BY_RUNNING_SUMS],
     "finalize": ["npu_moe_token_unpermute", "npu_moe_finalize_routing"],
 }
+# These do the work of several other operators, which take over if they fail.
+FUSED_KERNELS = {
+    "quantized_routing": ["npu_moe_init_routing_v2"],
+    "quantized_swiglu": [SWIGLU_BY_COUNTS, SWIGLU_BY_RUNNING_SUMS],
+    "dynamic_norm": ["npu_add_rms_norm_dynamic_quant"],
+    "static_norm": ["npu_add_rms_norm_quant"],
+}
 QUANTIZED_KERNELS = {
     "dynamic_quant": ["npu_dynamic_quant"],
     "static_quant": ["npu_quantize"],
@@ -41,16 +50,16 @@ QUANTIZED_KERNELS = {
     "static_matmul": ["npu_quant_matmul"],
     "dynamic_grouped_matmul": [BY_COUNTS, BY_RUNNING_SUMS],
     "static_grouped_matmul": [BY_COUNTS, BY_RUNNING_SUMS],
-    "quantized_routing": ["npu_moe_init_routing_v2"],
+    **FUSED_KERNELS,
 }
 VENDOR_KERNELS = DENSE_KERNELS | MOE_KERNELS | QUANTIZED_KERNELS
 # The operators that each quantised format needs, in a dense matrix and in experts.
 LINEAR_OPERATORS = {
-    "w8a8_dynamic": ("dynamic_quant", "dynamic_matmul"),
-    "w8a8_static": ("static_quant", "static_matmul"),
+    "w8a8_dynamic": ("dynamic_quant", "dynamic_matmul", "dynamic_norm"),
+    "w8a8_static": ("static_quant", "static_matmul", "static_norm"),
 }
 EXPERT_OPERATORS = {
-    "w8a8_dynamic": ("dynamic_quant", "dynamic_grouped_matmul", "quantized_routing"),
+    "w8a8_dynamic": ("dynamic_quant", "dynamic_grouped_matmul", "quantized_routing", "quantized_swiglu"),
     "w8a8_static": ("static_grouped_matmul",),
 }
 
@@ -61,13 +70,28 @@ class Choices(dict[str, str]):
     def __missing__(self, operator: str) -> str:
         return PLAIN
 
+    def is_fused(self, operator: str) -> bool:
+        return self[operator] in FUSED_KERNELS[operator]
 
-def first_choices(candidates: dict[str, list[str]]) -> Choices:
-    return Choices({operator: kernels[0] for operator, kernels in candidates.items()})
+
+def first_choices(candidates: dict[str, list[str]], shapes: OperatorShapes) -> Choices:
+    """Without a self-check."""
+    skipped = tentative(shapes)
+    return Choices(
+        {name: next(k for k in kernels if k not in skipped) for name, kernels in candidates.items()}
+    )
+
+
+def tentative(shapes: OperatorShapes) -> set[str]:
+    """Kernels that a sound installation may lack. Only a trial chooses one, and failing it is no fault."""
+    kernels = {SWIGLU_BY_COUNTS}  # not in torch-npu 2.7.1
+    if shapes.head_size not in (128, 192):  # the documented sizes. CANN takes more, depending on its release
+        kernels.add(PACKED_CAUSAL)
+    return kernels
 
 
 def candidates_for(shapes: OperatorShapes, dtype: str) -> dict[str, list[str]]:
-    """Only the operators that the model uses, and only the kernels documented for its sizes."""
+    """Only the operators that the model uses, and only the kernels that may take its sizes."""
     used = {*DENSE_KERNELS, *MOE_KERNELS} if shapes.experts else set(DENSE_KERNELS)
     for name in shapes.linear_formats:
         used.update(LINEAR_OPERATORS.get(name, ()))
@@ -81,7 +105,7 @@ def candidates_for(shapes: OperatorShapes, dtype: str) -> dict[str, list[str]]:
             continue
         if operator in QUANTIZED_KERNELS and dtype == "float32":  # their results have 16 bits
             kernels = []
-        fallback = UNFUSED if operator == "quantized_routing" else PLAIN
+        fallback = UNFUSED if operator in FUSED_KERNELS else PLAIN
         candidates[operator] = [*(kernel for kernel in kernels if kernel not in ruled_out), fallback]
     if shapes.uses_graphs:  # last, because its probe uses the attention that has passed
         candidates["graph_update"] = [UPDATE_DURING_REPLAY, UPDATE_BEFORE_REPLAY]
@@ -92,8 +116,12 @@ def _ruled_out(shapes: OperatorShapes, dtype: str) -> set[str]:
     kernels = set()
     if shapes.head_size not in (64, 128):
         kernels.add("npu_apply_rotary_pos_emb")
-    if shapes.head_size not in (128, 192):
+    if shapes.head_size > 256:
         kernels.add(PACKED_CAUSAL)
+    if (
+        shapes.hidden_size % 32 or shapes.expert_size % 16 or shapes.expert_size > 5120
+    ):  # NZ tiles are 16 x 32
+        kernels |= {SWIGLU_BY_COUNTS, SWIGLU_BY_RUNNING_SUMS}
     if dtype == "float32" or shapes.head_size % 16:
         kernels |= {PACKED_CAUSAL, BATCHED_CAUSAL, FULL_MASK, SCORE_BIAS}
     if shapes.own:  # one takes no range of experts, and the other multiplies a stale row by zero

@@ -38,7 +38,8 @@ class Block(ABC):
     """A branch of a layer. Subclasses are frozen dataclasses of the whole model's sizes, and hold no tensors.
 
     `forward` takes the normed stream, [tokens, hidden_size], and returns this rank's term of the branch in
-    the same shape. The layer sums the terms, and taps the sum as "NAME.out".
+    the same shape. The layer sums the terms, and taps the sum as "NAME.out". With a single input role and no
+    observer, the stream may come quantised for that matrix: it then has only a `shape`, and its product.
     """
 
     name: ClassVar[str]  # starts the name of each of its taps

@@ -73,13 +73,16 @@ class Moe(FeedForward):
         logits = tap("moe.router_logits", backend.linear(x, weights["router"]))  # [tokens, experts]
         shares, expert_ids = backend.gating(logits, self.top_k, self.renormalize)  # [tokens, top_k]
         expert_ids, shares = tap("moe.topk_idx", expert_ids), tap("moe.topk_w", shares)
-        # If nobody looks at the routed rows, the backend may quantise them as it sorts them.
+        # If nobody looks at the rows, the backend may quantise them as it makes them.
         reader = weights["gate_up"] if tap is untapped else None
         rows, row_index, counts = backend.init_routing(x, expert_ids, self.num_experts, own, reader)
         counts, row_index = tap("moe.counts", counts), tap("moe.row_idx", row_index)
         rows = tap("moe.expanded_x", rows)  # [tokens * top_k, hidden_size]
-        rows = tap("moe.gate_up", backend.grouped_matmul(rows, weights["gate_up"], counts))
-        rows = tap("moe.act", backend.swiglu(rows))
+        if tap is untapped:
+            rows = backend.grouped_swiglu(rows, weights["gate_up"], counts, weights["down"])
+        else:
+            rows = tap("moe.gate_up", backend.grouped_matmul(rows, weights["gate_up"], counts))
+            rows = tap("moe.act", backend.swiglu(rows))
         rows = tap("moe.down", backend.grouped_matmul(rows, weights["down"], counts))
         return backend.finalize(rows, row_index, shares, expert_ids, own)
 

@@ -195,13 +195,13 @@ def test_every_call_passes_with_w8a8_and_the_weights_stay_int8(tmp_path, rank):
     footprint = Footprint.of(model.stored, 2, 4096, on_host=False)
     assert model.weight_bytes == pytest.approx(footprint.weights, rel=0.02)  # the allocator rounds up
 
-    int8_calls = {"npu_quantize": 2, "npu_quant_matmul": 3, "npu_dynamic_quant": 2}  # with the head's
+    calls = Counter(CALLS_IN_A_LAYER) - Counter(npu_grouped_matmul=1, npu_swiglu=1)
+    calls.update(npu_grouped_matmul_swiglu_quant=1, npu_quantize=2, npu_quant_matmul=2)
+    calls.update(npu_rms_norm=1, npu_dynamic_quant=1, npu_quant_matmul=1)  # the first norm, and the head
     for segments in model.steps().values():
         logits, seen = model.run(segments)
         assert logits.shape == (sum(segment.logit_count for segment in segments), VOCABULARY)
-        assert Counter(call.name for call in seen.calls) == CALLS_IN_A_LAYER | int8_calls | {
-            "npu_rms_norm": 3
-        }
+        assert Counter(call.name for call in seen.calls) == calls
         grouped = [call for call in seen.calls if call.name == "npu_grouped_matmul"]
         assert {tensors[0].dtype for call in grouped for tensors in call.args} == {torch.int8}
     with_graphs = model.measured_workspace()

@@ -1,15 +1,14 @@
 """What the vendor's documents leave open. On hardware, each failure here names one kernel or one assumption.
 
-The last two tests try what the backend does not use yet. They are skipped if the device refuses the call,
-and the JUnit file has the refusal.
+A sound device may lack a tentative kernel. Its test is then skipped, and the JUnit file has the refusal.
 """
 
 import pytest
 import torch
 
 from ascend_llm.backends.ascend import kernels
-from ascend_llm.backends.ascend.check.probes import disagreement
 from ascend_llm.backends.shapes import OperatorShapes
+from ascend_llm.backends.w8a8 import Int8Weight
 from tests.backends.ascend.checks import problem_of
 from tests.insides import NO_SEQUENCES
 from tests.npu_sim import is_active
@@ -22,14 +21,15 @@ SHAPES = {
     size: kernels.with_all_formats(
         OperatorShapes(HIDDEN, 8, 1, size, experts=EXPERTS, top_k=8, expert_size=192)
     )
-    for size in (64, 128)
+    for size in (64, 128, 256)
 }
 CANDIDATES = [
     (size, operator, kernel)
-    for size, shapes in SHAPES.items()
-    for operator, candidates in kernels.candidates_for(shapes, "bfloat16").items()
+    for size in (64, 128)
+    for operator, candidates in kernels.candidates_for(SHAPES[size], "bfloat16").items()
     for kernel in candidates
-    if size == 128 or operator in ("rope", "kv_write", "causal_attention", "tree_attention")
+    if kernel not in kernels.tentative(SHAPES[size])
+    and (size == 128 or operator in ("rope", "kv_write", "causal_attention", "tree_attention"))
 ]
 WEIGHTS = [[0.75, 0.25], [0.5, 0.5], [0.6, 0.4]]
 
@@ -70,39 +70,49 @@ def test_routing_to_a_range_of_experts(target, own, index, counts, expected):
     assert out[:, -1].tolist() == pytest.approx(expected, rel=1e-3)
 
 
-def assert_right_unless_refused(find_problem, name, record_property):
+@pytest.mark.parametrize(
+    ("name", "head_size", "operator", "kernel"),
+    [
+        ("tnd_at_head_size_64", 64, "causal_attention", kernels.PACKED_CAUSAL),
+        ("tnd_at_head_size_256", 256, "causal_attention", kernels.PACKED_CAUSAL),
+        ("fused_swiglu_by_counts", 128, "quantized_swiglu", kernels.SWIGLU_BY_COUNTS),
+    ],
+)
+def test_a_tentative_kernel_is_right_unless_refused(
+    target, record_property, name, head_size, operator, kernel
+):
     try:
-        problem = find_problem()
+        problem = problem_of(target.backend(), SHAPES[head_size], operator, kernel)
     except RuntimeError as error:
-        refusal = " ".join(str(error).split())[:300]
-        record_property(name, refusal)
-        pytest.skip(refusal)
+        problem = "is refused: " + " ".join(str(error).split())[:300]
     record_property(name, problem or "works")
+    if problem and problem.startswith(("is refused", "is missing")):
+        assert not is_active() or head_size == 256, problem  # the simulator has the others
+        pytest.skip(problem)
     assert problem is None
 
 
-def test_packed_attention_at_head_size_64(target, record_property):
-    def find_problem():
-        return problem_of(target.backend(), SHAPES[64], "causal_attention", kernels.PACKED_CAUSAL)
-
-    assert_right_unless_refused(find_problem, "tnd_at_head_size_64", record_property)
-
-
-@pytest.mark.skipif(is_active(), reason="the simulator has no tiled layouts")
-def test_tiled_weights_in_a_graph(target, record_property):
+def test_fused_experts_on_nz_weights_replay_with_new_rows_and_counts(target):
     import torch_npu
 
-    def find_problem():
-        backend = target.backend()
-        x, weight = torch.randn(4, HIDDEN).half(), torch.randn(HIDDEN, HIDDEN).half()
-        on_device, tiled = x.npu(), torch_npu.npu_format_cast(weight.npu(), 29)  # FRACTAL_NZ
-        if torch_npu.get_npu_format(tiled) != 29:
-            raise RuntimeError("the cast left the weight as it was")
-        graph, _ = backend.capture(lambda: on_device @ tiled)
-        return disagreement([graph.replay(NO_SEQUENCES).cpu()], [x.float() @ weight.float()], torch.float16)
+    def parts(*shapes):
+        return [
+            Int8Weight(torch.randint(-127, 128, s, dtype=torch.int8), torch.full(s[:1], 1e-3)) for s in shapes
+        ]
 
-    torch.npu.config.allow_internal_format = True
-    try:
-        assert_right_unless_refused(find_problem, "nz_weights_in_a_graph", record_property)
-    finally:
-        torch.npu.config.allow_internal_format = False
+    torch.manual_seed(0)
+    backend = target.backend()
+    experts = [parts((64, HIDDEN), (64, HIDDEN), (HIDDEN, 64)) for _ in range(2)]
+    gate_up = backend.load_experts(2, [each[:2] for each in experts])
+    down = backend.load_experts(2, [each[2:] for each in experts])
+    assert torch_npu.get_npu_format(gate_up.weight) == torch_npu.get_npu_format(down.weight) == 29
+    x, counts, new_x = rows_of(1, 1, 1), torch.tensor([3, 0]).npu(), torch.randn(3, HIDDEN).half()
+    graph, _ = backend.capture(
+        lambda: backend.grouped_matmul(backend.grouped_swiglu(x, gate_up, counts, down), down, counts)
+    )
+    x.copy_(new_x)
+    counts.copy_(torch.tensor([1, 2]))
+    for out, row, expert in zip(graph.replay(NO_SEQUENCES).cpu(), new_x.float(), (0, 1, 1), strict=True):
+        gate, up, back = (part.dequantized() for part in experts[expert])
+        expected = back @ (torch.nn.functional.silu(gate @ row) * (up @ row))
+        assert (out - expected).norm() < 0.04 * expected.norm()  # the activations are rounded to int8 twice

@@ -27,7 +27,7 @@ MOE_CALLS = [
 
 
 @pytest.mark.parametrize("batch", [1, 5, 16])
-def test_a_decode_step_makes_at_most_19_calls_a_layer_and_one_read_back(tmp_path, batch, record_property):
+def test_a_decode_step_makes_19_calls_a_layer_and_one_read_back(tmp_path, batch, record_property):
     calls = []
     for layers in (1, 3):
         write_tiny(tmp_path / str(layers), head_dim=128, num_hidden_layers=layers)
@@ -38,7 +38,7 @@ def test_a_decode_step_makes_at_most_19_calls_a_layer_and_one_read_back(tmp_path
         assert seen.read_backs == 1 and not seen.cpu_fallbacks
         calls.append(len(seen.aclnn))
     record_property("aclnn_calls_a_layer", (calls[1] - calls[0]) / 2)
-    assert 10 < (calls[1] - calls[0]) / 2 <= 19
+    assert (calls[1] - calls[0]) / 2 == (18 if batch == 1 else 19)  # one token's slices need fewer copies
 
 
 @pytest.mark.parametrize("options", [{}, {"lookahead": TREES}, {"manual_finalize": True}], ids=str)
@@ -47,7 +47,7 @@ def test_a_replayed_step_launches_no_layer_and_reads_back_once(npu_llm, options)
     one_decode_step(llm, 3)  # captures and checks the buckets
     seen = one_decode_step(llm, 3)
     assert (seen.replays, seen.read_backs) == (1, 1)
-    assert not any("Matmul" in name or "Norm" in name for name in seen.aclnn)
+    assert not seen.calls and not any("Matmul" in name or "Norm" in name for name in seen.aclnn)
 
 
 def test_every_stage_runs_on_the_vendors_operator_with_no_fallback(npu_llm, moe_128, caplog):
@@ -65,10 +65,7 @@ def test_every_stage_runs_on_the_vendors_operator_with_no_fallback(npu_llm, moe_
         *MOE_CALLS,
     }
     attention = [call.kwargs for call in seen.calls if call.name == kernels.FUSED_ATTENTION]
-    assert {(call["input_layout"], "atten_mask" in call) for call in attention} == {
-        ("TND", True),
-        ("BSND", True),
-    }
+    assert {call["input_layout"] for call in attention} == {"TND", "BSND"}  # prompts, and trees
 
 
 def test_the_manual_finalize_needs_neither_the_combine_operator_nor_the_routing_index(
@@ -99,27 +96,31 @@ def test_ops_compute_a_mixture_on_the_vendors_operators():
     assert (out - expected).norm() < 2e-3 * expected.norm()  # a few roundings of float16
 
 
-def test_every_kernel_fits_the_oldest_torch_npu(target, monkeypatch):
+def calls_of_all_kernels(backend, without=()):
+    calls = []
+    for operator, candidates in kernels.candidates_for(SMALL_SHAPES, "float16").items():
+        for kernel in (kernel for kernel in candidates[:-1] if kernel not in without):
+            backend.kernels = kernels.Choices({operator: kernel})
+            with record() as seen:
+                Int8Probes(backend, SMALL_SHAPES, torch.float16).run(operator)
+            assert kernel.split()[0] in {call.name for call in seen.calls}  # or its probe would prove nothing
+            calls += seen.calls
+    return calls
+
+
+def test_every_kernel_fits_the_newest_torch_npu(target):
+    assert not newest_schema_problems(calls_of_all_kernels(target.backend()))
+
+
+def test_the_oldest_torch_npu_passes_the_strict_check_and_fits_all_but_two_kernels(
+    target, monkeypatch, fresh_verdicts, caplog
+):
     from npu_sim.releases import _schemas
 
     (schema,) = _schemas()["npu_scatter_pa_kv_cache"]
     monkeypatch.setattr("ascend_llm.backends.ascend.ops.attention.kv_write_schema", lambda: schema)
-    backend, missing = target.backend(), set()
-    for operator, candidates in kernels.candidates_for(SMALL_SHAPES, "float16").items():
-        for kernel in candidates[:-1]:
-            backend.kernels = kernels.Choices({operator: kernel})
-            with planted("oldest_schemas") if "softmax_v2" not in kernel else planted(), record() as seen:
-                Int8Probes(backend, SMALL_SHAPES, torch.float16).run(operator)
-            assert seen.calls
-            missing |= {kernel} if oldest_schema_problems(seen.calls) else set()
-    assert missing == {"npu_moe_gating_top_k_softmax_v2"}  # a second choice, which that release lacks
-
-
-def test_every_kernel_fits_the_newest_torch_npu(target):
-    backend = target.backend()
-    for operator, candidates in kernels.candidates_for(SMALL_SHAPES, "float16").items():
-        for kernel in candidates[:-1]:
-            backend.kernels = kernels.Choices({operator: kernel})
-            with record() as seen:
-                Int8Probes(backend, SMALL_SHAPES, torch.float16).run(operator)
-            assert seen.calls and not newest_schema_problems(seen.calls)
+    backend, absent = target.backend(), {"npu_moe_gating_top_k_softmax_v2", kernels.SWIGLU_BY_COUNTS}
+    with planted("oldest_schemas"):
+        backend.choose_kernels(SMALL_SHAPES, "strict")
+        assert backend.kernels["quantized_swiglu"] == kernels.SWIGLU_BY_RUNNING_SUMS and not warnings(caplog)
+        assert not oldest_schema_problems(calls_of_all_kernels(backend, without=absent))

@@ -66,14 +66,16 @@ def test_checked_and_replayed_with_trees_the_logits_are_right(int8_moe, caplog, 
 @pytest.mark.parametrize(
     ("faults", "replaced", "replays"),
     [
-        (["quantizers_truncate"], {"dynamic_quant", "static_quant", "quantized_routing"}, True),
+        (["quantizers_truncate"], {"dynamic_quant", "static_quant", *kernels.FUSED_KERNELS}, True),
+        (["cast_keeps_nd", "norms_drop_beta"], {"quantized_swiglu", "dynamic_norm", "static_norm"}, True),
+        (["missing:npu_grouped_matmul_swiglu_quant_v2"], set(), True),
         (
             ["missing:npu_quant_matmul", "no_integer_bias", "unsorted_scales"],
             {"dynamic_matmul", "static_matmul", "static_grouped_matmul", "quantized_routing"},
             False,
         ),
     ],
-    ids=["quantisers", "products"],
+    ids=["quantisers", "fused operators", "an older release", "products"],
 )
 def test_only_what_is_faulty_is_replaced_and_the_output_stays_right(
     int8_moe, caplog, faults, replaced, replays
@@ -86,8 +88,11 @@ def test_only_what_is_faulty_is_replaced_and_the_output_stays_right(
 
 
 @pytest.mark.simulator
-def test_unchecked_a_faulty_product_garbles_the_output(int8_moe):
-    with planted("no_integer_bias"):
+@pytest.mark.parametrize(
+    "fault", ["no_integer_bias", "cast_keeps_nd", "wrong:npu_add_rms_norm_dynamic_quant"]
+)
+def test_unchecked_a_faulty_operator_garbles_the_output(int8_moe, fault):
+    with planted(fault):
         llm = LLM(int8_moe[0], dtype="float16", self_check="off", enforce_eager=True, **SMALL)
         assert error_of(llm, int8_moe[1]) > 5 * TOLERANCE
 
@@ -101,7 +106,7 @@ def test_each_probe_notices_wrong_values_even_in_bfloat16(target, operator):
 
 
 @pytest.mark.simulator
-@pytest.mark.parametrize("operator", ["dynamic_quant", "static_quant", "quantized_routing"])
+@pytest.mark.parametrize("operator", ["dynamic_quant", "static_quant", *kernels.FUSED_KERNELS])
 def test_a_quantiser_that_truncates_is_noticed_even_in_bfloat16(target, operator):
     backend, shapes = target.backend(torch.bfloat16), dataclasses.replace(SHAPES, hidden_size=512)
     with planted("quantizers_truncate"):
@@ -114,32 +119,72 @@ def test_only_the_operators_that_a_model_uses_are_tried():
         return {operator: candidates[operator] for operator in INT8_OPERATORS & candidates.keys()}
 
     assert not extra()
-    assert extra(linear_formats=("w8a8_static",)).keys() == {"static_quant", "static_matmul"}
+    assert extra(linear_formats=("w8a8_static",)).keys() == {"static_quant", "static_matmul", "static_norm"}
     assert extra(expert_formats=("w8a8_dynamic",)).keys() == {
         "dynamic_quant",
         "dynamic_grouped_matmul",
         "quantized_routing",
+        "quantized_swiglu",
     }
-    assert list(extra("float32", linear_formats=("w8a8_dynamic",)).values()) == [[kernels.PLAIN]] * 2
+    in_float32 = extra("float32", linear_formats=("w8a8_dynamic",))
+    assert sorted(in_float32.values()) == [[kernels.PLAIN], [kernels.PLAIN], [kernels.UNFUSED]]
 
 
 @pytest.mark.simulator
 @pytest.mark.parametrize(
-    ("kind_of", "dtype", "most"),
-    [(everywhere(DYNAMIC), "bfloat16", 22), (usual, "float16", 24)],
-    ids=["dynamic", "static"],
+    ("family", "kind_of", "dtype", "fused", "unfused"),
+    [
+        ("qwen3_moe", everywhere(DYNAMIC), "bfloat16", 19, 22),
+        ("qwen3_moe", usual, "float16", 20, 24),
+        ("qwen3", everywhere(DYNAMIC), "bfloat16", 15, 17),
+        ("qwen3", everywhere(STATIC), "bfloat16", 17, 21),
+    ],
+    ids=["dynamic", "static attention", "dense dynamic", "dense static"],
 )
-def test_the_calls_of_a_layer_and_one_read_back(tmp_path, kind_of, dtype, most, record_property):
-    calls = []
+def test_the_calls_of_a_layer_and_one_read_back(
+    tmp_path, family, kind_of, dtype, fused, unfused, record_property
+):
+    calls = {}
     for layers in (1, 2):
-        write_quantized(folder := tmp_path / str(layers), kind_of, head_dim=128, num_hidden_layers=layers)
-        llm = LLM(folder, dtype=dtype, enforce_eager=True, self_check="off", **SMALL | {"lookahead": None})
-        seen = one_decode_step(llm, 3)
-        assert seen.read_backs == 1 and not seen.cpu_fallbacks
-        calls.append(len(seen.aclnn))
-    record_property("aclnn_calls_a_layer", calls[1] - calls[0])
-    assert 10 < calls[1] - calls[0] <= most
-    assert {call.kwargs["quant_mode"] for call in seen.calls if "routing" in call.name} == {1}
+        folder = tmp_path / str(layers)
+        write_quantized(folder, kind_of, family=family, head_dim=128, num_hidden_layers=layers)
+        llm = LLM(folder, dtype=dtype, enforce_eager=True, self_check="strict", **SMALL | {"lookahead": None})
+        chosen = executor_of(llm).backend.kernels
+        for is_fused in (True, False):
+            seen = one_decode_step(llm, 3)
+            assert seen.read_backs == 1 and not seen.cpu_fallbacks
+            calls[is_fused] = len(seen.aclnn) - calls.get(is_fused, 0)  # what the second layer adds
+            chosen |= dict.fromkeys(("quantized_swiglu", "dynamic_norm", "static_norm"), kernels.UNFUSED)
+    record_property("aclnn_calls_a_layer", calls[True])
+    assert (calls[True], calls[False]) == (fused, unfused)
+
+
+@pytest.mark.npu
+@pytest.mark.parametrize(("gate_up", "down"), [(DYNAMIC, FLOAT), (FLOAT, DYNAMIC), (DYNAMIC, STATIC)])
+def test_experts_whose_projections_differ_in_type_still_run(tmp_path, gate_up, down):
+    """`quantize` once wrote the first two."""
+
+    def kind_of(name):
+        return FLOAT if ".experts." not in name else down if name.endswith("down_proj") else gate_up
+
+    model = write_quantized(tmp_path, kind_of, head_dim=128, num_hidden_layers=1)
+    assert error_of(LLM(tmp_path, dtype="float16", enforce_eager=True, **SMALL), model) < TOLERANCE
+
+
+@pytest.mark.npu
+@pytest.mark.parametrize("kernel", ["npu_quant_matmul", kernels.PLAIN])
+def test_a_static_scale_that_bfloat16_cannot_hold_does_not_bias_a_fused_norms_product(target, kernel):
+    torch.manual_seed(0)
+    backend, static = target.backend(torch.bfloat16), StaticInput((1 + 2**-8) / 32, 0)  # rounds by 0.4%
+    backend.kernels["static_matmul"] = kernel
+    values = torch.randint(-127, 128, (64, 256), dtype=torch.int8)
+    weight = Int8Weight(values, torch.rand(64) / 1000, static, torch.zeros(64, dtype=torch.int32))
+    matrix, x = backend.load_matrix([weight]), torch.randn(64, 256).bfloat16().npu()
+    normed, _ = backend.add_rms_norm_for(matrix, x, x, 1.0, torch.ones(256).bfloat16().npu(), 1e-6)
+    out = backend.linear(normed, matrix).cpu().float()
+    expected = torch.nn.functional.rms_norm(x.cpu().float(), [256]) @ weight.dequantized().T
+    assert normed.values.dtype == torch.int8
+    assert (out * expected).sum() / expected.square().sum() == pytest.approx(1, abs=1e-3)
 
 
 @pytest.mark.npu

@@ -1,13 +1,18 @@
+import dataclasses
 import shutil
 
 import pytest
 
 from ascend_llm import LLM, DeviceError, LookaheadConfig, SamplingParams
 from ascend_llm.backends.ascend import kernels
-from ascend_llm.backends.ascend.check import self_check
-from tests.backends.ascend.checks import assert_right_output, run_cli, warnings
+from ascend_llm.backends.ascend.check import probes, self_check
+from tests.backends.ascend.checks import assert_right_output, problem_of, run_cli, warnings
+from tests.conftest import TARGETS
+from tests.engine.checks import greedy
 from tests.insides import executor_of
-from tests.npu_sim import planted
+from tests.npu_sim import planted, record
+from tests.steady import write_steady
+from tests.tiny import random_prompt, reference_logits
 
 pytestmark = [pytest.mark.simulator, pytest.mark.usefixtures("fresh_verdicts")]
 TREES = LookaheadConfig(2, 3, 2)
@@ -44,6 +49,42 @@ def test_each_planted_fault_is_caught_once_and_the_output_stays_right(
 def test_unchecked_those_faults_garble_the_output(npu_llm, moe_128, fault):
     with planted(fault), pytest.raises(AssertionError):
         assert_right_output(npu_llm(lookahead=TREES, self_check="off"), moe_128[1])
+
+
+def test_a_faulty_merge_of_split_keys_is_caught_only_by_the_long_probes(
+    target, tmp_path, monkeypatch, caplog
+):
+    model = write_steady(tmp_path, head_dim=128, num_hidden_layers=1, max_position_embeddings=4096)
+
+    def assert_right(**options):
+        llm = LLM(tmp_path, dtype="float16", lookahead=None, max_num_seqs=1, **options)
+        (result,) = llm.generate([random_prompt(2100)], greedy(3))
+        TARGETS["npu"][0].assert_logits_close(result.outputs[0].logits, reference_logits(model, result))
+
+    with planted("split_kv_unweighted"):
+        assert_right()
+        assert [text.partition(":")[0] for text in warnings(caplog)] == ["causal_attention", "tree_attention"]
+        with pytest.raises(AssertionError):
+            assert_right(self_check="off")
+        monkeypatch.setattr(probes, "LONG_STEPS", ([(2000, 1)], [(2000, 6)]))
+        shapes = dataclasses.replace(kernels.QWEN3_30B, heads=2, kv_heads=1)
+        for operator in ("causal_attention", "tree_attention"):
+            assert problem_of(target.backend(), shapes, operator, kernels.VENDOR_KERNELS[operator][0]) is None
+
+
+@pytest.mark.parametrize(
+    ("head_size", "check", "layout"), [(64, "strict", "TND"), (96, "strict", "BSND"), (64, "off", "BSND")]
+)
+def test_tnd_at_an_undocumented_head_size_is_used_only_if_it_passed(
+    tmp_path, caplog, head_size, check, layout
+):
+    """The simulated CANN takes 64 and refuses 96. That refusal is no fault, even when strict."""
+    model = write_steady(tmp_path, head_dim=head_size, num_hidden_layers=1)
+    llm = LLM(tmp_path, dtype="float16", lookahead=None, max_num_seqs=4, self_check=check)
+    with record() as seen:
+        assert_right_output(llm, model)
+    assert {call.kwargs["input_layout"] for call in seen.calls if "attention" in call.name} == {layout}
+    assert executor_of(llm).traits.replays and not warnings(caplog)
 
 
 def test_the_verdict_is_kept_for_its_setup_and_strict_raises(npu_llm, moe_128, monkeypatch):

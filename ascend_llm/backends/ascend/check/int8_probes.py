@@ -43,6 +43,63 @@ class Int8Probes(Probes):
         depth = self.shapes.hidden_size
         return self._route(lambda tokens: self._rows(tokens, depth), self._experts(depth, NARROW))
 
+    def quantized_swiglu(self) -> list[Tensor]:
+        backend, hidden, outputs = self.backend, self.shapes.hidden_size, list[Tensor]()
+        gate_up, down = self._gate_up(), self._experts(self.shapes.expert_size, hidden)
+        for x, counts, rows in self._groups(self._rows, hidden):
+            activated = backend.grouped_swiglu(x, gate_up, counts, down)
+            outputs.append(backend.grouped_matmul(activated, down, counts)[:rows])
+            outputs.append(backend.grouped_matmul(x, gate_up, counts)[:rows])  # as under an observer
+        return outputs
+
+    def dynamic_norm(self) -> list[Tensor]:
+        return self._norm_products(None)
+
+    def static_norm(self) -> list[Tensor]:
+        return self._norm_products(StaticInput(STEP, -9))
+
+    def _norm_products(self, static: StaticInput | None) -> list[Tensor]:
+        """The inputs are worked out backwards from the norms that they should give."""
+        size, epsilon, outputs = self.shapes.hidden_size, 0.5, list[Tensor]()
+        matrix = self.backend.load_matrix([self._part(self._weights(size, NARROW), static)])
+        gamma = (8 + torch.randint(0, 8, (size,), generator=self.generator)).float()
+        # No bias for many tokens: it would not cancel exactly in their rows of zeros.
+        for tokens, scale, has_bias in ((1, 1.0, True), (4, 0.25, True), (70, 1.0, False)):
+            beta = self._host_noise(size) * has_bias / 2
+            unit = (self._rows(tokens, size, bool(static)).cpu().float() - beta.float()) / gamma
+            total = (unit * (epsilon / (1 - unit.square().mean(1, keepdim=True))).sqrt()).to(self.dtype)
+            share = torch.tensor([2, -1, 0.5])[torch.arange(size) % 3]  # both terms are exact in 16 bits
+            residual, branch, weight, bias = (
+                self._on_device(each.to(self.backend.dtype))
+                for each in (total * share, total * (1 - share) / scale, gamma, beta)
+            )
+            normed, stream = self.backend.add_rms_norm_for(
+                matrix, residual, branch, scale, weight, epsilon, bias if has_bias else None
+            )
+            outputs += [self.backend.linear(normed, matrix), stream]
+        return outputs
+
+    def _gate_up(self) -> Experts:
+        """Each of `up`'s outputs is an input or a third of one, and the gate is one number or 0 in each row.
+        So the activations, too, are far from ties."""
+        count, depth, width = self.own_experts, self.shapes.hidden_size, self.shapes.expert_size
+        peak, columns = depth // 3, torch.arange(width)  # `_rows` has its largest number there
+        up_scale = torch.where(columns % 2 == 0, 1, 1 / 3) / 64
+
+        def parts(expert: int) -> list[Int8Weight]:
+            gate = torch.randint(-1, 2, (depth,), dtype=torch.int8, generator=self.generator)
+            gate[peak] = 127
+            sources = torch.randint(0, depth, (width,), generator=self.generator)
+            sources[0] = peak
+            up = torch.zeros(width, depth, dtype=torch.int8)
+            up[columns, sources] = 64
+            return [
+                Int8Weight(gate * (columns[:, None] % 5 != 4), torch.full((width,), (4 + expert % 5) / 8192)),
+                Int8Weight(up, up_scale),
+            ]
+
+        return self.backend.load_experts(count, map(parts, range(count)))
+
     def _projections(self) -> list[tuple[int, int]]:
         """(in, out) of each."""
         shapes, hidden = self.shapes, self.shapes.hidden_size

@@ -2,7 +2,7 @@
 
 import dataclasses
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import numpy as np
 import torch
@@ -21,6 +21,8 @@ PAGES = 24
 # (cached, new) for each sequence of each step. Vendor kernels tile keys by 512, and differ for one query.
 CAUSAL_STEPS = ([(700, 1), (5, 1), (127, 1)], [(600, 1), (0, 37), (530, 9), (120, 9), (250, 64)])
 TREE_STEPS = ([(600, 6), (3, 6)], [(509, 40)])
+# With few queries and over 2,048 keys, other kernels split the keys among cores and merge the results.
+LONG_STEPS = ([(2300, 1)], [(2300, 6)])
 
 
 class Probes:
@@ -85,10 +87,10 @@ class Probes:
         return [cache.key_pool, cache.value_pool]
 
     def causal_attention(self) -> list[Tensor]:
-        return [self._attend(self._step(lengths)) for lengths in CAUSAL_STEPS]
+        return [self._attend(self._step(lengths)) for lengths in (*CAUSAL_STEPS, *LONG_STEPS)]
 
     def tree_attention(self) -> list[Tensor]:
-        return [self._attend(self._step(lengths, tree=True)) for lengths in TREE_STEPS]
+        return [self._attend(self._step(lengths, tree=True)) for lengths in (*TREE_STEPS, LONG_STEPS[1])]
 
     def graph_update(self, after_attention: Callable[[Tensor], Tensor] = Tensor.clone) -> list[Tensor]:
         """Two layers of decoding, captured at one key each and replayed at their real lengths."""
@@ -163,21 +165,26 @@ class Probes:
     def _grouped_products(
         self, make_experts: Callable[[int, int], Experts], make_rows: Callable[[int, int], Tensor]
     ) -> list[Tensor]:
-        hidden, expert_size, used = self.shapes.hidden_size, self.shapes.expert_size, self._used_experts()
-        cases, spare_rows = [(1, 1, 1), TOKEN_COUNTS], 0
-        if self.shapes.own:  # some rows belong to other ranks' experts, and in the last case all do
-            cases, spare_rows = [*cases, (0, 0, 0)], 5
-        outputs = []
+        hidden, expert_size, outputs = self.shapes.hidden_size, self.shapes.expert_size, []
         for depth, width in ((hidden, 2 * expert_size), (expert_size, hidden)):
             experts = make_experts(depth, width)
-            for sizes in cases:
-                counts = torch.zeros(self.own_experts, dtype=torch.int64)
-                counts[used] = torch.tensor(sizes[: len(used)])
-                rows = int(counts.sum())
-                x = make_rows(rows + spare_rows, depth)
-                outputs.append(self.backend.grouped_matmul(x, experts, self._on_device(counts))[:rows])
+            for x, counts, rows in self._groups(make_rows, depth):
+                outputs.append(self.backend.grouped_matmul(x, experts, counts)[:rows])
             del experts  # the device may have no room for both stacks
         return outputs
+
+    def _groups(
+        self, make_rows: Callable[[int, int], Tensor], depth: int
+    ) -> Iterator[tuple[Tensor, Tensor, int]]:
+        """Rows sorted by expert, their counts, and how many of them have an expert here."""
+        cases, spare_rows, used = [(1, 1, 1), TOKEN_COUNTS], 0, self._used_experts()
+        if self.shapes.own:  # some rows belong to other ranks' experts, and in the last case all do
+            cases, spare_rows = [*cases, (0, 0, 0)], 5
+        for sizes in cases:
+            counts = torch.zeros(self.own_experts, dtype=torch.int64)
+            counts[used] = torch.tensor(sizes[: len(used)])
+            rows = int(counts.sum())
+            yield make_rows(rows + spare_rows, depth), self._on_device(counts), rows
 
     def _attend(self, step: StepViews) -> Tensor:
         # The step's own values are large, so that one of them seen wrongly stands out among hundreds.
@@ -197,7 +204,7 @@ class Probes:
     def _step(self, lengths: list[tuple[int, int]], *, tree: bool = False) -> StepViews:
         size = self.backend.page_size
         free_pages = iter(torch.randperm(PAGES, generator=self.generator).tolist())
-        table = torch.zeros(len(lengths), 8, dtype=torch.int32)
+        table = torch.zeros(len(lengths), max(8, max(map(sum, lengths)) // size + 1), dtype=torch.int32)
         slots, positions, masks = list[int](), list[int](), list[int]()
         for row, (cached, new) in enumerate(lengths):
             for column in range((cached + new + size - 1) // size):

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from ascend_llm.backends.ascend.child import Child, ChildLostError
 from ascend_llm.backends.ascend.environment import likely_cause
-from ascend_llm.backends.ascend.kernels import Choices
+from ascend_llm.backends.ascend.kernels import Choices, tentative
 from ascend_llm.backends.shapes import OperatorShapes
 from ascend_llm.errors import DeviceError, seconds_from_environment
 from ascend_llm.util.result_cache import KeptResult
@@ -51,7 +51,7 @@ def choose_kernels(setup: Setup, *, strict: bool) -> Choices:
     verdict: Verdict = kept.read() or run_trials(setup)
     chosen, replaced, fatal = Choices(), [], []
     for operator, trials in verdict.items():
-        kernel, failures = passing_kernel(trials), describe_failures(trials)
+        kernel, failures = passing_kernel(trials), describe_failures(trials, setup.shapes)
         if kernel is None or (strict and failures):
             fatal.append(f"{operator}: {failures}")
             continue
@@ -71,8 +71,11 @@ def passing_kernel(trials: Trials) -> str | None:
     return next((kernel for kernel, problem in trials.items() if problem is None), None)
 
 
-def describe_failures(trials: Trials) -> str:
-    return "; ".join(f"{kernel} {problem}" for kernel, problem in trials.items() if problem)
+def describe_failures(trials: Trials, shapes: OperatorShapes) -> str:
+    excused = tentative(shapes)
+    return "; ".join(
+        f"{name} {problem}" for name, problem in trials.items() if problem and name not in excused
+    )
 
 
 def run_trials(setup: Setup) -> Verdict:

@@ -37,7 +37,7 @@ SLOW_SETTINGS = {
 }
 REPORTED_SETTINGS = (
     *SLOW_SETTINGS,
-    *("ASCEND_HOME_PATH", "ASCEND_RT_VISIBLE_DEVICES", "CPU_AFFINITY_CONF", "PYTORCH_NPU_ALLOC_CONF"),
+    *("ASCEND_HOME_PATH", "ASCEND_RT_VISIBLE_DEVICES", "CPU_AFFINITY_CONF", *environment.ALLOCATOR_VARIABLES),
     *("TORCH_DEVICE_BACKEND_AUTOLOAD", "GLOO_SOCKET_IFNAME", host.INSTRUCTION_SET_VARIABLE),
 )
 
@@ -173,10 +173,9 @@ def _check_settings(report: Diagnosis) -> None:
     for name, (values, effect) in SLOW_SETTINGS.items():
         if report.settings.get(name) in values:
             report.warn(f"{name}={report.settings[name]} {effect}.", f"Run `unset {name}`.")
-    if "pin_memory_expandable_segments:True" in report.settings.get("PYTORCH_NPU_ALLOC_CONF", ""):
-        report.warn(
-            "pin_memory_expandable_segments rules out graph replay.", "Remove it from PYTORCH_NPU_ALLOC_CONF."
-        )
+    for name in environment.ALLOCATOR_VARIABLES:
+        if "pin_memory_expandable_segments:True" in report.settings.get(name, ""):
+            report.warn("pin_memory_expandable_segments rules out graph replay.", f"Remove it from {name}.")
 
 
 def _check_links(report: Diagnosis) -> None:
@@ -199,7 +198,10 @@ def _check_operators(report: Diagnosis, setup: self_check.Setup) -> None:
         "operators": verdict,
     }
     for operator, trials in verdict.items():
-        failures, kernel = self_check.describe_failures(trials), self_check.passing_kernel(trials)
+        failures, kernel = (
+            self_check.describe_failures(trials, setup.shapes),
+            self_check.passing_kernel(trials),
+        )
         if kernel is None:
             report.error(f"{operator}: {failures}", likely_cause(failures))
         elif failures:
