@@ -1,4 +1,4 @@
-"""Finds the first operator whose numbers are wrong, and tells faults from rounding. See docs/wrong-output.md."""
+"""Finds the first operator whose numbers are wrong, and tells faults from rounding."""
 
 from ascend_llm.compare.api import compare, trace
 from ascend_llm.compare.report.report import Report

@@ -16,7 +16,7 @@ from tests.tiny import write_tiny
 pytestmark = pytest.mark.simulator
 TREES = LookaheadConfig(2, 3, 2)
 SMALL_SHAPES = dataclasses.replace(
-    kernels.QWEN3_30B, hidden_size=128, heads=4, kv_heads=2, experts=16, expert_size=64
+    kernels.QWEN3_30B, uses_graphs=False, hidden_size=128, heads=4, kv_heads=2, experts=16, expert_size=64
 )
 MOE_CALLS = [
     "npu_moe_gating_top_k_softmax",

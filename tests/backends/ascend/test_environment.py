@@ -154,7 +154,7 @@ def test_doctor_reports_devices_and_each_operator(moe_128, tmp_path, fresh_verdi
     run = run_cli("doctor", "--model", moe_128[0], "--json", tmp_path / "report.json", **settings)
     report = json.loads((tmp_path / "report.json").read_text())
     assert [device["chip"] for device in report["devices"]] == ["Ascend910B3"] * 2
-    assert len(report["self_check"]["operators"]) == 13 and report["versions"]["cann"] == "9.1.0"
+    assert len(report["self_check"]["operators"]) == 14 and report["versions"]["cann"] == "9.1.0"
     (problem,) = report["problems"]
     assert run.returncode == 0 and "npu_swiglu disagrees" in problem["what"] and "REPLACED" in run.stdout
 
