@@ -18,7 +18,7 @@ from ascend_llm.backends.interface import SelfCheck
 from ascend_llm.checkpoint.generation import GenerationDefaults
 from ascend_llm.checkpoint.source import ModelSource
 from ascend_llm.checkpoint.text.conversation import Message
-from ascend_llm.checkpoint.text.prompts import Prompter
+from ascend_llm.checkpoint.text.prompts import PromptBuilder
 from ascend_llm.checkpoint.text.tokenizer import Tokenizer
 from ascend_llm.engine.config import EngineConfig, default_step_tokens
 from ascend_llm.engine.engine import Engine
@@ -154,7 +154,7 @@ class LLM:
         )
         folder = stored.source.folder
         self._defaults = GenerationDefaults.read(folder, stored.fields)
-        self._prompter = Prompter(
+        self._prompt_builder = PromptBuilder(
             folder, self._defaults, stored.family.chat_format, with_tokenizer=with_tokenizer
         )
         with contextlib.ExitStack() as loading:
@@ -165,7 +165,7 @@ class LLM:
             else:
                 executor = ParallelExecutor(stored, (os.fspath(model), revision), settings, advance)
         try:
-            self._engine: Engine | None = Engine(executor, config, self._prompter)
+            self._engine: Engine | None = Engine(executor, config, self._prompt_builder)
         except BaseException:
             executor.close()
             raise
@@ -185,11 +185,11 @@ class LLM:
     @property
     def has_chat_template(self) -> bool:
         """Whether `chat` knows how to format messages for this model."""
-        return self._prompter.can_chat
+        return self._prompt_builder.can_chat
 
     def get_tokenizer(self) -> Tokenizer:
         """It has `encode(text)` and `decode(token_ids)`."""
-        return self._prompter.require_tokenizer()
+        return self._prompt_builder.require_tokenizer()
 
     def get_default_sampling_params(self) -> SamplingParams:
         """From generation_config.json: greedy unless it sets do_sample, and 1024 tokens unless it says."""
@@ -264,7 +264,7 @@ class LLM:
 
         The prompt opens the assistant's turn, unless `continue_final_message` leaves the last message open.
         """
-        return self._prompter.chat_prompt(
+        return self._prompt_builder.chat_prompt(
             messages,
             chat_template,
             add_generation_prompt=add_generation_prompt,

@@ -61,7 +61,7 @@ class PlanSettings:
 
 
 @dataclass(frozen=True)
-class Split:
+class PlannedSplit:
     """Bytes and tokens are those of the fullest rank."""
 
     tensor_parallel_size: int
@@ -94,7 +94,7 @@ def ranks_to_plan(stored: StoredModel, size: int | None, expert_parallel: bool) 
     return sorted(ranks, key=lambda rank: rank.world_size)
 
 
-def plan_split(stored: StoredModel, rank: Rank, hardware: Hardware, settings: PlanSettings) -> Split:
+def plan_split(stored: StoredModel, rank: Rank, hardware: Hardware, settings: PlanSettings) -> PlannedSplit:
     config, model, on_host = settings.engine_config(), stored.config, hardware.on_host
     wanted, itemsize = config.context_length(model), settings.dtype_for(stored, hardware).itemsize
     # The first rank has the biases, and the last has the larger part of whatever divides unevenly.
@@ -127,7 +127,7 @@ def plan_split(stored: StoredModel, rank: Rank, hardware: Hardware, settings: Pl
     limit = None
     if hardware.bytes_per_second:
         limit = hardware.bytes_per_second / (sharers * _read_for_a_token(fullest, itemsize, on_host))
-    return Split(
+    return PlannedSplit(
         tensor_parallel_size=rank.world_size,
         enable_expert_parallel=rank.splits_experts,
         fits=tokens >= (settings.max_model_len or 1),  # without it, `LLM` shortens the context

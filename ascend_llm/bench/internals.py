@@ -6,10 +6,10 @@ from ascend_llm.api.llm import LLM, engine_of
 from ascend_llm.backends.interface import Backend
 from ascend_llm.models.config import ModelConfig
 from ascend_llm.models.decoder import Decoder
-from ascend_llm.runtime.executor import LocalExecutor, Traits
+from ascend_llm.runtime.executor import ExecutorTraits, LocalExecutor
 
 
-def traits_of(llm: LLM) -> Traits:
+def traits_of(llm: LLM) -> ExecutorTraits:
     return engine_of(llm).executor.traits
 
 

@@ -23,7 +23,7 @@ def head_start(case: Case, tokens_in_step: int) -> int:
 
 
 @dataclass(frozen=True)
-class Run:
+class TimedBatch:
     """Prefill lasts until the last request's first token. Decode is the time from there to its last."""
 
     results: list[RequestOutput]
@@ -56,7 +56,9 @@ class Run:
         return tokens_per_step / self.step_seconds
 
 
-def run_batch(llm: LLM, prompts: Prompts, output_length: int, lookahead: LookaheadSetting = "auto") -> Run:
+def run_batch(
+    llm: LLM, prompts: Prompts, output_length: int, lookahead: LookaheadSetting = "auto"
+) -> TimedBatch:
     """Earlier requests run on for longer, so that the batch is full for all of the last one's decode."""
     extra = head_start(Case(len(prompts), len(prompts[0]), output_length), step_tokens(llm))
     lengths = [output_length + extra] * (len(prompts) - 1) + [output_length]
@@ -67,4 +69,4 @@ def run_batch(llm: LLM, prompts: Prompts, output_length: int, lookahead: Lookahe
     for result in results:
         if result.outputs[0].error:
             raise GenerationError(result.outputs[0].error)
-    return Run(results)
+    return TimedBatch(results)

@@ -8,11 +8,10 @@ from torch import Tensor
 
 from ascend_llm.api.llm import LLM
 from ascend_llm.bench.internals import decoder_of, traits_of
-from ascend_llm.bench.timing import Run
 from ascend_llm.models.sizes import weight_bytes
 
 
-def step_bytes(llm: LLM, run: Run) -> int | None:
+def step_bytes(llm: LLM, run: TimedBatch) -> int | None:
     """The mean over the run's decode steps. None if drafts reached experts, which is not recorded."""
     decoder, last = decoder_of(llm), run.results[-1]
     moe, experts = decoder.config.moe, 0.0
@@ -26,7 +25,7 @@ def step_bytes(llm: LLM, run: Run) -> int | None:
     return round(weights + len(run.results) * context * traits_of(llm).kv_bytes_per_token)
 
 
-def experts_in_use(llm: LLM, run: Run) -> float:
+def experts_in_use(llm: LLM, run: TimedBatch) -> float:
     """Distinct experts in a layer in a step. Replay hides the routing, so the same tokens are run again."""
     decoder, steps = decoder_of(llm), run.timed.steps
     chunks: defaultdict[str, list[Tensor]] = defaultdict(list)

@@ -42,7 +42,7 @@ def chat(
             raise InvalidInputError(
                 f"{model} has no chat template. Use its chat release, or `ascend-llm generate --raw`."
             )
-        conversation, interactive, failed = Conversation(llm, options), sys.stdin.isatty(), False
+        conversation, interactive, failed = ChatSession(llm, options), sys.stdin.isatty(), False
         if interactive:
             _enable_line_editing()
             note("/help lists the commands. Ctrl-D leaves.")
@@ -65,7 +65,7 @@ def chat(
             raise typer.Exit(1)
 
 
-class Conversation:
+class ChatSession:
     def __init__(self, llm: "LLM", options: RequestOptions) -> None:
         self._llm, self._options, self._params = llm, options, options.params(llm)
         self.history: list[dict[str, str]] = []  # questions and answers by turns

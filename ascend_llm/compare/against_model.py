@@ -6,7 +6,7 @@ from ascend_llm.compare.judge.rounding import Baseline, Precision, coarsest
 from ascend_llm.compare.judge.routing import in_order_of
 from ascend_llm.compare.judge.verdicts import Judge, Observation, Run
 from ascend_llm.compare.report.results import Findings
-from ascend_llm.compare.run.parallel import AnyRunner, TeamRunner, open_runner
+from ascend_llm.compare.run.parallel import AnyRunner, ParallelRunner, open_runner
 from ascend_llm.compare.run.references import OwnReference, Reference
 from ascend_llm.compare.run.runner import StageError, stream_after
 from ascend_llm.compare.run.tested import ModelUnderTest
@@ -77,14 +77,14 @@ class _Comparison:
 
         runner.load(section)
         isolated = Run(in_order_of(runner.run(hidden, feed), expected), isolated_rounding)
-        by_rank = runner.rank_taps if isinstance(runner, TeamRunner) else []
+        by_rank = runner.rank_taps if isinstance(runner, ParallelRunner) else []
         accumulated = Run(in_order_of(runner.advance(replay), expected), accumulated_rounding)
         moe = None
         if is_moe:
-            stacks = runner.check_stacks() if isinstance(runner, TeamRunner) else check_stacks(runner)
+            stacks = runner.check_stacks() if isinstance(runner, ParallelRunner) else check_stacks(runner)
             moe = diagnose(runner, accumulated.taps, expected, self.judge.quantizer, stacks)
         seen = Observation(section, expected, accumulated, isolated, {} if is_exact else exact, given, moe)
         ranks_of = None
-        if isinstance(runner, TeamRunner):
+        if isinstance(runner, ParallelRunner):
             ranks_of = RankOutputs(runner, by_rank, reference, hidden, feed, seen).faulty_ranks
         self.judge.add(seen, ranks_of)

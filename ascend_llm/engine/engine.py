@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 import torch
 
-from ascend_llm.checkpoint.text.prompts import Prompter
+from ascend_llm.checkpoint.text.prompts import PromptBuilder
 from ascend_llm.engine.config import EngineConfig
 from ascend_llm.engine.inputs import InputProcessor
 from ascend_llm.engine.loop import StepLoop
@@ -40,12 +40,12 @@ class Engine:
     `inputs` makes the completions to submit. Only the thread that has the turn touches the step loop.
     """
 
-    def __init__(self, executor: Executor, config: EngineConfig, prompter: Prompter) -> None:
+    def __init__(self, executor: Executor, config: EngineConfig, prompt_builder: PromptBuilder) -> None:
         self.executor, self.config = executor, config
-        self._loop = StepLoop(executor, config, prompter.tokenizer)
+        self._loop = StepLoop(executor, config, prompt_builder.tokenizer)
         self._scheduler = self._loop.scheduler
         self.max_model_len = self._loop.max_model_len
-        self.inputs = InputProcessor(executor.model, config, prompter, self.max_model_len)
+        self.inputs = InputProcessor(executor.model, config, prompt_builder, self.max_model_len)
         self._arrivals: deque[Completion] = deque()  # submitted, and not yet with the scheduler
         self._has_aborted = False  # whether the queue may hold completions that nobody waits for
         self._suspects: list[Completion] = []  # those that the last failed step may have held

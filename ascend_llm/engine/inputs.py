@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from numbers import Integral
 from typing import Any, TypeGuard
 
-from ascend_llm.checkpoint.text.prompts import Prompter
+from ascend_llm.checkpoint.text.prompts import PromptBuilder
 from ascend_llm.engine.config import EngineConfig
 from ascend_llm.engine.detokenizer import OutputText
 from ascend_llm.engine.memory_budget import MemoryBudget
@@ -23,11 +23,11 @@ class InputProcessor:
     """Any thread may call it, also while a step runs."""
 
     def __init__(
-        self, model: ModelConfig, config: EngineConfig, prompter: Prompter, max_model_len: int
+        self, model: ModelConfig, config: EngineConfig, prompt_builder: PromptBuilder, max_model_len: int
     ) -> None:
         self.model, self.config, self.max_model_len = model, config, max_model_len
-        self.prompter, self.tokenizer = prompter, prompter.tokenizer
-        prompter.context_length = max_model_len
+        self.prompt_builder, self.tokenizer = prompt_builder, prompt_builder.tokenizer
+        prompt_builder.context_length = max_model_len
         self.memory_limit = max(LEAST_MEMORY_LIMIT, host_memory()[0] // 2)
         # The system's generator has no state for a forked child to inherit.
         self._seeds = random.SystemRandom() if config.seed is None else random.Random(config.seed)
@@ -43,7 +43,7 @@ class InputProcessor:
             params.stop = [*(params.stop or ()), *(format_stops or ())]
         text, given_ids = fields.get("prompt"), fields.get("prompt_token_ids")
         if given_ids is None and isinstance(text, str):
-            given_ids = self.prompter.encode(text) if text else []
+            given_ids = self.prompt_builder.encode(text) if text else []
         elif given_ids is None:
             raise InvalidInputError(
                 f'A prompt must be a string or {{"prompt_token_ids": [...]}}, got {quote(prompt)}. '
@@ -70,7 +70,7 @@ class InputProcessor:
             seed=self._seeds.getrandbits(64) if params.seed is None else params.seed,
             rope=self.model.rope_for(len(token_ids)),
             end_tokens=frozenset(params.stop_token_ids or ()).union(
-                () if params.ignore_eos else self.prompter.end_tokens
+                () if params.ignore_eos else self.prompt_builder.end_tokens
             ),
             max_length=len(token_ids) + max_tokens,
             lookahead=self.config.request_lookahead(params.lookahead),

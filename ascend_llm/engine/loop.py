@@ -65,14 +65,14 @@ class StepLoop:
         self.warm_up()
         self.budget: Budget | None = None
         if config.lookahead == "auto" and (costs := step_costs(executor, self.max_model_len, logit_rows)):
-            self.budget = Budget(costs, padded_size if traits.pads else None, logit_rows)
+            self.budget = Budget(costs, padded_size if traits.uses_graphs else None, logit_rows)
 
     def step(self) -> None:
         """Finishes one step. On a device, it may start the next before that."""
         current, self._next = self._next or self._submit(), None
         if current is None:
             return
-        if self.executor.traits.pads and not any(work.tree for work in current.works):
+        if self.executor.traits.uses_graphs and not any(work.tree for work in current.works):
             self._next = self._submit_ahead([work.completion for work in current.works])
         sampled = current.result.wait().sampled
         with DeferredInterrupts():  # these requests may be other callers'

@@ -12,7 +12,7 @@ from ascend_llm.lookahead.costs import StepCosts
 from ascend_llm.runtime.executor import Executor
 from ascend_llm.runtime.step_plan import StepPlan
 from ascend_llm.runtime.steps import Segment
-from ascend_llm.util.result_cache import KeptResult
+from ascend_llm.util.result_cache import CachedResult
 
 HOST_SIZES = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32)
 DEVICE_SIZES = (1, 4, 8, 16, 32, 64, 128, 256)
@@ -41,7 +41,7 @@ def step_costs(executor: Executor, context: int, max_tokens: int) -> StepCosts |
         "weight_bytes": traits.weight_bytes,  # a quantised model has the same shapes
         "probes": [fitting, long_context],
     }
-    kept = KeptResult("step-costs", key)
+    kept = CachedResult("step-costs", key)
     if (stored := kept.read()) and time.time() < stored.pop("until", math.inf):
         return StepCosts(**stored)
 

@@ -10,7 +10,7 @@ from torch import Tensor
 from ascend_llm.backends.group import ALONE, ProcessGroup
 from ascend_llm.backends.interface import Backend, LayerCache, PreparedStep
 from ascend_llm.backends.step import Step
-from ascend_llm.models.blocks.block import Block, Loaded
+from ascend_llm.models.blocks.block import Block, LayerWeights
 from ascend_llm.models.pieces import Pieces
 from ascend_llm.models.rank import Rank
 from ascend_llm.models.stored import StoredModel
@@ -43,7 +43,7 @@ class _Module:
     def __init__(self, stored: StoredModel, pieces: Pieces, backend: Backend, group: ProcessGroup) -> None:
         self.config, self.backend, self.group = stored.config, backend, group
         self.weights = stored.load(pieces, backend)
-        self.loaded = Loaded(backend, self.weights, stored.rank, self.config.norm_epsilon)
+        self.loaded = LayerWeights(backend, self.weights, stored.rank, self.config.norm_epsilon)
 
     def _add_and_norm(
         self, hidden: Hidden, role: str, tap: Tap, stream_tap: str, norm_tap: str, readers: Sequence[str] = ()
@@ -101,7 +101,7 @@ class Layer(_Module):
         return tap(f"{block.name}.out", term)
 
 
-class Ends(_Module):
+class EmbeddingAndHead(_Module):
     """What comes before the first layer and after the last."""
 
     def __init__(self, stored: StoredModel, backend: Backend, group: ProcessGroup = ALONE) -> None:
@@ -157,7 +157,8 @@ class Decoder:
         self.layout = stored.layout
         self.backends = list(dict.fromkeys([backend, *layer_backends]))
         backend.activate()
-        self.ends = Ends(stored, backend, group)  # first, so that its large mapping comes before the layers
+        # First, so that its large mapping comes before the layers.
+        self.ends = EmbeddingAndHead(stored, backend, group)
         self.layers = []
         for index, own in enumerate(layer_backends or [backend] * self.config.num_layers):
             own.activate()

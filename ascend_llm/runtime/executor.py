@@ -21,7 +21,7 @@ from ascend_llm.runtime.workspace import workspace_bytes
 
 
 @dataclass(frozen=True)
-class Traits:
+class ExecutorTraits:
     backend: str
     device: str
     dtype: str
@@ -37,7 +37,7 @@ class Traits:
         return self.device == "cpu"
 
     @property
-    def pads(self) -> bool:
+    def uses_graphs(self) -> bool:
         """A recording with the same bits at any size needs no padding, and a device's graph does."""
         return self.replays and not self.batch_invariant
 
@@ -46,7 +46,7 @@ class Executor(Protocol):
     """One call at a time, from any thread."""
 
     model: ModelConfig
-    traits: Traits
+    traits: ExecutorTraits
 
     def cache_room(self, step: Sequence[int] | None) -> int:
         """How many tokens of cache the free memory would hold. Given the largest step's tokens and rows of
@@ -75,7 +75,7 @@ class LocalExecutor:
         description = self.backend.describe()
         if is_mapped:
             description["layers"] = [str(layer.backend.device) for layer in decoder.layers]
-        self.traits = Traits(
+        self.traits = ExecutorTraits(
             backend=self.backend.name,
             device=str(self.backend.device),
             dtype=str(description["dtype"]),
@@ -95,7 +95,7 @@ class LocalExecutor:
         self.backend.activate()
         kind = EagerRunner
         if replay:
-            kind = GraphRunner if self.traits.pads else RecordingRunner
+            kind = GraphRunner if self.traits.uses_graphs else RecordingRunner
         self.runners[cache] = kind(self.decoder, pages)
 
     def submit(self, plan: StepPlan) -> StepResult:
@@ -125,7 +125,7 @@ class LocalExecutor:
         on_host, workspace = backend.device.type == "cpu", 0
         if step and not on_host:
             workspace = workspace_bytes(self.decoder, backend, *step)
-            if self.traits.pads:  # graphs keep a memory pool of their own, their logits and some pages
+            if self.traits.uses_graphs:  # graphs keep a memory pool of their own, their logits and some pages
                 graph_tokens = min(*step, MAX_GRAPH_TOKENS)
                 workspace += workspace_bytes(self.decoder, backend, graph_tokens, graph_tokens)
                 workspace += MAX_GRAPH_TOKENS * self.model.vocab_size * 4

@@ -13,7 +13,7 @@ from ascend_llm.backends.group import ALONE, ProcessGroup
 from ascend_llm.backends.interface import Backend, PreparedStep
 from ascend_llm.backends.step import Step
 from ascend_llm.models.config import ModelConfig
-from ascend_llm.models.decoder import Ends, Hidden, Layer
+from ascend_llm.models.decoder import EmbeddingAndHead, Hidden, Layer
 from ascend_llm.models.pieces import Pieces
 from ascend_llm.models.stored import StoredModel
 from ascend_llm.models.taps import Observer, Product, Split, TapSpec
@@ -80,12 +80,12 @@ class LayerwiseModel:
     def __init__(self, stored: StoredModel, backend: Backend, group: ProcessGroup = ALONE) -> None:
         self.stored, self.backend, self._group = stored, backend, group
         self.section = EMBED
-        self.module: Layer | Ends | None = None
+        self.module: Layer | EmbeddingAndHead | None = None
 
     def load(self, section: Section) -> None:
         self.section, self.module = section, None  # frees the last section before the next is read
         if section.layer is None:
-            self.module = Ends(self.stored, self.backend, self._group)
+            self.module = EmbeddingAndHead(self.stored, self.backend, self._group)
         else:
             self.module = Layer(self.stored, section.layer, self.backend, self._group)
 

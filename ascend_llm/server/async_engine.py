@@ -16,7 +16,7 @@ from ascend_llm.server.errors import ApiError
 logger = logging.getLogger(__name__)
 
 PROBE_SECONDS = 2
-PROGRESS_TOKENS = 64  # how often a job that does not stream tells its size
+PROGRESS_TOKENS = 64  # how often a subscription that does not stream tells its size
 CLOSE_SECONDS = 10  # a step that is stuck in a driver cannot be waited for
 
 
@@ -24,7 +24,7 @@ class EngineStoppedError(Exception):
     """The engine is dead or shutting down."""
 
 
-class Job:
+class Subscription:
     """The output of completions that begin and are cancelled together.
 
     The engine's thread adds to it, and the event loop takes from it. Deltas that wait are joined into one for
@@ -88,13 +88,13 @@ class AsyncEngine:
 
     def __init__(self, llm: LLM) -> None:
         self.llm, self.engine = llm, engine_of(llm)
-        self.failure: str | None = None  # why it takes no more jobs
+        self.failure: str | None = None  # why it takes no more subscriptions
         self.is_dead = False
         self.generated_tokens = 0
-        self._jobs: dict[Job, Sequence[Completion]] = {}
+        self._subscriptions: dict[Subscription, Sequence[Completion]] = {}
         self._wake = threading.Event()
         self._is_closing = False
-        self._due: set[Job] = set()  # the engine thread's
+        self._due: set[Subscription] = set()  # the engine thread's
         self._probed: asyncio.Event | None = None
         self._thread = threading.Thread(target=self._run, name="engine", daemon=True)
 
@@ -105,23 +105,23 @@ class AsyncEngine:
     @contextlib.contextmanager
     def submit(
         self, completions: Sequence[Completion], on_progress: Callable[[int], None], *, streams: bool
-    ) -> Iterator[Job]:
+    ) -> Iterator[Subscription]:
         """They join the running batch. Leaving the block cancels those that have not finished.
 
-        `on_progress` gets the number of tokens so far. An ApiError that it raises ends the job.
+        `on_progress` gets the number of tokens so far. An ApiError that it raises ends the subscription.
         """
         self.check()
-        job = Job(len(completions), on_progress, streams=streams)
-        self._jobs[job] = completions
+        subscription = Subscription(len(completions), on_progress, streams=streams)
+        self._subscriptions[subscription] = completions
         try:
             for completion in completions:
-                completion.request.client = job
-            self.engine.subscribe(completions, functools.partial(self._note, job))
+                completion.request.client = subscription
+            self.engine.subscribe(completions, functools.partial(self._note, subscription))
             self.engine.submit(completions)
             self._wake.set()
-            yield job
+            yield subscription
         finally:
-            del self._jobs[job]
+            del self._subscriptions[subscription]
             self.engine.abort(completions)
 
     def check(self) -> None:
@@ -130,7 +130,7 @@ class AsyncEngine:
 
     async def probe(self) -> None:
         """Like `check`. A busy engine notices a lost worker by itself, but an idle one has to ask."""
-        if not self._jobs and self.failure is None:
+        if not self._subscriptions and self.failure is None:
             if self._probed is None or self._probed.is_set():
                 self._probed = asyncio.Event()
                 self._wake.set()
@@ -139,10 +139,10 @@ class AsyncEngine:
         self.check()
 
     def stop(self, reason: str) -> None:
-        """Fails the open jobs and all later ones."""
+        """Fails the open subscriptions and all later ones."""
         self.failure = self.failure or reason
-        for job in self._jobs:
-            job.fail(EngineStoppedError(self.failure))
+        for subscription in self._subscriptions:
+            subscription.fail(EngineStoppedError(self.failure))
         if self._probed:
             self._probed.set()
 
@@ -151,13 +151,14 @@ class AsyncEngine:
         self._wake.set()
         await asyncio.to_thread(self._thread.join, CLOSE_SECONDS)
 
-    def _notify(self, jobs: set[Job]) -> None:
-        for job in jobs & self._jobs.keys():
+    def _notify(self, subscriptions: set[Subscription]) -> None:
+        for subscription in subscriptions & self._subscriptions.keys():
             try:
-                job.notify()
+                subscription.notify()
             except ApiError as error:
-                job.fail(error)
-                self.engine.abort(self._jobs[job])  # at once, since its client may not be reading
+                subscription.fail(error)
+                # At once, since its client may not be reading.
+                self.engine.abort(self._subscriptions[subscription])
 
     # The rest runs on the engine's thread.
 
@@ -192,10 +193,10 @@ class AsyncEngine:
             self.engine.ping()
             self._on_loop(probed.set)
 
-    def _note(self, job: Job, delta: StreamDelta) -> None:
+    def _note(self, subscription: Subscription, delta: StreamDelta) -> None:
         self.generated_tokens += len(delta.token_ids)
-        if job.add(delta):
-            self._due.add(job)
+        if subscription.add(delta):
+            self._due.add(subscription)
 
     def _on_loop(self, call: Callable[[], object]) -> None:
         with contextlib.suppress(RuntimeError):  # the loop has closed during a long step

@@ -40,7 +40,7 @@ class Completions(Endpoint[CompletionBody]):
     def _read_prompt(self, given: str | list[int], body: CompletionBody) -> Json:
         if not isinstance(given, str):
             return {"prompt_token_ids": given}
-        tokens = self._inputs.prompter.encode(given, add_special_tokens=body.add_special_tokens)
+        tokens = self._inputs.prompt_builder.encode(given, add_special_tokens=body.add_special_tokens)
         return {"prompt": given, "prompt_token_ids": tokens}
 
 

@@ -11,7 +11,7 @@ from starlette.types import Receive, Scope, Send
 from ascend_llm.engine.memory_budget import MemoryBudget
 from ascend_llm.engine.outputs import StreamDelta
 from ascend_llm.server.admission import Admission, Ticket
-from ascend_llm.server.async_engine import AsyncEngine, EngineStoppedError, Job
+from ascend_llm.server.async_engine import AsyncEngine, EngineStoppedError, Subscription
 from ascend_llm.server.client import Client
 from ascend_llm.server.endpoint import Endpoint, check_model
 from ascend_llm.server.errors import ApiError
@@ -79,11 +79,11 @@ class GenerationRoute:
         def count_output(tokens: int) -> None:
             ticket.hold_output(tokens * budget.token_bytes)
 
-        with self.engine.submit(reply.completions, count_output, streams=reply.streams) as job:
+        with self.engine.submit(reply.completions, count_output, streams=reply.streams) as subscription:
             if reply.streams:
-                await _stream(client, reply, job)
+                await _stream(client, reply, subscription)
             else:
-                await client.send_json(reply.whole(await _take(reply, job)))
+                await client.send_json(reply.whole(await _take(reply, subscription)))
         return reply
 
     def _open_reply(self, raw: bytearray, budget: MemoryBudget) -> Reply:
@@ -94,15 +94,17 @@ class GenerationRoute:
         return self.endpoint.open_reply(body, budget)
 
 
-async def _stream(client: Client, reply: Reply, job: Job) -> None:
+async def _stream(client: Client, reply: Reply, subscription: Subscription) -> None:
     await client.start_stream()
-    while job.unfinished:
-        deltas = await _take(reply, job)
-        await client.send_events(reply.chunks(deltas, last=not job.unfinished), last=not job.unfinished)
+    while subscription.unfinished:
+        deltas = await _take(reply, subscription)
+        await client.send_events(
+            reply.chunks(deltas, last=not subscription.unfinished), last=not subscription.unfinished
+        )
 
 
-async def _take(reply: Reply, job: Job) -> list[StreamDelta]:
-    deltas = await job.take()
+async def _take(reply: Reply, subscription: Subscription) -> list[StreamDelta]:
+    deltas = await subscription.take()
     for delta in deltas:
         if delta.finish_reason == "error":
             raise ApiError(500, str(reply.completions[delta.index].error), code="generation_failed")

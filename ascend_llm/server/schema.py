@@ -33,7 +33,7 @@ MESSAGE_KEYS = {
 }
 
 
-class Fields(BaseModel):
+class StrictFields(BaseModel):
     model_config = ConfigDict(strict=True, extra="forbid")
 
     IGNORED: ClassVar[tuple[str, ...]] = ()  # no value of these changes the result
@@ -75,7 +75,7 @@ TopCount = Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS)]
 Stop = Annotated[str, Field(max_length=MAX_STOP_LENGTH)]
 
 
-class Sampling(Fields):
+class Sampling(StrictFields):
     """The fields that SamplingParams takes as they are, and whose ranges it checks."""
 
     n: int = 1
@@ -95,7 +95,7 @@ class Sampling(Fields):
     prompt_logprobs: TopCount | None = None
 
 
-class StreamOptions(Fields):
+class StreamOptions(StrictFields):
     IGNORED = ("include_obfuscation",)
 
     include_usage: bool = False

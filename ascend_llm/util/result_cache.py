@@ -13,7 +13,7 @@ from ascend_llm.util.files import write_whole
 FORMAT_VERSION = 1
 
 
-class KeptResult:
+class CachedResult:
     """A JSON value that holds for as long as `key` is the same."""
 
     def __init__(self, kind: str, key: dict[str, Any]) -> None:

@@ -22,7 +22,7 @@ SETTINGS = {"backend": "cpu", "lookahead": LookaheadConfig(2, 4, 2)}
 def hand_over(llm: LLM) -> Report:
     """A real step's message goes out and every rank's answer comes back, with no model run between."""
     executor, arrivals, report = engine_of(llm).executor, [], {}
-    start_call, results = executor.team.start, executor.team.results
+    start_call, results = executor.workers.start, executor.workers.results
 
     def ping(_: str, plan: bytes, **options: int) -> dict:
         return start_call("ping", plan, **options)
@@ -31,7 +31,7 @@ def hand_over(llm: LLM) -> Report:
         arrivals.append(max(results(call)))
         return [{"sampled": {"tokens": [0], "argmax": [0], "scores": None, "logits": None}}]
 
-    with mock.patch.multiple(executor.team, start=ping, results=answers):
+    with mock.patch.multiple(executor.workers, start=ping, results=answers):
         for batch in (1, 16):
             segments = [Segment([1], 1000, list(range(63)), executor.model.rope, 1)] * batch
             there, back = [], []
@@ -71,7 +71,9 @@ def run(options: argparse.Namespace) -> Report:
         layout = {"tensor_parallel_size": options.ranks, "enable_expert_parallel": split == "expert"}
         with LLM(options.model, **layout, **SETTINGS) as llm:
             (result,) = llm.chat(MESSAGES, GREEDY)
-            workers = [psutil.Process(member.process.pid) for member in engine_of(llm).executor.team._members]
+            workers = [
+                psutil.Process(member.process.pid) for member in engine_of(llm).executor.workers._members
+            ]
             same = result.outputs[0].token_ids == expected.outputs[0].token_ids
             speed = expected.metrics.decode_seconds / result.metrics.decode_seconds
             share = max(worker.memory_info().rss - imports for worker in workers) / weights

@@ -5,7 +5,6 @@ from collections import defaultdict
 from typing import NamedTuple
 
 from ascend_llm.bench.results import Spread
-from ascend_llm.bench.timing import Run
 from benchmarks.measuring import note
 
 LONG = 4096
@@ -18,7 +17,7 @@ class Timing(NamedTuple):
     tokens: list[int]  # of the first request
 
     @classmethod
-    def of(cls, run: Run) -> "Timing":
+    def of(cls, run: TimedBatch) -> "Timing":
         """The last request is the one that is timed. Earlier ones may have run on for longer."""
         first, last = run.results[0], run.results[-1]
         tokens = first.outputs[0].token_ids[: len(last.outputs[0].token_ids)]

@@ -3,7 +3,7 @@ import os
 import pytest
 
 from ascend_llm.util import host
-from ascend_llm.util.result_cache import KeptResult
+from ascend_llm.util.result_cache import CachedResult
 
 
 def write(root, files):
@@ -50,10 +50,10 @@ def test_a_containers_memory_limit_counts_and_its_cached_files_do_not(tmp_path):
 
 def test_a_kept_result_holds_for_its_key_and_is_never_an_obstacle(tmp_path, monkeypatch):
     monkeypatch.setenv("ASCEND_LLM_CACHE", str(tmp_path))
-    kept = KeptResult("test", {"shape": (1, 2)})
-    assert kept.settle([1]) == KeptResult("test", {"shape": (1, 2)}).settle([2]) == [1]
-    assert KeptResult("test", {"shape": (1, 3)}).read() is None
+    kept = CachedResult("test", {"shape": (1, 2)})
+    assert kept.settle([1]) == CachedResult("test", {"shape": (1, 2)}).settle([2]) == [1]
+    assert CachedResult("test", {"shape": (1, 3)}).read() is None
     kept.path.write_text('{"version": 1, "ke')
     assert kept.read() is None
     monkeypatch.setenv("ASCEND_LLM_CACHE", str(kept.path))  # a file, so nothing can be stored
-    assert KeptResult("test", {}).settle([3]) == [3]
+    assert CachedResult("test", {}).settle([3]) == [3]

@@ -10,7 +10,7 @@ from ascend_llm.bench import memory
 from ascend_llm.bench.internals import decoder_of, traits_of
 from ascend_llm.bench.profile import Clock, profile_case
 from ascend_llm.bench.prompts import PromptSource
-from ascend_llm.bench.timing import Run, run_batch
+from ascend_llm.bench.timing import TimedBatch, run_batch
 from ascend_llm.bench.traffic import experts_in_use, step_bytes
 from ascend_llm.engine.outputs import RequestMetrics, RequestOutput
 from ascend_llm.models.sizes import weight_bytes
@@ -70,7 +70,7 @@ def test_rates_leave_out_cached_tokens_and_requests_that_have_ended():
     def result(first_token, decode, cached=0):
         return RequestOutput(None, [0] * 100, None, [], RequestMetrics(10, first_token, decode), cached)
 
-    run = Run([result(1.0, 2.0, cached=40), result(1.5, 4.0), result(2.0, 2.0)])
+    run = TimedBatch([result(1.0, 2.0, cached=40), result(1.5, 4.0), result(2.0, 2.0)])
     assert run.prefill_rate == 260 / 2
     assert run.first_token_seconds == 1.5
     assert run.decode_rate == (0.5 + 1 + 1) * 10 / 2  # the first ran for half of the last one's decode

@@ -12,7 +12,7 @@ from ascend_llm import LLM, CheckpointError, InvalidInputError
 from ascend_llm.checkpoint.fields import Fields
 from ascend_llm.checkpoint.generation import GenerationDefaults
 from ascend_llm.checkpoint.source import ModelSource
-from ascend_llm.checkpoint.text.prompts import Prompter
+from ascend_llm.checkpoint.text.prompts import PromptBuilder
 from ascend_llm.checkpoint.text.tokenizer import Tokenizer
 from tests.conftest import GRANITE, SMOLLM
 from tests.tiny import edit_json
@@ -117,15 +117,17 @@ def test_published_templates_give_the_same_prompts(name, monkeypatch):
     for module in ("ascend_llm.checkpoint.text.chat", "transformers.utils.chat_template_utils"):
         monkeypatch.setattr(f"{module}.datetime", clock)
     folder = ModelSource.find(name).folder
-    prompter = Prompter(folder, GenerationDefaults.read(folder, Fields({}, "")), None, with_tokenizer=True)
+    prompt_builder = PromptBuilder(
+        folder, GenerationDefaults.read(folder, Fields({}, "")), None, with_tokenizer=True
+    )
     reference = transformers.AutoTokenizer.from_pretrained(folder)
     with_tools = [(MESSAGES, TOOLS)] if name == GRANITE else []
     for messages, tools in [(MESSAGES[1:2], None), (MESSAGES[:4], None), *with_tools]:
-        ours = prompter.chat_prompt(messages, tools=tools)
+        ours = prompt_builder.chat_prompt(messages, tools=tools)
         assert_same_prompt(ours, reference, messages, tools=tools, add_generation_prompt=True)
     if name == SMOLLM:
         with pytest.raises(InvalidInputError, match="no place for tools"):
-            prompter.chat_prompt(MESSAGES[1:2], tools=TOOLS)
+            prompt_builder.chat_prompt(MESSAGES[1:2], tools=TOOLS)
 
 
 def test_a_template_saved_on_windows_gives_the_same_prompt(folder):

@@ -11,7 +11,7 @@ from ascend_llm.compare import trace
 from ascend_llm.compare.run import parallel
 from ascend_llm.compare.run.tested import ModelUnderTest
 from tests.compare.models import TOKENS
-from tests.compare.threads import ThreadTeam
+from tests.compare.threads import ThreadWorkers
 from tests.tiny import write_tiny
 
 SCRIPTS = Path(__file__).parents[2] / "scripts"
@@ -78,7 +78,7 @@ def plant(monkeypatch):
 @pytest.fixture
 def in_threads(monkeypatch):
     """Ranks run as threads. in_threads(change) also calls change(backend) on rank 1."""
-    monkeypatch.setattr(parallel, "start_team", ThreadTeam)
+    monkeypatch.setattr(parallel, "start_workers", ThreadWorkers)
     open_backend = ModelUnderTest.open_backend
 
     def plant(change):

@@ -8,7 +8,7 @@ import torch
 
 from ascend_llm.backends.group import ProcessGroup
 from ascend_llm.compare.run.parallel import Service
-from ascend_llm.runtime.parallel.service import Place
+from ascend_llm.runtime.parallel.service import RankPlacement
 
 
 class ThreadGroup(ProcessGroup):
@@ -38,12 +38,14 @@ class ThreadService(Service):
         """It is the tests' own."""
 
 
-class ThreadTeam:
+class ThreadWorkers:
     def __init__(self, service, size, backend, device, self_check, *, graphs):
         terms, self._barrier = [torch.empty(0)] * size, threading.Barrier(size, timeout=60)
         self._pool, self._services = ThreadPoolExecutor(size), []
         for rank in range(size):
-            self._services.append(ThreadService(Place(rank, size, rank, size, "", [], 60), lambda: None))
+            self._services.append(
+                ThreadService(RankPlacement(rank, size, rank, size, "", [], 60), lambda: None)
+            )
             self._services[-1].group = ThreadGroup(rank, terms, self._barrier)
 
     def call(self, method, *arguments, limit=None):

@@ -56,7 +56,7 @@ def test_a_worker_killed_while_idle_fails_health_and_the_exit_code(cli, tiny_moe
             remote.wait_until_idle()
             assert remote.call("/health").status == 200
 
-            server.engine.engine.executor.team._members[1].process.kill()
+            server.engine.engine.executor.workers._members[1].process.kill()
             wait_for(lambda: remote.call("/health").status == 503)
             assert remote.call(COMPLETIONS, body).status == 503
         finally:

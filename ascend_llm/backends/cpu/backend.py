@@ -28,7 +28,7 @@ POOLED_SIZES = range(1 << 19, 1 << 23)
 
 
 @dataclass(frozen=True)
-class PagedCache:
+class PanelCache:
     keys: NDArray[Any]  # [kv_heads, pages, head_size, 16]: a page is a panel
     values: NDArray[Any]  # [kv_heads, pages, 16, head_size]
 
@@ -79,7 +79,7 @@ class CpuBackend(Backend):
     def load_vector(self, weight: Tensor) -> Tensor:
         return weight.to(torch.float32, copy=True)
 
-    def new_caches(self, layers: int, pages: int, kv_heads: int, head_size: int) -> list[PagedCache]:
+    def new_caches(self, layers: int, pages: int, kv_heads: int, head_size: int) -> list[PanelCache]:
         def zeros(*shape: int) -> NDArray[Any]:
             # Huge pages would make a short text pay for two megabytes of each head in each layer.
             memory = map_zeros(math.prod(shape) * self.dtype.itemsize, huge_pages=False)
@@ -87,7 +87,7 @@ class CpuBackend(Backend):
 
         size = math.ceil(head_size / PANEL) * PANEL
         keys_shape, values_shape = (kv_heads, pages, size, PANEL), (kv_heads, pages, PANEL, size)
-        return [PagedCache(zeros(*keys_shape), zeros(*values_shape)) for _ in range(layers)]
+        return [PanelCache(zeros(*keys_shape), zeros(*values_shape)) for _ in range(layers)]
 
     def memory(self) -> tuple[int, int]:
         free, total = host_memory()
@@ -148,11 +148,11 @@ class CpuBackend(Backend):
         self.kernels.rope(key.numpy(), cos, sin, None, new_key.numpy())
         return new_query, new_key
 
-    def write_kv(self, key: Tensor, value: Tensor, cache: PagedCache, prepared: BareStep) -> None:
+    def write_kv(self, key: Tensor, value: Tensor, cache: PanelCache, prepared: BareStep) -> None:
         slots = prepared.step.slots.numpy()
         self.kernels.write_kv(key.numpy(), value.numpy(), slots, cache.keys, cache.values)
 
-    def attention(self, query: Tensor, cache: PagedCache, prepared: BareStep, scale: float) -> Tensor:
+    def attention(self, query: Tensor, cache: PanelCache, prepared: BareStep, scale: float) -> Tensor:
         step = prepared.step
         out = self._empty(*query.shape)
         layout = step.page_table.numpy(), step.query_lengths.numpy(), step.kv_lengths.numpy()
@@ -162,7 +162,7 @@ class CpuBackend(Backend):
         )
         return out
 
-    def move_kv(self, caches: Sequence[PagedCache], moves: Tensor) -> None:
+    def move_kv(self, caches: Sequence[PanelCache], moves: Tensor) -> None:
         source_slots, target_slots = moves.numpy()
         for cache in caches:
             self.kernels.move_kv(source_slots, target_slots, cache.keys, cache.values)

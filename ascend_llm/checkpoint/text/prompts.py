@@ -13,7 +13,7 @@ from ascend_llm.checkpoint.text.tokenizer import Tokenizer
 from ascend_llm.errors import InvalidInputError, quote
 
 
-class Prompter:
+class PromptBuilder:
     """`built_in_format` is the default of a family whose checkpoints have no chat template."""
 
     def __init__(

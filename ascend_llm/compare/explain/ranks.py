@@ -18,7 +18,7 @@ from ascend_llm.compare.judge.metrics import TINY, norm
 from ascend_llm.compare.judge.rounding import tolerance_used
 from ascend_llm.compare.judge.verdicts import Observation
 from ascend_llm.compare.report.results import TapResult
-from ascend_llm.compare.run.parallel import TeamRunner
+from ascend_llm.compare.run.parallel import ParallelRunner
 from ascend_llm.compare.run.references import Reference
 from ascend_llm.compare.run.runner import PlainRunner
 from ascend_llm.compare.run.sharding import Sharding
@@ -42,7 +42,7 @@ class _Unconnected(ProcessGroup):
 class RankOutputs:
     """Each rank's own taps of one section's isolated run, and what that run was given."""
 
-    runner: TeamRunner
+    runner: ParallelRunner
     taps: list[Taps]
     reference: Reference
     hidden: Hidden | None

@@ -18,31 +18,31 @@ from ascend_llm.compare.run.workload import Workload
 from ascend_llm.compare.stages import Taps
 from ascend_llm.models.decoder import Hidden
 from ascend_llm.runtime.layerwise import Section
-from ascend_llm.runtime.parallel.executor import connect_ranks, start_team
+from ascend_llm.runtime.parallel.executor import connect_ranks, start_workers
 from ascend_llm.runtime.parallel.service import RankService
-from ascend_llm.runtime.parallel.team import LOAD_VARIABLE, Team
 from ascend_llm.runtime.parallel.worker import RankError
+from ascend_llm.runtime.parallel.worker_group import LOAD_VARIABLE, WorkerGroup
 
 
-class TeamRunner(Runner):
+class ParallelRunner(Runner):
     def __init__(
-        self, team: Team, model: ModelUnderTest, sections: list[Section], workload: Workload
+        self, workers: WorkerGroup, model: ModelUnderTest, sections: list[Section], workload: Workload
     ) -> None:
         self.stored, self.workload = model.stored, workload
-        self._team, self._parallelism = team, model.parallelism
+        self._workers, self._parallelism = workers, model.parallelism
         self.rank_taps: list[Taps] = []  # of the last run
         options = vars(model.options) | {"dtype": str(model.options.dtype)}
         options["device"] = options["device"] and str(options["device"])
         names = [section.name for section in sections]
         arguments = (model.name, model.revision, options, names, workload.prompt, workload.extra)
-        facts = team.call("open", *arguments, limit=LOAD_VARIABLE)
-        connect_ranks(team, facts)
+        facts = workers.call("open", *arguments, limit=LOAD_VARIABLE)
+        connect_ranks(workers, facts)
         self.dtype = select.DTYPES[facts[0]["dtype"]]
         self.facts = facts[0] | {"ranks": len(facts), "expert_parallel": model.parallelism.splits_experts}
 
     def load(self, section: Section) -> None:
         self.section, self.sharding = section, Sharding(section, self.workload, self._parallelism)
-        self._team.call("load", section.name, limit=LOAD_VARIABLE)
+        self._workers.call("load", section.name, limit=LOAD_VARIABLE)
 
     def run(self, hidden: Hidden | None, feed: Taps | None = None) -> Taps:
         self.rank_taps = self._call("run", hidden, feed or {})
@@ -75,12 +75,12 @@ class TeamRunner(Runner):
 
     def _call(self, method: str, *arguments: Any) -> list[Any]:
         try:
-            return self._team.call(method, *arguments)
+            return self._workers.call(method, *arguments)
         except RankError as error:
             raise StageError(self.section, **error.details, rank=error.rank) from None
 
 
-AnyRunner = LocalRunner | TeamRunner
+AnyRunner = LocalRunner | ParallelRunner
 
 
 @contextlib.contextmanager
@@ -93,15 +93,15 @@ def open_runner(model: ModelUnderTest, sections: list[Section], workload: Worklo
         return
     model.check_files(sections)
     device = None if options.device is None else str(options.device)
-    team = start_team(
+    workers = start_workers(
         "compare.run.parallel", ranks, options.backend, device, options.self_check, graphs=False
     )
-    with contextlib.closing(team):
-        yield TeamRunner(team, model, sections, workload)
+    with contextlib.closing(workers):
+        yield ParallelRunner(workers, model, sections, workload)
 
 
 class Service(RankService):
-    """One rank's side of a `TeamRunner`."""
+    """One rank's side of a `ParallelRunner`."""
 
     def open(
         self, name: str, revision: str | None, options: dict[str, Any], sections: list[str], *tokens: Any

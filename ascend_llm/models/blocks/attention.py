@@ -6,7 +6,7 @@ from itertools import accumulate
 from torch import Tensor
 
 from ascend_llm.backends.interface import LayerCache, PreparedStep
-from ascend_llm.models.blocks.block import Folding, Loaded, Mixer
+from ascend_llm.models.blocks.block import Folding, LayerWeights, Mixer
 from ascend_llm.models.cache import KeysAndValues
 from ascend_llm.models.pieces import Pieces, Rows, Slicer
 from ascend_llm.models.rank import Rank
@@ -78,7 +78,9 @@ class Attention(Mixer):
     def working_width(self, hidden_size: int, rank: Rank) -> int:
         return 3 * (len(rank.heads(self.num_heads)) + len(rank.heads(self.num_kv_heads))) * self.head_size
 
-    def forward(self, x: Tensor, layer: Loaded, step: PreparedStep, cache: LayerCache, tap: Tap) -> Tensor:
+    def forward(
+        self, x: Tensor, layer: LayerWeights, step: PreparedStep, cache: LayerCache, tap: Tap
+    ) -> Tensor:
         backend, weights = layer.backend, layer.weights
         qkv = project(backend, x, weights["qkv"]).view(x.shape[0], -1, self.head_size)
         heads = self.num_heads // layer.rank.world_size

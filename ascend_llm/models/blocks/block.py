@@ -14,7 +14,7 @@ from ascend_llm.models.taps import Tap, TapSpec
 
 
 @dataclass(frozen=True)
-class Loaded:
+class LayerWeights:
     """A layer's weights on their backend, by role."""
 
     backend: Backend
@@ -73,7 +73,7 @@ class Mixer(Block):
 
     @abstractmethod
     def forward(
-        self, x: Tensor, layer: Loaded, step: PreparedStep, cache: LayerCache, tap: Tap
+        self, x: Tensor, layer: LayerWeights, step: PreparedStep, cache: LayerCache, tap: Tap
     ) -> Tensor: ...
 
 
@@ -81,4 +81,4 @@ class FeedForward(Block):
     """The block that takes each token by itself. Its input is the tap "ffn_norm"."""
 
     @abstractmethod
-    def forward(self, x: Tensor, layer: Loaded, tap: Tap) -> Tensor: ...
+    def forward(self, x: Tensor, layer: LayerWeights, tap: Tap) -> Tensor: ...

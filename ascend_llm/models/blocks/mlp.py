@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from ascend_llm.models.blocks.block import FeedForward, Folding, Loaded
+from ascend_llm.models.blocks.block import FeedForward, Folding, LayerWeights
 from ascend_llm.models.pieces import Pieces, Rows, Slicer
 from ascend_llm.models.rank import Rank
 from ascend_llm.models.taps import Product, Split, Tap, TapSpec
@@ -45,7 +45,7 @@ class Mlp(FeedForward):
     def working_width(self, hidden_size: int, rank: Rank) -> int:
         return 3 * rank.width(self.size)
 
-    def forward(self, x: Tensor, layer: Loaded, tap: Tap) -> Tensor:
+    def forward(self, x: Tensor, layer: LayerWeights, tap: Tap) -> Tensor:
         backend, weights = layer.backend, layer.weights
         gate_up = tap("mlp.gate_up", project(backend, x, weights["gate_up"]))
         activated = tap("mlp.act", backend.swiglu(gate_up))

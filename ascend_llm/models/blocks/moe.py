@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from ascend_llm.checkpoint.shards import Piece
-from ascend_llm.models.blocks.block import FeedForward, Folding, Loaded
+from ascend_llm.models.blocks.block import FeedForward, Folding, LayerWeights
 from ascend_llm.models.names import FusedExperts
 from ascend_llm.models.pieces import ALL, Pieces, Rows, Slicer
 from ascend_llm.models.rank import Rank
@@ -68,7 +68,7 @@ class Moe(FeedForward):
     def working_width(self, hidden_size: int, rank: Rank) -> int:
         return self.top_k * (2 * hidden_size + 3 * self.own_width(rank))
 
-    def forward(self, x: Tensor, layer: Loaded, tap: Tap) -> Tensor:
+    def forward(self, x: Tensor, layer: LayerWeights, tap: Tap) -> Tensor:
         backend, weights, own = layer.backend, layer.weights, self.own_experts(layer.rank)
         logits = tap("moe.router_logits", backend.linear(x, weights["router"]))  # [tokens, experts]
         shares, expert_ids = backend.gating(logits, self.top_k, self.renormalize)  # [tokens, top_k]

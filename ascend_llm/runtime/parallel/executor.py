@@ -1,4 +1,4 @@
-"""An executor whose work is done by a team of workers, each with a `LocalExecutor` for its slices."""
+"""An executor whose work is done by workers, each with a `LocalExecutor` for its slices."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -15,17 +15,17 @@ from ascend_llm.models.rank import Rank
 from ascend_llm.models.rope import Rope
 from ascend_llm.models.stored import StoredModel
 from ascend_llm.runtime import loading
-from ascend_llm.runtime.executor import Traits
-from ascend_llm.runtime.parallel import torchrun, vector_cores
+from ascend_llm.runtime.executor import ExecutorTraits
+from ascend_llm.runtime.parallel import aiv_trial, torchrun
+from ascend_llm.runtime.parallel.channel import decode_array, encode_value
 from ascend_llm.runtime.parallel.service import RankService
-from ascend_llm.runtime.parallel.team import LOAD_VARIABLE, Team
-from ascend_llm.runtime.parallel.wire import decode_array, encode_value
+from ascend_llm.runtime.parallel.worker_group import LOAD_VARIABLE, WorkerGroup
 from ascend_llm.runtime.step_plan import CacheName, StepOutput, StepPlan, StepResult
 
 
-def start_team(
+def start_workers(
     service: str, size: int, backend: str, device: str | None, self_check: SelfCheck, *, graphs: bool
-) -> Team:
+) -> WorkerGroup:
     """Checks first that this host has the devices."""
     _, first = select.resolve(backend, device)
     spans_hosts = torchrun.rank_under_torchrun(size) is not None
@@ -36,15 +36,15 @@ def start_team(
             "Lower tensor_parallel_size, or span hosts with torchrun."
         )
     probes = first.type == "npu" and not spans_hosts
-    environment = vector_cores.environment(size, str(first), self_check, graphs=graphs) if probes else None
-    return Team(service, size, environment, graphs=graphs)
+    environment = aiv_trial.environment(size, str(first), self_check, graphs=graphs) if probes else None
+    return WorkerGroup(service, size, environment, graphs=graphs)
 
 
-def connect_ranks(team: Team, backends: list[dict[str, Any]]) -> None:
+def connect_ranks(workers: WorkerGroup, backends: list[dict[str, Any]]) -> None:
     """Once they have loaded. `backends` has each rank's description of its own."""
     if len(kinds := {(own["backend"], own["dtype"]) for own in backends}) > 1:
         raise InvalidInputError(f"The hosts chose differently: {sorted(kinds)}. Give backend and dtype.")
-    team.call("connect")
+    workers.call("connect")
 
 
 class PlanCodec:
@@ -74,7 +74,7 @@ class ParallelExecutor:
         """stored: as rank 0 sees it. source: the model's name and revision, by which each host finds it."""
         self.model, self._codec = stored.config, PlanCodec(stored.config)
         size, splits_experts = stored.rank.world_size, stored.rank.splits_experts
-        self.team = team = start_team(
+        self.workers = workers = start_workers(
             "runtime.parallel.executor",
             size,
             settings.backend,
@@ -83,35 +83,35 @@ class ParallelExecutor:
             graphs=not settings.enforce_eager,
         )
         try:
-            team.on_progress = on_layer
-            team.call("find", source, splits_experts, stored.random_weights, limit=LOAD_VARIABLE)
-            traits = [Traits(**own) for own in team.call("load", settings, limit=LOAD_VARIABLE)]
-            connect_ranks(team, [own.description for own in traits])
+            workers.on_progress = on_layer
+            workers.call("find", source, splits_experts, stored.random_weights, limit=LOAD_VARIABLE)
+            traits = [ExecutorTraits(**own) for own in workers.call("load", settings, limit=LOAD_VARIABLE)]
+            connect_ranks(workers, [own.description for own in traits])
         except BaseException:
-            team.close()
+            workers.close()
             raise
         description = {**traits[0].description, "ranks": size, "expert_parallel": splits_experts}
         self.traits = replace(traits[0], replays=all(own.replays for own in traits), description=description)
 
     def cache_room(self, step: Sequence[int] | None) -> int:
-        return int(min(self.team.call("cache_room", step)))
+        return int(min(self.workers.call("cache_room", step)))
 
     def open_cache(self, cache: CacheName, pages: int, replay: bool) -> None:
-        self.team.call("open_cache", cache, pages, replay)
+        self.workers.call("open_cache", cache, pages, replay)
 
     def submit(self, plan: StepPlan) -> StepResult:
-        answers = self.team.start("step", self._codec.encode(plan), open_calls=int(plan.follows))
+        answers = self.workers.start("step", self._codec.encode(plan), open_calls=int(plan.follows))
         return StepResult(
             lambda: msgspec.convert(
-                self.team.results(answers)[0], StepOutput, dec_hook=lambda _, array: array
+                self.workers.results(answers)[0], StepOutput, dec_hook=lambda _, array: array
             )
         )
 
     def ping(self) -> None:
-        self.team.call("ping")
+        self.workers.call("ping")
 
     def close(self) -> None:
-        self.team.close()
+        self.workers.close()
 
 
 class Service(RankService):
@@ -120,7 +120,7 @@ class Service(RankService):
         self._stored = StoredModel(ModelSource.find(*source), rank, random_weights=random_weights)
         self._codec = PlanCodec(self._stored.config)
 
-    def load(self, fields: dict[str, Any]) -> Traits:
+    def load(self, fields: dict[str, Any]) -> ExecutorTraits:
         fields["device"] = self.own_device(fields["backend"], fields["device"])
         fields["threads"] = self.own_threads(fields["threads"])
         self._executor = loading.load(

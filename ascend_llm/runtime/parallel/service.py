@@ -17,7 +17,7 @@ from ascend_llm.util.host import default_threads
 
 
 @dataclass(frozen=True)
-class Place:
+class RankPlacement:
     rank: int
     size: int
     local_rank: int
@@ -28,9 +28,9 @@ class Place:
 
 
 class RankService:
-    """A module's `Service` class derives from this. `Team.call` reaches its methods."""
+    """A module's `Service` class derives from this. `WorkerGroup.call` reaches its methods."""
 
-    def __init__(self, place: Place, progress: Callable[[], None]) -> None:
+    def __init__(self, place: RankPlacement, progress: Callable[[], None]) -> None:
         self.place, self.progress = place, progress
         self.group = ProcessGroup(place.rank, place.size)
         self.device = torch.device("cpu")

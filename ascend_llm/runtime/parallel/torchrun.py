@@ -18,7 +18,7 @@ from torch.distributed import TCPStore  # type: ignore[attr-defined]
 
 from ascend_llm.errors import DeviceError, InvalidInputError, seconds_from_environment
 from ascend_llm.runtime.parallel import worker
-from ascend_llm.runtime.parallel.wire import Wire
+from ascend_llm.runtime.parallel.channel import Channel
 from ascend_llm.util.processes import Process
 
 JOIN_VARIABLE = "ASCEND_LLM_JOIN_TIMEOUT"
@@ -30,7 +30,7 @@ _has_led = False
 
 @dataclass(frozen=True)
 class Joined:
-    wire: Wire
+    channel: Channel
     local_rank: int
     local_size: int
     address: str
@@ -86,13 +86,13 @@ def gather(size: int) -> tuple[dict[int, Joined], list[str], object]:
                 ) from None
             if greeting := _greeting(connection, secret):
                 rank, local_rank, local_size = greeting
-                joined[rank] = Joined(Wire(_watched(connection)), local_rank, local_size, _plain(peer[0]))
+                joined[rank] = Joined(Channel(_watched(connection)), local_rank, local_size, _plain(peer[0]))
     return joined, [os.environ["MASTER_ADDR"], os.environ["MASTER_PORT"], secret], store
 
 
 def own_address(joined: dict[int, Joined]) -> str:
     """The address by which the other hosts reached this one."""
-    addresses = [_plain(other.wire.connection.getsockname()[0]) for other in joined.values()]
+    addresses = [_plain(other.channel.connection.getsockname()[0]) for other in joined.values()]
     return next((address for address in addresses if not is_loopback(address)), "127.0.0.1")
 
 
@@ -117,7 +117,7 @@ def follow(rank: int) -> NoReturn:
             raise DeviceError(f"Rank {rank} lost its link to rank 0 at {host}.")
         if code:  # rank 0 reports it: failing here would make torchrun kill that before it could
             with contextlib.suppress(OSError):
-                Wire(connection).send({"ended": process.describe_end()})
+                Channel(connection).send({"ended": process.describe_end()})
     finally:
         process.close()
         connection.close()

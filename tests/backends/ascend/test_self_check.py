@@ -108,10 +108,10 @@ def test_a_kept_verdict_is_dropped_when_the_code_changes(tmp_path, monkeypatch, 
     copy = shutil.copytree(self_check.BACKENDS_FOLDER, tmp_path / "backends")
     monkeypatch.setattr(self_check, "BACKENDS_FOLDER", copy)
     setup = self_check.Setup(0, "Ascend910B3", {}, "float16", kernels.QWEN3_30B, {})
-    setup.kept().write({"swiglu": {"npu_swiglu": None}})
-    assert setup.kept().read()
+    setup.cached_result().write({"swiglu": {"npu_swiglu": None}})
+    assert setup.cached_result().read()
     (copy / source).write_text((copy / source).read_text() + "\n")
-    assert setup.kept().read() is None
+    assert setup.cached_result().read() is None
 
 
 @pytest.mark.parametrize("chip", ["Ascend310P3", "Ascend910_9391"])

@@ -56,7 +56,7 @@ def next_output(process):
 
 
 def workers_of(llm):
-    return [psutil.Process(member.process.pid) for member in executor_of(llm).team._members]
+    return [psutil.Process(member.process.pid) for member in executor_of(llm).workers._members]
 
 
 def assert_gone(processes):

@@ -73,10 +73,10 @@ def test_streams_sampling_and_forward_work_in_parallel(pair, plain, tiny_moe):
 
 
 def test_a_step_has_two_collectives_a_layer_and_two_for_the_vocabulary(pair):
-    team = executor_of(pair).team
-    before = team.call("collectives")
+    workers = executor_of(pair).workers
+    before = workers.call("collectives")
     pair.generate("hi", greedy(5, lookahead=None))
-    assert [new - old for old, new in zip(before, team.call("collectives"), strict=True)] == [
+    assert [new - old for old, new in zip(before, workers.call("collectives"), strict=True)] == [
         5 * (2 * 2 + 2)
     ] * 2
 
@@ -120,7 +120,7 @@ def test_two_npus_agree_with_transformers_with_collectives_inside_graphs(
         ahead = llm.generate(
             PROMPTS, greedy(8, lookahead=None, stop_token_ids=[stop_token], output_logits=False)
         )
-        assert executor_of(llm).traits.pads and any(plan.follows for plan in plans)
+        assert executor_of(llm).traits.uses_graphs and any(plan.follows for plan in plans)
     for result, other in zip(results, ahead, strict=True):
         assert (result.outputs[0].logits - reference_logits(model, result)).abs().max() < 3e-2
         tokens = result.outputs[0].token_ids[:8]

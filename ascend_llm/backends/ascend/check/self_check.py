@@ -11,7 +11,7 @@ from ascend_llm.backends.ascend.environment import likely_cause
 from ascend_llm.backends.ascend.kernels import Choices, tentative
 from ascend_llm.backends.shapes import OperatorShapes
 from ascend_llm.errors import DeviceError, seconds_from_environment
-from ascend_llm.util.result_cache import KeptResult
+from ascend_llm.util.result_cache import CachedResult
 
 logger = logging.getLogger(__name__)
 
@@ -35,9 +35,9 @@ class Setup:
     shapes: OperatorShapes
     candidates: dict[str, list[str]]
 
-    def kept(self) -> KeptResult:
+    def cached_result(self) -> CachedResult:
         code = b"".join(source.read_bytes() for source in sorted(BACKENDS_FOLDER.rglob("*.py")))
-        return KeptResult(
+        return CachedResult(
             "self-check", {**dataclasses.asdict(self), "code": hashlib.sha256(code).hexdigest()}
         )
 
@@ -47,7 +47,7 @@ class Setup:
 
 
 def choose_kernels(setup: Setup, *, strict: bool) -> Choices:
-    kept = setup.kept()
+    kept = setup.cached_result()
     verdict: Verdict = kept.read() or run_trials(setup)
     chosen, replaced, fatal = Choices(), [], []
     for operator, trials in verdict.items():
@@ -87,7 +87,7 @@ def run_trials(setup: Setup) -> Verdict:
     # A device or a host that is full, or cannot run at all, may be well tomorrow with the same versions.
     was_full = any(sign in str(verdict).lower() for sign in ("out of memory", "(signal 9,"))
     if all(map(passing_kernel, verdict.values())) and not was_full:
-        setup.kept().write(verdict)
+        setup.cached_result().write(verdict)
     return verdict
 
 

@@ -16,7 +16,7 @@ from typing import Any
 from ascend_llm.backends.ascend.environment import likely_cause
 from ascend_llm.errors import CLOSED, DeviceError, InvalidInputError, seconds_from_environment
 from ascend_llm.runtime.parallel import torchrun, worker
-from ascend_llm.runtime.parallel.wire import Wire
+from ascend_llm.runtime.parallel.channel import Channel
 from ascend_llm.util.interrupts import DeferredInterrupts
 from ascend_llm.util.processes import Process
 
@@ -31,16 +31,16 @@ Answers = dict[int, Any]  # to one call, by rank, as far as they have come
 
 
 @dataclass(eq=False)
-class _Member:
+class _WorkerHandle:
     rank: int
-    wire: Wire
+    channel: Channel
     process: Process | None = None  # None on another host, or under another torchrun process
     owed: deque[Answers] = field(default_factory=deque)  # its open calls, also those that Ctrl-C abandoned
     collectives: int = 0
     heard: float = field(default_factory=time.monotonic)
 
 
-class Team:
+class WorkerGroup:
     """`service` names a module of this package whose `Service` each worker makes.
 
     The first failure ends every worker, and later calls raise it again.
@@ -53,7 +53,7 @@ class Team:
         self._seconds = {
             name: seconds_from_environment(name, usual) for name, usual in DEFAULT_SECONDS.items()
         }
-        self._members: list[_Member] = []
+        self._members: list[_WorkerHandle] = []
         self._failure: Exception | None = None
         self._logged: set[str] = set()
         self._resources = contextlib.ExitStack()
@@ -68,7 +68,7 @@ class Team:
             raise
 
     def call(self, method: str, *arguments: Any, limit: str = STEP_VARIABLE) -> list[Any]:
-        """Each rank's result. Arguments and results are what a `Wire` carries. `limit` names the time-out."""
+        """Each rank's result. A `Channel` must be able to carry it. `limit` names the time-out."""
         return self.results(self.start(method, *arguments), limit)
 
     def start(self, method: str, *arguments: Any, open_calls: int = 0) -> Answers:
@@ -97,7 +97,7 @@ class Team:
             here = torchrun.own_address(others)
             spots = [(*torchrun.local_place(), here)]
             for rank, other in sorted(others.items()):
-                self._members.append(_Member(rank, other.wire))
+                self._members.append(_WorkerHandle(rank, other.channel))
                 spots.append(
                     (
                         other.local_rank,
@@ -106,10 +106,10 @@ class Team:
                     )
                 )
         self._poller = select.poll()
-        self._by_descriptor = {member.wire.fileno(): member for member in self._members}
+        self._by_descriptor = {member.channel.fileno(): member for member in self._members}
         for member in self._members:
-            member.wire.connection.settimeout(self._seconds[STEP_VARIABLE])
-            self._poller.register(member.wire, select.POLLIN)
+            member.channel.connection.settimeout(self._seconds[STEP_VARIABLE])
+            self._poller.register(member.channel, select.POLLIN)
         return [
             {
                 **common,
@@ -124,7 +124,7 @@ class Team:
         ours, theirs = socket.socketpair()
         with theirs:
             process = Process(worker.__name__, [str(theirs.fileno())], theirs.fileno(), environment)
-        self._members.append(_Member(rank, Wire(ours), process))
+        self._members.append(_WorkerHandle(rank, Channel(ours), process))
 
     def _send(self, messages: list[dict[str, Any]], open_calls: int = 0) -> Answers:
         answers: Answers = {}
@@ -140,7 +140,7 @@ class Team:
                 for member, message in zip(self._members, messages, strict=True):
                     member.owed.append(answers)
                     try:
-                        member.wire.send(message)
+                        member.channel.send(message)
                     except OSError as error:
                         raise self._describe_loss(member, error) from None
         return answers
@@ -172,10 +172,10 @@ class Team:
                     if (error := self._receive(self._by_descriptor[descriptor])) and not consequence:
                         consequence, deadline = error, time.monotonic() + CAUSE_SECONDS
 
-    def _receive(self, member: _Member) -> Exception | None:
+    def _receive(self, member: _WorkerHandle) -> Exception | None:
         """Raises a rank's own error, and returns one that another rank probably caused."""
         try:
-            message = member.wire.receive()
+            message = member.channel.receive()
         except OSError as error:
             raise self._describe_loss(member, error) from None
         member.heard = time.monotonic()
@@ -204,7 +204,7 @@ class Team:
             self._logged.add(gist)
             logger.log(level, "%s", text if level < logging.WARNING else f"Rank {rank}: {text}")
 
-    def _describe_loss(self, member: _Member, error: OSError) -> Exception:
+    def _describe_loss(self, member: _WorkerHandle, error: OSError) -> Exception:
         if self._failure:
             return self._failure
         if member.process and member.process.wait(2) is not None:
@@ -236,7 +236,7 @@ def _ended(rank: int, how: str) -> DeviceError:
     return DeviceError(f"Rank {rank} {how}.{hint}")
 
 
-def _release(owner: int, members: list[_Member], resources: contextlib.ExitStack) -> None:
+def _release(owner: int, members: list[_WorkerHandle], resources: contextlib.ExitStack) -> None:
     if os.getpid() != owner:  # a fork's copy
         return
     for member in members:
@@ -244,8 +244,8 @@ def _release(owner: int, members: list[_Member], resources: contextlib.ExitStack
             member.process.kill()
     for member in members:
         with contextlib.suppress(OSError):
-            member.wire.connection.shutdown(socket.SHUT_RDWR)
-        member.wire.connection.close()
+            member.channel.connection.shutdown(socket.SHUT_RDWR)
+        member.channel.connection.close()
         if member.process:
             member.process.close()
     resources.close()

@@ -13,7 +13,7 @@ LENGTH = struct.Struct("<Q")
 ARRAY, TENSOR = 1, 2  # MessagePack extension codes
 
 
-class Wire:
+class Channel:
     """Carries plain values, dataclasses (which arrive as dicts), numpy arrays and torch tensors."""
 
     def __init__(self, connection: socket.socket) -> None:

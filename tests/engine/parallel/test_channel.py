@@ -4,11 +4,11 @@ import numpy as np
 import pytest
 import torch
 
-from ascend_llm.runtime.parallel.wire import Wire
+from ascend_llm.runtime.parallel.channel import Channel
 
 
 def test_arrays_and_tensors_arrive_as_they_were_sent():
-    ours, theirs = map(Wire, socket.socketpair())
+    ours, theirs = map(Channel, socket.socketpair())
     mask, rows = np.tri(3, dtype=np.bool_), torch.randn(5, 3).bfloat16().T
     ours.send({"all": [mask, rows, torch.empty(0, 7), np.int32(4), "天"]})
     ours.send({"next": None})

@@ -15,8 +15,8 @@ from ascend_llm.backends.shapes import OperatorShapes
 from ascend_llm.backends.torch_ops.backend import TorchBackend
 from ascend_llm.errors import DeviceError
 from ascend_llm.runtime.parallel.service import RankService
-from ascend_llm.runtime.parallel.team import LOAD_VARIABLE, Team
-from ascend_llm.util.result_cache import KeptResult
+from ascend_llm.runtime.parallel.worker_group import LOAD_VARIABLE, WorkerGroup
+from ascend_llm.util.result_cache import CachedResult
 
 logger = logging.getLogger(__name__)
 
@@ -32,7 +32,7 @@ def environment(size: int, first_device: str, self_check: SelfCheck, *, graphs: 
         return {}
     visible = os.environ.get("ASCEND_RT_VISIBLE_DEVICES")
     key = {"trial": TRIAL_VERSION, "ranks": [size, first_device, visible], "graphs": graphs}
-    kept = KeptResult("vector-cores", key | installed_versions())
+    kept = CachedResult("vector-cores", key | installed_versions())
     if (problem := kept.read()) is None:
         kept.write(problem := _try(size, first_device, self_check, graphs))
     if problem:
@@ -50,17 +50,17 @@ def environment(size: int, first_device: str, self_check: SelfCheck, *, graphs: 
 def _try(size: int, first_device: str, self_check: SelfCheck, graphs: bool) -> str:
     """The problem, or an empty string. Devices that cannot be opened are no verdict on it, and raise."""
     logger.info("Trying collectives on the vector cores. The result is kept for later runs.")
-    team = Team("runtime.parallel.vector_cores", size, {VARIABLE: "AIV"})
+    workers = WorkerGroup("runtime.parallel.aiv_trial", size, {VARIABLE: "AIV"})
     try:
-        team.call("open", first_device, self_check, limit=LOAD_VARIABLE)
+        workers.call("open", first_device, self_check, limit=LOAD_VARIABLE)
         try:
-            team.call("connect")
-            team.call("reduce", graphs)
+            workers.call("connect")
+            workers.call("reduce", graphs)
         except DeviceError as error:
             return str(error)
         return ""
     finally:
-        team.close()
+        workers.close()
 
 
 class Service(RankService):
