@@ -8,6 +8,7 @@ from torch import Tensor
 
 from ascend_llm.api.llm import LLM
 from ascend_llm.bench.internals import decoder_of, traits_of
+from ascend_llm.bench.timing import TimedBatch
 from ascend_llm.models.sizes import weight_bytes
 
 

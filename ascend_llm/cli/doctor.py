@@ -62,7 +62,8 @@ def _print(report: diagnosis.Diagnosis) -> None:
     rows += [(f"link {link.device}", link.describe()) for link in report.links]
     rows += report.settings.items()
     for operator, trials in (report.self_check or {}).get("operators", {}).items():
-        kernel, outcome = passing_kernel(trials), "ok" if len(trials) == 1 else "REPLACED"
+        has_problem = any(problem.what.startswith(f"{operator}:") for problem in report.problems)
+        kernel, outcome = passing_kernel(trials), "REPLACED" if has_problem else "ok"
         rows.append((operator, f"{outcome}: {kernel}" if kernel else "FAILED"))
 
     console = Console(markup=False, emoji=False, highlight=False)

@@ -5,6 +5,7 @@ from collections import defaultdict
 from typing import NamedTuple
 
 from ascend_llm.bench.results import Spread
+from ascend_llm.bench.timing import TimedBatch
 from benchmarks.measuring import note
 
 LONG = 4096

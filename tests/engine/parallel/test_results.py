@@ -116,15 +116,16 @@ def test_two_npus_agree_with_transformers_with_collectives_inside_graphs(
         LLM(tmp_path, tensor_parallel_size=2, enable_expert_parallel=experts, **options) as llm,
     ):
         results, plans = llm.generate(PROMPTS, PARAMS), watch_plans(monkeypatch, llm)
-        stop_token = results[0].outputs[0].token_ids[5]
-        ahead = llm.generate(
-            PROMPTS, greedy(8, lookahead=None, stop_token_ids=[stop_token], output_logits=False)
+        # A request that keeps its logits waits for each step, and the others run ahead.
+        stops = llm.generate(PROMPTS[0], greedy(5))[0].outputs[0].token_ids[-1:]
+        waiting, ahead = (
+            llm.generate(PROMPTS, greedy(8, lookahead=None, stop_token_ids=stops, output_logits=keeps_logits))
+            for keeps_logits in (True, False)
         )
         assert executor_of(llm).traits.uses_graphs and any(plan.follows for plan in plans)
-    for result, other in zip(results, ahead, strict=True):
+    for result in results:
         assert (result.outputs[0].logits - reference_logits(model, result)).abs().max() < 3e-2
-        tokens = result.outputs[0].token_ids[:8]
-        assert other.outputs[0].token_ids == tokens[: [*tokens, stop_token].index(stop_token) + 1]
+    assert [each.outputs[0].token_ids for each in ahead] == [each.outputs[0].token_ids for each in waiting]
     assert "HCCL_OP_EXPANSION_MODE=AIV" in caplog.text
     assert not [record.message for record in caplog.records if record.levelname == "WARNING"]
 

@@ -198,10 +198,8 @@ def _check_operators(report: Diagnosis, setup: self_check.Setup) -> None:
         "operators": verdict,
     }
     for operator, trials in verdict.items():
-        failures, kernel = (
-            self_check.describe_failures(trials, setup.shapes),
-            self_check.passing_kernel(trials),
-        )
+        failures = self_check.describe_failures(trials, setup.shapes)
+        kernel = self_check.passing_kernel(trials)
         if kernel is None:
             report.error(f"{operator}: {failures}", likely_cause(failures))
         elif failures:
