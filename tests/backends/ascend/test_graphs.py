@@ -7,8 +7,9 @@ import torch
 from ascend_llm import LLM, DeviceError, LookaheadConfig
 from tests.backends.ascend.checks import assert_right_output, warnings
 from tests.engine.checks import greedy
-from tests.insides import NO_SEQUENCES, executor_of
+from tests.insides import NO_SEQUENCES, executor_of, watch_plans
 from tests.npu_sim import planted
+from tests.tiny import random_prompt
 
 
 @pytest.mark.npu
@@ -58,3 +59,14 @@ def test_capture_works_after_every_earlier_graph_is_gone(target):
         assert graph.replay(NO_SEQUENCES).tolist() == [factor] * 8
         del graph
         gc.collect()
+
+
+@pytest.mark.npu
+def test_steps_that_start_ahead_give_the_tokens_of_steps_that_wait(npu_llm, monkeypatch):
+    llm, prompts = npu_llm(enable_prefix_caching=False), [random_prompt(120 + seed, seed) for seed in range(3)]
+    plans, tokens = watch_plans(monkeypatch, llm), []
+    for keeps_logits in (True, False):  # a request that keeps its logits waits for each step
+        results = llm.generate(prompts, greedy(20, temperature=0.8, seed=1, output_logits=keeps_logits))
+        tokens.append([result.outputs[0].token_ids for result in results])
+        assert any(plan.follows for plan in plans) != keeps_logits
+    assert tokens[0] == tokens[1]
