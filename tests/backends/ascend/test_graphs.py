@@ -63,7 +63,10 @@ def test_capture_works_after_every_earlier_graph_is_gone(target):
 
 @pytest.mark.npu
 def test_steps_that_start_ahead_give_the_tokens_of_steps_that_wait(npu_llm, monkeypatch):
-    llm, prompts = npu_llm(enable_prefix_caching=False), [random_prompt(120 + seed, seed) for seed in range(3)]
+    llm, prompts = (
+        npu_llm(enable_prefix_caching=False),
+        [random_prompt(120 + seed, seed) for seed in range(3)],
+    )
     plans, tokens = watch_plans(monkeypatch, llm), []
     for keeps_logits in (True, False):  # a request that keeps its logits waits for each step
         results = llm.generate(prompts, greedy(20, temperature=0.8, seed=1, output_logits=keeps_logits))
