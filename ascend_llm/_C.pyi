@@ -1,6 +1,7 @@
 from collections.abc import Callable
 
 PANEL_WIDTH: int
+STRIP_WIDTH: int
 
 def instruction_sets() -> list[str]: ...
 def prefers_one_stream() -> bool: ...

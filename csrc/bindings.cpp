@@ -193,6 +193,7 @@ PYBIND11_MODULE(_C, module) {
 
   pthread_atfork(nullptr, nullptr, [] { ++forks; });
   module.attr("PANEL_WIDTH") = kPanelWidth;
+  module.attr("STRIP_WIDTH") = kStripWidth;
   module.def("prefers_one_stream", prefers_one_stream);
   module.def("instruction_sets", [] {
     std::vector<std::string> names;
@@ -219,6 +220,8 @@ PYBIND11_MODULE(_C, module) {
       .def("add_rms_norm", method(add_rms_norm))
       .def("rope", method(rope))
       .def("swiglu", method(swiglu))
+      .def("apply_gate", method(apply_gate))
+      .def("add_gated", method(add_gated))
       .def("take_rows", method(take_rows))
       .def("gating", method(gating))
       .def("forward_permutation", method(forward_permutation))
@@ -229,6 +232,10 @@ PYBIND11_MODULE(_C, module) {
       .def("move_kv", method(move_kv))
       .def("attention", method(attention))
       .def("pack_mask", method(pack_mask))
+      .def("convolve", method(convolve))
+      .def("delta_gates", method(delta_gates))
+      .def("delta_rule", method(delta_rule))
+      .def("commit_drafts", method(commit_drafts))
       .def("sample", method(sample))
       .def("score", method(score));
 }

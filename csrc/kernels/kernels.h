@@ -49,12 +49,17 @@ void rms_norm(Context&, Tensor x, Tensor weight, float epsilon, Output out);
 void add_rms_norm(Context&, Tensor residual, Tensor branch, float scale, Tensor weight, float epsilon,
                   Output normed, Output sum);
 
-// x: [tokens, heads, size]; cos, sin: [tokens, size / 2]; scale: [tokens]. Pairs j with j + size / 2.
+// x: [tokens, heads, size]; cos, sin: [tokens, half]; scale: [tokens]. Pairs j with j + half, and does not
+// turn what follows those pairs.
 void rope(Context&, Tensor x, Tensor cos, Tensor sin, OptionalTensor scale, Output out);
 
 // gate_up: [rows, 2 * width], gate first.
 void swiglu(Context&, Tensor gate_up, Output out);
 
+// out = x * silu(gate) or x * sigmoid(gate), each [tokens, heads, size]
+void apply_gate(Context&, Tensor x, Tensor gate, bool silu, Output out);
+// out = x + sigmoid(gate) * addend, with gate [tokens, 1]
+void add_gated(Context&, Tensor x, Tensor addend, Tensor gate, Output out);
 void take_rows(Context&, Tensor x, Tensor rows, Output out);
 
 // ---- routing.cpp
@@ -95,6 +100,27 @@ void attention(Context&, Tensor query, Tensor keys, Tensor values, Tensor page_t
 
 // Bit j % 32 of words[row, j / 32] is mask[row, j].
 void pack_mask(Context&, Tensor mask, Output words);
+
+// ---- recurrence.cpp
+// backends/step.py describes runs, parents, log_rows and commits. A layer has these, all in float32:
+//   windows [slots, width - 1, channels]      the convolution's last inputs
+//   states [slots, heads * strips, key size, 32]
+//   logged_inputs [rows, channels], logged_keys [rows, key heads, key size],
+//   logged_updates [rows, heads * strips, 32], logged_decays [rows, heads]
+
+constexpr int64_t kMaxConvolutionWidth = 16;
+// out = silu(the causal convolution of x [tokens, channels] with weight [channels, width])
+void convolve(Context&, Tensor x, Tensor weight, Tensor runs, Tensor parents, Tensor log_rows, Output windows,
+              Output logged_inputs, Output out);
+// beta = sigmoid(b); log_decay = -exp(a_log) * softplus(a + dt_bias); each [tokens, heads]
+void delta_gates(Context&, Tensor b, Tensor a, Tensor a_log, Tensor dt_bias, Output beta, Output log_decay);
+// query, key: [tokens, key heads, key size]; value, out, updates: [tokens, heads, value size]
+void delta_rule(Context&, Tensor query, Tensor key, Tensor value, Tensor beta, Tensor log_decay, Tensor runs,
+                Tensor parents, Tensor log_rows, Output states, Output logged_keys, Output logged_updates,
+                Output logged_decays, Output out, std::optional<Output> updates);
+// Makes the commits in order.
+void commit_drafts(Context&, Tensor commits, Output windows, Tensor logged_inputs, Output states,
+                   Tensor logged_keys, Tensor logged_updates, Tensor logged_decays);
 
 // ---- sampling.cpp
 

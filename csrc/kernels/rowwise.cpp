@@ -1,3 +1,5 @@
+#include <cmath>
+
 #include "kernels.h"
 
 namespace ascend_llm {
@@ -41,13 +43,15 @@ void add_rms_norm(Context& context, Tensor residual, Tensor branch, float scale,
 
 void rope(Context& context, Tensor x, Tensor cos, Tensor sin, OptionalTensor scale, Output out) {
   x.expect("x", DType::kFloat32, {kAny, kAny, kAny});
-  const int64_t tokens = x.shape[0], heads = x.shape[1], half = x.shape[2] / 2;
-  require(x.shape[2] % 2 == 0, "the head size must be even, got ", x.shape[2]);
-  cos.expect("cos", DType::kFloat32, {tokens, half});
+  const int64_t tokens = x.shape[0], heads = x.shape[1], size = x.shape[2];
+  require(size % 2 == 0, "the head size must be even, got ", size);
+  cos.expect("cos", DType::kFloat32, {tokens, kAny});
+  const int64_t half = cos.shape[1];
+  require(2 * half <= size, "cos has ", half, " angles, too many for heads of size ", size);
   sin.expect("sin", DType::kFloat32, {tokens, half});
   if (scale) scale->expect("scale", DType::kFloat32, {tokens});
-  out.expect("out", DType::kFloat32, {tokens, heads, 2 * half});
-  context.for_rows(tokens, heads * 2 * half, [&](int64_t token) {
+  out.expect("out", DType::kFloat32, {tokens, heads, size});
+  context.for_rows(tokens, heads * size, [&](int64_t token) {
     const float *cosines = cos.at(token), *sines = sin.at(token);
     const float factor = scale ? *scale->at(token) : 1;
     for (int64_t head = 0; head < heads; ++head) {
@@ -58,6 +62,7 @@ void rope(Context& context, Tensor x, Tensor cos, Tensor sin, OptionalTensor sca
         to[j] = (first * cosines[j] - second * sines[j]) * factor;
         to[j + half] = (second * cosines[j] + first * sines[j]) * factor;
       }
+      for (int64_t j = 2 * half; j < size; ++j) to[j] = from[j] * factor;
     }
   });
 }
@@ -68,6 +73,31 @@ void swiglu(Context& context, Tensor gate_up, Output out) {
   gate_up.expect("gate_up", DType::kFloat32, {rows, 2 * width});
   context.for_rows(rows, 2 * width, [&](int64_t row) {
     context.math.swiglu(gate_up.at(row), gate_up.at(row) + width, width, out.at(row));
+  });
+}
+
+void apply_gate(Context& context, Tensor x, Tensor gate, bool silu, Output out) {
+  x.expect("x", DType::kFloat32, {kAny, kAny, kAny});
+  const int64_t tokens = x.shape[0], heads = x.shape[1], size = x.shape[2];
+  gate.expect("gate", DType::kFloat32, {tokens, heads, size});
+  out.expect("out", DType::kFloat32, {tokens, heads, size});
+  const auto multiply = silu ? context.math.swiglu : context.math.sigmoid_gate;
+  context.for_rows(tokens, 2 * heads * size, [&](int64_t token) {
+    for (int64_t head = 0; head < heads; ++head) {
+      multiply(gate.at(token, head), x.at(token, head), size, out.at(token, head));
+    }
+  });
+}
+
+void add_gated(Context& context, Tensor x, Tensor addend, Tensor gate, Output out) {
+  x.expect("x", DType::kFloat32, {kAny, kAny});
+  const int64_t tokens = x.shape[0], size = x.shape[1];
+  addend.expect("addend", DType::kFloat32, {tokens, size});
+  gate.expect("gate", DType::kFloat32, {tokens, 1});
+  out.expect("out", DType::kFloat32, {tokens, size});
+  context.for_rows(tokens, size, [&](int64_t token) {
+    const float share = 1 / (1 + std::exp(-*gate.at(token)));
+    context.math.add_scaled(x.at(token), addend.at(token), share, size, out.at(token));
   });
 }
 

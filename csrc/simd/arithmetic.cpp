@@ -2,6 +2,7 @@
 // All code here has internal linkage and calls no inline library function: the linker could otherwise
 // pick this file's wide copy of such a function for a CPU that cannot run it.
 #include "products.h"
+#include "recurrence.h"
 #include "rows.h"
 
 #define QUOTED_NOW(name) #name
@@ -14,8 +15,10 @@ extern constexpr Int8Products kInt8Products = {quantize_row, multiply<int8_t>, s
 // These two add only an int8 instruction to another set, whose table dispatch.cpp borrows.
 #if !defined(SIMD_avx512_vnni) && !defined(SIMD_neon_dot)
 extern const Arithmetic kArithmetic = {
-    QUOTED(SIMD), kProducts<float>, kProducts<Half>, kProducts<BFloat16>, kInt8Products, add_scaled,
-    rms_norm,     swiglu,           finite_max,      exp_and_sum,         mass_from,     collect,
+    QUOTED(SIMD),  kProducts<float>, kProducts<Half>, kProducts<BFloat16>,
+    kInt8Products, add_scaled,       rms_norm,        swiglu,
+    sigmoid_gate,  convolve,         delta_update,    delta_write,
+    finite_max,    exp_and_sum,      mass_from,       collect,
 };
 #endif
 

@@ -95,6 +95,16 @@ struct Int8Products {
   void (*scale_sums)(const ColumnScales&, RowScale, int64_t count, float* sums);
 };
 
+// A gated delta head's state [key size, value size] is stored as strips of [key size, 32], each of which
+// stays in the L1 cache while it takes a run of tokens.
+constexpr int64_t kStripWidth = 32;
+
+struct DeltaToken {
+  const float* key;
+  int64_t key_size;
+  float decay;
+};
+
 // Of some values: their sum, and how many they are.
 struct Mass {
   double sum, count;
@@ -111,6 +121,15 @@ struct Arithmetic {
   void (*rms_norm)(const float* x, const float* weight, float epsilon, int64_t count, float* out);
   // out = silu(gate) * up
   void (*swiglu)(const float* gate, const float* up, int64_t count, float* out);
+  // out = sigmoid(gate) * x
+  void (*sigmoid_gate)(const float* gate, const float* x, int64_t count, float* out);
+  // out = silu(the sum of rows[tap] * weights[tap]), with weights [width, count]
+  void (*convolve)(const float* const* rows, const float* weights, int64_t width, int64_t count, float* out);
+  // Of one strip: update = beta * (value - decay * key * state)
+  void (*delta_update)(const float* state, const DeltaToken&, const float* value, float beta, float* update);
+  // Of one strip: new_state = decay * state + outer(key, update); out = query * new_state. May work in place.
+  void (*delta_write)(const float* state, const DeltaToken&, const float* update, const float* query,
+                      float* new_state, float* out);
   // The largest value, or NaN if any is not finite.
   float (*finite_max)(const float* x, int64_t count);
   // out = exp((x - peak) * scale); returns the sum.

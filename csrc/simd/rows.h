@@ -52,6 +52,8 @@ inline Vec exp(Vec x) {
   return x < low ? Vec{} : result;
 }
 
+inline Vec silu(Vec x) { return x / (1.f + exp(-x)); }
+
 inline void add_scaled(const float* x, const float* addend, float scale, int64_t count, float* out) {
   for_vectors(count, [&](int64_t i, auto lanes) {
     store_some(fma(load_some(addend + i, lanes), broadcast(scale), load_some(x + i, lanes)), lanes, out + i);
@@ -72,8 +74,13 @@ inline void rms_norm(const float* x, const float* weight, float epsilon, int64_t
 
 inline void swiglu(const float* gate, const float* up, int64_t count, float* out) {
   for_vectors(count, [&](int64_t i, auto lanes) {
-    const Vec gates = load_some(gate + i, lanes);
-    store_some(gates / (1.f + exp(-gates)) * load_some(up + i, lanes), lanes, out + i);
+    store_some(silu(load_some(gate + i, lanes)) * load_some(up + i, lanes), lanes, out + i);
+  });
+}
+
+inline void sigmoid_gate(const float* gate, const float* x, int64_t count, float* out) {
+  for_vectors(count, [&](int64_t i, auto lanes) {
+    store_some(load_some(x + i, lanes) / (1.f + exp(-load_some(gate + i, lanes))), lanes, out + i);
   });
 }
 
