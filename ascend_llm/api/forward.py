@@ -9,17 +9,20 @@ import torch
 from torch import Tensor
 
 from ascend_llm.api.forward_rows import Row
+from ascend_llm.backends.step import BLANK, FIRST_USABLE
 from ascend_llm.backends.torch_ops.attention import join
 from ascend_llm.engine.cache.pages import PageList, PagePool
 from ascend_llm.errors import InvalidInputError, check_integer, quote
 from ascend_llm.models.rope import Rope
 from ascend_llm.runtime.cache import max_pages
 from ascend_llm.runtime.executor import Executor
+from ascend_llm.runtime.states import Run
 from ascend_llm.runtime.step_plan import StepPlan
 from ascend_llm.runtime.steps import Segment
 
 # Host pages cost nothing until they are written.
 FIRST_HOST_TOKENS, FIRST_DEVICE_TOKENS = 1 << 17, 1 << 12
+FIRST_HOST_STATES, FIRST_DEVICE_STATES = 64, 2
 MEMORY_SHARE = 0.75  # of what is free; the rest is for a step's own tensors
 
 
@@ -28,12 +31,16 @@ class _Allocation:
     """The pages of one allocation. It holds no tensors, so a KVCache keeps none alive after `close`."""
 
     pool: PagePool
+    states: int = 0
+    free_slots: list[int] = field(default_factory=list)  # of those states
     # The garbage collector may drop a KVCache on any thread, so its pages wait here for the next call.
-    dropped: list[PageList] = field(default_factory=list)
+    dropped: list[tuple[PageList, int]] = field(default_factory=list)
 
 
 class KVCache:
     """One sequence's keys and values, for `LLM.forward`. It grows as needed, and dropping it frees it.
+
+    With a hybrid model it also holds the recurrent state, which is computed again after `crop`.
 
     Args:
         prompt_length: Only for Qwen-1, and only if the prompt comes in several calls: its whole length, from
@@ -42,7 +49,7 @@ class KVCache:
 
     def __init__(self, prompt_length: int | None = None) -> None:
         self._allocation: _Allocation | None = None
-        self._pages = PageList(None)
+        self._pages, self._slot = PageList(None), BLANK
         self._prompt_length = (
             None if prompt_length is None else check_integer("prompt_length", prompt_length, 1)
         )
@@ -52,6 +59,7 @@ class KVCache:
         self._tokens: list[int] = []
         self._positions: list[int] = []
         self._computed = 0
+        self._in_state: int | None = None  # the tokens that the state has taken, if that is known
 
     def __len__(self) -> int:
         """The tokens held, without padding."""
@@ -75,7 +83,7 @@ class KVCache:
 
     def __del__(self) -> None:
         if self._allocation:
-            self._allocation.dropped.append(self._pages)
+            self._allocation.dropped.append((self._pages, self._slot))
 
 
 class ForwardRunner:
@@ -98,10 +106,13 @@ class ForwardRunner:
         counts = [min(len(row.tokens), 1) if last_only else len(row.tokens) for row in rows]
         segments = []
         for i in active:
-            cache, start = held[i], held[i]._computed
+            cache = held[i]
+            start = 0 if cache._slot and cache._in_state != cache._computed else cache._computed
             offsets = [position - start for position in cache._positions[start:] + positions[i]]
             tokens = cache._tokens[start:] + rows[i].tokens
-            segments.append(Segment(tokens, start, cache._pages, ropes[i], counts[i], offsets))
+            runs = [Run(cache._slot if start else BLANK, cache._slot, len(tokens))] if cache._slot else []
+            segments.append(Segment(tokens, start, cache._pages, ropes[i], counts[i], offsets, runs=runs))
+            cache._in_state = None
         parts = [self._logits(chunk) for chunk in _chunks(segments, self._max_step_tokens)]
         logits = join(parts) if parts else torch.empty(0, self._model.vocab_size, dtype=torch.float32)
 
@@ -110,7 +121,7 @@ class ForwardRunner:
             cache._owner, cache._rope = self._identity, ropes[i]
             cache._tokens += rows[i].tokens
             cache._positions += positions[i]
-            cache._computed = len(cache)
+            cache._computed = cache._in_state = len(cache)
         return list(logits.split_with_sizes(counts))
 
     def _check_caches(self, caches: object, count: int) -> list[KVCache]:
@@ -159,18 +170,23 @@ class ForwardRunner:
 
     def _reserve(self, lengths: dict[KVCache, int]) -> None:
         while self._allocation.dropped:
-            self._allocation.pool.release(self._allocation.dropped.pop())
+            pages, slot = self._allocation.dropped.pop()
+            self._allocation.pool.release(pages)
+            self._allocation.free_slots += [slot] if slot else []
         wanted = {cache: math.ceil(length / self._page_size) for cache, length in lengths.items()}
         missing = sum(
             max(0, count - len(cache._pages)) if cache._allocation is self._allocation else count
             for cache, count in wanted.items()
         )
-        if missing > self._allocation.pool.free:
-            self._allocate(sum(wanted.values()))
-        pool = self._allocation.pool
+        newcomers = sum(cache._allocation is not self._allocation for cache in lengths)
+        lacks_states = self._model.has_states and newcomers > len(self._allocation.free_slots)
+        if lacks_states or missing > self._allocation.pool.free:
+            self._allocate(sum(wanted.values()), len(wanted), lacks_states)
+        pool, free_slots = self._allocation.pool, self._allocation.free_slots
         for cache, length in lengths.items():
             if cache._allocation is not self._allocation:
                 cache._allocation, cache._pages, cache._computed = self._allocation, PageList(None), 0
+                cache._slot = free_slots.pop() if free_slots else BLANK
             held = len(cache._pages)
             pool.grow(cache._pages, length)
             pool.dirty.update(cache._pages[held:])
@@ -183,23 +199,28 @@ class ForwardRunner:
         assert logits is not None
         return logits
 
-    def _allocate(self, needed: int) -> None:
-        """Replaces the pages by at least twice as many. A backend's layout is its own and cannot be copied,
-        so each cache is computed again at its next use; doubling keeps the total cost linear."""
-        first = FIRST_HOST_TOKENS if self._executor.traits.on_host else FIRST_DEVICE_TOKENS
-        free_pages = self._executor.cache_room(None) // self._page_size
-        current = self._allocation.pool.count
-        most = max(current, int(MEMORY_SHARE * (free_pages + current)))
-        most = min(most, max_pages(self._model, self._page_size))
+    def _allocate(self, needed: int, rows: int, lacks_states: bool) -> None:
+        """Replaces the pages by at least twice as many, or else the states. A backend's layout is its own and
+        cannot be copied, so each cache is computed again at its next use; doubling keeps the cost linear."""
+        on_host, each, size = self._executor.traits.on_host, self._executor.traits.cache_bytes, self._page_size
+        current, states = self._allocation.pool.count, self._allocation.states
+        held = current * size * each.token + each.of_states(states)
+        room = max(held, int(MEMORY_SHARE * (self._executor.cache_room(None) + held)))
+        if lacks_states:
+            wanted = max(2 * states, FIRST_HOST_STATES if on_host else FIRST_DEVICE_STATES)
+            states = max(rows, min(wanted, room // 2 // each.state))
+        most = min(each.tokens_in(room - each.of_states(states)) // size, max_pages(self._model, size))
         if needed > most:
             raise InvalidInputError(
-                f"These rows need a cache of {needed * self._page_size} tokens, but the free memory holds "
-                f"{most * self._page_size}. Pass fewer rows, or lower gpu_memory_utilization to leave more."
+                f"These rows need a cache of {needed * size} tokens, but the free memory holds "
+                f"{most * size}. Pass fewer rows, or lower gpu_memory_utilization to leave more."
             )
-        count = min(most, max(2 * needed, 2 * current, first // self._page_size))
-        self._allocation = _Allocation(PagePool(0, self._page_size))  # in case the new memory cannot be had
-        self._executor.open_cache("forward", count, False)
-        self._allocation = _Allocation(PagePool(count, self._page_size))
+        first = FIRST_HOST_TOKENS if on_host else FIRST_DEVICE_TOKENS
+        count = min(most, max(2 * needed, current if lacks_states else 2 * current, first // size))
+        self._allocation = _Allocation(PagePool(0, size))  # in case the new memory cannot be had
+        self._executor.open_cache("forward", count, False, states, 0)
+        slots = list(reversed(range(FIRST_USABLE, FIRST_USABLE + states)))
+        self._allocation = _Allocation(PagePool(count, size), states, slots)
 
 
 def _chunks(segments: Sequence[Segment], most: int) -> Iterator[list[Segment]]:
@@ -213,16 +234,9 @@ def _chunks(segments: Sequence[Segment], most: int) -> Iterator[list[Segment]]:
             end = min(length, start + room)
             logit_count = max(0, end - max(start, length - whole.logit_count))
             offsets = [offset - start for offset in whole.offsets[start:end]]
-            chunk.append(
-                Segment(
-                    whole.tokens[start:end],
-                    whole.cached + start,
-                    whole.pages,
-                    whole.rope,
-                    logit_count,
-                    offsets,
-                )
-            )
+            runs = [Run(run.target if start else run.source, run.target, end - start) for run in whole.runs]
+            tokens, cached = whole.tokens[start:end], whole.cached + start
+            chunk.append(Segment(tokens, cached, whole.pages, whole.rope, logit_count, offsets, runs=runs))
             room, start = room - (end - start), end
             if not room:
                 yield chunk

@@ -73,6 +73,9 @@ class LLM:
         lookahead: "auto" drafts tokens only where that pays, and None never. A `LookaheadConfig` runs as
             given, and is the most that a request may ask for.
         enable_prefix_caching: Reuse the KV cache of text that an earlier request began with.
+        max_saved_states: For a model with recurrent layers, how many states are kept for later requests to
+            resume from. By default an eighth of the cache's memory holds them, and on the CPU at most 2 GiB.
+        mamba_ssm_cache_dtype: Of those layers' states: "float32", which "auto" means, or "bfloat16".
         enforce_eager: Do not record and replay steps.
         self_check: What to do with an Ascend operator that fails its trial: "replace" it, raise ("strict"),
             or run no trials ("off").
@@ -109,6 +112,8 @@ class LLM:
         tensor_parallel_size: int = 1,
         enable_expert_parallel: bool = False,
         device_map: Mapping[str, int] | None = None,
+        max_saved_states: int | None = None,
+        mamba_ssm_cache_dtype: str | torch.dtype = "auto",
     ) -> None:
         rank = Rank(
             0,
@@ -131,6 +136,7 @@ class LLM:
             manual_finalize=check_flag("manual_finalize", manual_finalize),
             enforce_eager=check_flag("enforce_eager", enforce_eager),
             gpu_memory_utilization=gpu_memory_utilization,
+            mamba_ssm_cache_dtype=_as_name(mamba_ssm_cache_dtype).removeprefix("torch."),
         )
         ((_, place),) = settings.places(1)  # a missing device is refused before any download
         if max_num_batched_tokens is None:
@@ -143,6 +149,7 @@ class LLM:
             lookahead=lookahead,
             enable_prefix_caching=check_flag("enable_prefix_caching", enable_prefix_caching),
             seed=seed,
+            max_saved_states=max_saved_states,
         )
 
         stored = StoredModel(ModelSource.find(model, revision), rank, random_weights=load_format == "dummy")
@@ -153,7 +160,7 @@ class LLM:
             least_cache_tokens=0 if config.kv_cache_memory_bytes else config.max_model_len or 1,
         )
         folder = stored.source.folder
-        self._defaults = GenerationDefaults.read(folder, stored.fields)
+        self._defaults = GenerationDefaults.read(folder, stored.text_fields)
         self._prompt_builder = PromptBuilder(
             folder, self._defaults, stored.family.chat_format, with_tokenizer=with_tokenizer
         )

@@ -8,6 +8,7 @@ import torch
 from ascend_llm.backends import select
 from ascend_llm.backends.ascend.kernels import NPU_PAGE_SIZE
 from ascend_llm.backends.cpu import CpuBackend
+from ascend_llm.engine.cache.sizing import count_states
 from ascend_llm.engine.config import EngineConfig
 from ascend_llm.errors import check_integer, check_number
 from ascend_llm.models.rank import Rank
@@ -35,9 +36,12 @@ class PlanSettings:
     max_num_seqs: int = 64
     gpu_memory_utilization: float | None = None
     shared_prefix_tokens: int = 0  # at the start of every request; not an argument of `LLM`
+    max_saved_states: int | None = None
+    mamba_ssm_cache_dtype: str = "auto"
 
     def __post_init__(self) -> None:
         select.parse_dtype(self.dtype)
+        select.parse_state_dtype(self.mamba_ssm_cache_dtype)
         self.engine_config()
         check_integer("--shared-prefix-tokens", self.shared_prefix_tokens, 0)
         if self.gpu_memory_utilization is not None:
@@ -49,9 +53,10 @@ class PlanSettings:
             max_num_seqs=self.max_num_seqs,
             max_num_batched_tokens=self.max_num_batched_tokens,
             kv_cache_memory_bytes=None,
-            lookahead=None,
+            lookahead="auto",
             enable_prefix_caching=True,
             seed=None,
+            max_saved_states=self.max_saved_states,
         )
 
     def dtype_for(self, stored: StoredModel, hardware: Hardware) -> torch.dtype:
@@ -76,6 +81,10 @@ class PlannedSplit:
     batch: int  # requests of that length at once
     total_bytes: int  # weights, workspace and one request of the context asked for
     estimated_tokens_per_second_limit: float | None
+    # These are 0 unless the model has recurrent layers. The states take their memory from `kv_cache_bytes`.
+    state_bytes: int  # of one request
+    running_states: int  # the most requests at once, however short they are
+    saved_states: int
 
 
 def ranks_to_plan(stored: StoredModel, size: int | None, expert_parallel: bool) -> list[Rank]:
@@ -109,6 +118,7 @@ def plan_split(stored: StoredModel, rank: Rank, hardware: Hardware, settings: Pl
         config.step_tokens(model),
         on_host=on_host,
         logit_rows=config.logit_rows(on_host=on_host),
+        state_itemsize=select.parse_state_dtype(settings.mamba_ssm_cache_dtype).itemsize,
     )
 
     sharers = rank.world_size if on_host else 1
@@ -116,7 +126,8 @@ def plan_split(stored: StoredModel, rank: Rank, hardware: Hardware, settings: Pl
     reserve = footprint.reserve(memory, memory, settings.gpu_memory_utilization, on_host=on_host)
     cache_bytes = footprint.cache_bytes(memory, reserve)
     page_size = CpuBackend.page_size if on_host else NPU_PAGE_SIZE
-    pages = cache_bytes // (footprint.kv_per_token * page_size)
+    states, for_pages = count_states(config, footprint.cache, cache_bytes, wanted, on_host=on_host)
+    pages = footprint.cache.tokens_in(for_pages) // page_size
     tokens = max(0, pages if on_host else pages - padding_pages(page_size)) * page_size
     context = min(wanted, tokens)
     batch = 0
@@ -126,20 +137,24 @@ def plan_split(stored: StoredModel, rank: Rank, hardware: Hardware, settings: Pl
 
     limit = None
     if hardware.bytes_per_second:
-        limit = hardware.bytes_per_second / (sharers * _read_for_a_token(fullest, itemsize, on_host))
+        read = _read_for_a_token(fullest, itemsize, on_host) + 2 * footprint.cache.state  # it is written too
+        limit = hardware.bytes_per_second / (sharers * read)
     return PlannedSplit(
         tensor_parallel_size=rank.world_size,
         enable_expert_parallel=rank.splits_experts,
         fits=tokens >= (settings.max_model_len or 1),  # without it, `LLM` shortens the context
         weight_bytes=footprint.weights,
         workspace_bytes=footprint.workspace,
-        kv_bytes_per_token=footprint.kv_per_token,
+        kv_bytes_per_token=footprint.cache.token,
         kv_cache_bytes=cache_bytes,
         kv_cache_tokens=tokens,
         context=context,
-        batch=min(batch, settings.max_num_seqs),
-        total_bytes=footprint.weights + footprint.workspace + wanted * footprint.kv_per_token,
+        batch=min(batch, states.running or settings.max_num_seqs),
+        total_bytes=footprint.weights + footprint.workspace + footprint.least_cache(wanted),
         estimated_tokens_per_second_limit=limit,
+        state_bytes=footprint.cache.state,
+        running_states=states.running if context else 0,
+        saved_states=states.saved,
     )
 
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ascend_llm.backends.sampling import Sampled, SamplingBatch
-from ascend_llm.backends.shapes import OperatorShapes
+from ascend_llm.backends.shapes import DeltaShape, OperatorShapes
 from ascend_llm.backends.step import BareStep, Step
 from ascend_llm.backends.weights import FLOAT, Weight, as_float, format_of
 
@@ -21,6 +21,14 @@ PreparedStep = Any  # a `BareStep`, or a subclass that holds what the backend de
 
 SelfCheck = Literal["replace", "strict", "off"]
 SELF_CHECKS = get_args(SelfCheck)
+
+
+class DeltaTokens(NamedTuple):
+    query: Tensor  # [tokens, key_heads, key_size]
+    key: Tensor
+    value: Tensor  # [tokens, value_heads, value_size]
+    beta: Tensor  # [tokens, value_heads]
+    log_decay: Tensor
 
 
 class Operators(ABC):
@@ -63,6 +71,14 @@ class Operators(ABC):
         """[rows, 2 * width], gate first, to [rows, width]."""
 
     @abstractmethod
+    def apply_gate(self, x: Tensor, gate: Tensor, *, silu: bool) -> Tensor:
+        """x times the SiLU, or else the sigmoid, of gate. Each is [tokens, heads, size]."""
+
+    @abstractmethod
+    def add_gated(self, x: Tensor, addend: Tensor, gate: Tensor) -> Tensor:
+        """x + sigmoid(gate) * addend, with gate [tokens, 1]."""
+
+    @abstractmethod
     def logits(self, hidden: Tensor, rows: Tensor, head: Matrix, divisor: float) -> Tensor:
         """Returns float32 [len(rows), vocab_size]."""
 
@@ -70,7 +86,8 @@ class Operators(ABC):
 
     @abstractmethod
     def rope(self, query: Tensor, key: Tensor, step: PreparedStep) -> tuple[Tensor, Tensor]:
-        """Rotates [tokens, heads, head_size] by halves and scales the query. May overwrite its inputs."""
+        """Rotates by halves as much of [tokens, heads, head_size] as the step has angles for, and scales the
+        query. May overwrite its inputs."""
 
     @abstractmethod
     def write_kv(self, key: Tensor, value: Tensor, cache: LayerCache, step: PreparedStep) -> None: ...
@@ -78,6 +95,32 @@ class Operators(ABC):
     @abstractmethod
     def attention(self, query: Tensor, cache: LayerCache, step: PreparedStep, scale: float) -> Tensor:
         """The cache already holds the step's own keys. Returns a contiguous tensor of query's shape."""
+
+    # ---- gated delta layers
+
+    @abstractmethod
+    def convolve(self, x: Tensor, weight: Tensor, cache: LayerCache, step: PreparedStep) -> Tensor:
+        """The SiLU of the causal convolution of each channel of x [tokens, channels] with float32 weight
+        [channels, width]. Keeps each run's last inputs in its state."""
+
+    @abstractmethod
+    def l2_norm(self, x: Tensor, epsilon: float) -> Tensor:
+        """x / sqrt(sum(x * x) + epsilon), for each head of [tokens, heads, size]."""
+
+    @abstractmethod
+    def delta_gates(self, b: Tensor, a: Tensor, a_log: Tensor, dt_bias: Tensor) -> tuple[Tensor, Tensor]:
+        """beta = sigmoid(b), and in float32 log_decay = -exp(a_log) * softplus(a + dt_bias)."""
+
+    @abstractmethod
+    def delta_rule(
+        self, tokens: DeltaTokens, cache: LayerCache, step: PreparedStep, *, with_updates: bool
+    ) -> tuple[Tensor, Tensor | None]:
+        """Takes each token into its state S, [value_size, key_size] for each value head:
+
+            S *= exp(log_decay);  update = beta * (value - S key);  S += outer(update, key)
+
+        Returns S query / sqrt(key_size) and, if asked, the updates. Each is contiguous, in value's shape.
+        """
 
     # ---- mixture of experts
 
@@ -151,6 +194,8 @@ class Backend(Operators):
     device: torch.device
     dtype: torch.dtype  # of the weights and the KV cache
     activation_dtype: torch.dtype
+    state_dtype = torch.float32  # of the matrices in recurrent states
+    takes_wide_norms = True  # whether a norm's weight may be float32 when the activations are not
     page_size: int
     # Whether a token's logits have the same bits whatever else is in the step.
     batch_invariant = False
@@ -178,8 +223,8 @@ class Backend(Operators):
         """For a model's sizes, before its weights take up the device."""
 
     @abstractmethod
-    def load_vector(self, weight: Tensor) -> Tensor:
-        """A tensor that keeps its layout, such as a norm's weight, in `activation_dtype`."""
+    def load_vector(self, weight: Tensor, *, wide: bool = False) -> Tensor:
+        """A tensor that keeps its layout, such as a norm's weight: in `activation_dtype`, or in float32."""
 
     def load_matrix(self, parts: Sequence[Weight], bias: Tensor | None = None) -> Matrix:
         """parts: [out, in] each, joined along `out`, and alike in how they treat their input. Serves
@@ -210,6 +255,20 @@ class Backend(Operators):
 
     def clear_pages(self, caches: Sequence[LayerCache], pages: Sequence[int]) -> None:
         """Removes NaNs from freed pages, for attention that multiplies unseen values by zero."""
+
+    # ---- recurrent states
+
+    @abstractmethod
+    def new_states(self, shape: DeltaShape, slots: int, log_rows: int) -> LayerCache:
+        """One layer's states and its log of drafts. The blank slot and the blank row are zero."""
+
+    @abstractmethod
+    def commit_drafts(self, cache: LayerCache, commits: Tensor) -> None:
+        """Takes logged drafts into states. No source may be an earlier commit's target.
+
+        commits: int32 [commits, 3 + width]: the source slot, the target slot, the number of drafts, and their
+        log rows followed by blank ones. A graph may record this call.
+        """
 
     # ---- whole steps
 

@@ -79,6 +79,11 @@ def auto_dtype(device: torch.device, stored: torch.dtype) -> torch.dtype:
     return torch.bfloat16 if has_bfloat16(ascend.open_npu(device.index)) else torch.float16
 
 
+def parse_state_dtype(name: str) -> torch.dtype:
+    check_choice("mamba_ssm_cache_dtype", name, ("auto", "float32", "bfloat16"))
+    return DTYPES.get(name, torch.float32)
+
+
 def create_backend(
     name: str,
     device: torch.device,
@@ -86,8 +91,11 @@ def create_backend(
     threads: int | None = None,
     *,
     manual_finalize: bool = False,
+    state_dtype: torch.dtype = torch.float32,
 ) -> Backend:
     if name == "cpu":
+        if state_dtype != torch.float32:
+            raise InvalidInputError("The cpu backend keeps states in float32. Drop mamba_ssm_cache_dtype.")
         return CpuBackend(dtype, threads)
     if threads:
         torch.set_num_threads(threads)
@@ -98,8 +106,8 @@ def create_backend(
     if name == "ascend":
         from ascend_llm.backends.ascend.backend import AscendBackend
 
-        return AscendBackend(dtype, device, manual_finalize=manual_finalize)
-    return ReferenceBackend(dtype, device)
+        return AscendBackend(dtype, device, state_dtype, manual_finalize=manual_finalize)
+    return ReferenceBackend(dtype, device, state_dtype)
 
 
 def _host_has_npu() -> bool:

@@ -1,6 +1,27 @@
 """What a backend may know of a model."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
+
+
+class DeltaShape(NamedTuple):
+    """Of a gated delta layer. Consecutive value heads share a key head."""
+
+    key_heads: int
+    value_heads: int
+    key_size: int
+    value_size: int
+    conv_width: int
+
+    @property
+    def widths(self) -> tuple[int, int, int]:
+        """Of a token's queries, keys and values. In this order they are the convolution's channels."""
+        keys = self.key_heads * self.key_size
+        return keys, keys, self.value_heads * self.value_size
+
+    @property
+    def channels(self) -> int:
+        return sum(self.widths)
 
 
 @dataclass(frozen=True)
@@ -21,6 +42,13 @@ class OperatorShapes:
     linear_formats: tuple[str, ...] = ()
     expert_formats: tuple[str, ...] = ()
     uses_graphs: bool = False
+    unrotated_size: int = 0  # the end of each head, which RoPE leaves alone
+    delta: tuple[int, ...] = ()  # the fields of a DeltaShape, if the model has such layers
+    state_dtype: str = "float32"
+
+    @property
+    def rotary_size(self) -> int:
+        return self.head_size - self.unrotated_size
 
     @property
     def own(self) -> range | None:

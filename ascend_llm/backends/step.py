@@ -1,8 +1,38 @@
 """What one forward pass works on."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from torch import Tensor
+
+# The first two state slots, and the first two rows of the log. Nobody writes the blank one, which is all
+# zeros, and no request reads the spare one.
+BLANK, SPARE, FIRST_USABLE = 0, 1, 2
+
+
+class PackedRun(NamedTuple):
+    """Adjacent tokens of a step that continue one recurrent state.
+
+    The state in slot `source` takes the first `tokens`, and is written to slot `target`. The `drafts` after
+    them see that state and leave it alone. Each writes what it would add to the state in a row of the log,
+    from which a later commit takes the accepted ones.
+    """
+
+    source: int
+    target: int
+    first_token: int
+    tokens: int
+    drafts: int
+
+
+@dataclass(frozen=True)
+class StateStep:
+    """What recurrent layers need of a step. A run may read what an earlier run of the step wrote."""
+
+    runs: Tensor  # [runs, 5]: PackedRuns that cover the step's tokens in order
+    parents: Tensor  # [tokens]: the token that each follows, or -1 - run if that came in an earlier step
+    log_rows: Tensor  # [tokens], of which only the drafts' matter
+    host_runs: tuple[PackedRun, ...]
 
 
 @dataclass(frozen=True)
@@ -16,7 +46,7 @@ class Step:
     token_ids: Tensor  # [tokens]
     positions: Tensor  # [tokens]
     slots: Tensor  # [tokens]: page * page_size + offset
-    cos: Tensor  # [tokens, head_size / 2] float32, from each sequence's own RoPE
+    cos: Tensor  # [tokens, rotary_size / 2] float32, from each sequence's own RoPE
     sin: Tensor
     query_scale: Tensor | None  # [tokens] float32
     page_table: Tensor  # [sequences, pages]; unused entries name a valid page
@@ -28,6 +58,7 @@ class Step:
     host_query_lengths: tuple[int, ...]
     host_kv_lengths: tuple[int, ...]
     causal_sequences: int
+    states: StateStep | None = None  # only if the model has recurrent layers
 
 
 class BareStep:
@@ -35,3 +66,8 @@ class BareStep:
 
     def __init__(self, step: Step) -> None:
         self.step = step
+
+    @property
+    def states(self) -> StateStep:
+        assert self.step.states is not None
+        return self.step.states

@@ -23,10 +23,12 @@ def config_folder(model: str, layers: int | None = None, revision: str | None = 
     fields = Fields.read(path)
     descriptions = list(path.parent.glob(DESCRIPTION_PATTERN)) if path.name == "config.json" else []
     # These run here so that errors name the user's file, not our copy.
-    depth = family_of(fields).read_config(fields).num_layers
+    family = family_of(fields)
+    depth = family.read_config(family.text_fields(fields)).num_layers
     if not descriptions:
         declared_quant_config(fields)
-    config = json.loads(read_text(path))
+    whole = json.loads(read_text(path))
+    config = (family.wrapped_names and whole.get("text_config")) or whole
     if layers is not None:
         config["num_hidden_layers"] = check_integer("--layers", layers, 1, depth)
         if config.get("layer_types"):
@@ -34,7 +36,7 @@ def config_folder(model: str, layers: int | None = None, revision: str | None = 
         if config.get("mlp_only_layers"):
             config["mlp_only_layers"] = [layer for layer in config["mlp_only_layers"] if layer < layers]
     with tempfile.TemporaryDirectory() as folder:
-        Path(folder, "config.json").write_text(json.dumps(config))
+        Path(folder, "config.json").write_text(json.dumps(whole))
         for description in descriptions:
             shutil.copyfile(description, Path(folder, description.name))
         yield Path(folder)

@@ -23,7 +23,8 @@ def step_bytes(llm: LLM, run: TimedBatch) -> int | None:
     context = len(last.prompt_token_ids) + len(last.outputs[0].token_ids) / 2
     sizes = weight_bytes(decoder.layout, decoder.backend.dtype.itemsize, formats=decoder.backend.formats)
     weights = sizes.read_in_a_step(experts / moe.num_experts if moe else 0)
-    return round(weights + len(run.results) * context * traits_of(llm).kv_bytes_per_token)
+    kept = traits_of(llm).cache_bytes
+    return round(weights + len(run.results) * (context * kept.token + kept.state))
 
 
 def experts_in_use(llm: LLM, run: TimedBatch) -> float:

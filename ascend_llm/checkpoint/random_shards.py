@@ -42,4 +42,5 @@ class RandomShards(Shards):
             values = values.repeat(math.ceil(count / len(values)))[:count]
         if integer_type:
             return (values / INTEGER_STEP).clamp(-127, 127).to(torch.int8).to(integer_type).view(shape)
-        return values + 1 if len(shape) == 1 and piece.name.endswith("weight") else values.view(shape)
+        is_norm = len(shape) == 1 and piece.name.endswith("weight")
+        return values + (1 - piece.offset) if is_norm else values.view(shape)

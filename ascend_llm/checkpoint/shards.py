@@ -1,7 +1,7 @@
 """Tensors in one safetensors file or in several."""
 
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
 from typing import Any
 
@@ -19,6 +19,9 @@ SINGLE_FILE = "model.safetensors"
 MAX_MAPPED_BYTES = 32 << 20
 FLOAT_TYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
 
+# Some places along an axis. Reading a list of them copies, where a slice gives a view.
+Places = slice | tuple[int, ...]
+
 
 @dataclass(frozen=True)
 class Piece:
@@ -26,8 +29,10 @@ class Piece:
 
     name: str
     shape: tuple[int, ...]  # of the whole tensor, as the config implies it
-    index: tuple[int | slice, ...] = ()
+    index: tuple[int | Places, ...] = ()
     stored_as: tuple[str, ...] = tuple(FLOAT_TYPES)
+    offset: float = field(default=0.0, kw_only=True)  # of a norm that multiplies by its weight plus this
+    is_wide: bool = field(default=False, kw_only=True)  # whether a vector is used in float32, in any model
 
     @property
     def tensors(self) -> list["Piece"]:
@@ -45,9 +50,9 @@ class Piece:
     @property
     def sliced_shape(self) -> tuple[int, ...]:
         kept = [
-            len(range(size)[at])
+            len(range(size)[at] if isinstance(at, slice) else at)
             for size, at in zip(self.shape, self.index, strict=False)
-            if isinstance(at, slice)
+            if not isinstance(at, int)
         ]
         return (*kept, *self.shape[len(self.index) :])
 

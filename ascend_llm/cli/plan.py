@@ -18,7 +18,10 @@ if TYPE_CHECKING:
 FORMAT_VERSION = 1
 GIB = 1 << 30
 A2_MEMORY_GIB, A2_BANDWIDTH_GB_S = 60.96, 1600.0  # what a 64 GB card is reported to show; an assumed rate
-SETTINGS = ("dtype", "max_model_len", "max_num_seqs", "max_num_batched_tokens", "gpu_memory_utilization")
+SETTINGS = (
+    *("dtype", "max_model_len", "max_num_seqs", "max_num_batched_tokens", "gpu_memory_utilization"),
+    *("max_saved_states", "mamba_ssm_cache_dtype"),
+)
 HEADINGS = ("ranks", "split", "weights", "workspace", "KV", "KV tokens", "context", "batch", "tok/s", "fits")
 LEGEND = """\
 Sizes are GiB on each rank. The workspace is an estimate, and KV is what is left.
@@ -26,6 +29,10 @@ batch: requests of that context at once. More fit if they are shorter,
 or if they share a prefix (--shared-prefix-tokens).
 tok/s: an estimate of the limit that reading the weights sets for one request.
 It leaves out launches, collectives and the KV cache, so real speed is lower."""
+STATE_HEADINGS = ("state", "running", "saved")
+STATE_LEGEND = """
+state: MiB of one request's recurrent state. The states are part of KV.
+running: the most requests at once, however short. saved: states kept for prefixes."""
 
 
 @with_options(split=PARALLEL_OPTIONS, engine={name: ENGINE_OPTIONS[name] for name in SETTINGS})
@@ -84,7 +91,8 @@ def plan(
         "fits": any(each.fits for each in splits),
         "splits": [dataclasses.asdict(each) for each in splits],
     }
-    print(printable(_heading(report)), _table(report["splits"]), LEGEND, _verdict(report), sep="\n\n")
+    legend = LEGEND + STATE_LEGEND if stored.config.has_states else LEGEND
+    print(printable(_heading(report)), _table(report["splits"]), legend, _verdict(report), sep="\n\n")
     write_json(json_file, report)
     raise typer.Exit(0 if report["fits"] else 1)
 
@@ -129,16 +137,19 @@ def _heading(report: dict[str, Any]) -> str:
 
 
 def _table(splits: list[dict[str, Any]]) -> str:
-    rows: list[tuple[str, ...]] = [HEADINGS]
+    has_states = splits[0]["state_bytes"] > 0
+    rows: list[tuple[str, ...]] = [(*HEADINGS[:-2], *(STATE_HEADINGS if has_states else ()), *HEADINGS[-2:])]
     for split in splits:
         kind = "expert" if split["enable_expert_parallel"] else "tensor"
         sizes = (split[name] for name in ("weight_bytes", "workspace_bytes", "kv_cache_bytes"))
+        states = f"{split['state_bytes'] / 2**20:.1f}", split["running_states"], split["saved_states"]
         rows.append(
             (
                 str(split["tensor_parallel_size"]),
                 kind if split["tensor_parallel_size"] > 1 else "-",
                 *(f"{size / GIB:.2f}" if size > 0 else "-" for size in sizes),
                 *(str(split[name] or "-") for name in ("kv_cache_tokens", "context", "batch")),
+                *(str(figure or "-") for figure in states if has_states),
                 f"{split['estimated_tokens_per_second_limit']:.0f}" if split["fits"] else "-",
                 "yes" if split["fits"] else "no",
             )

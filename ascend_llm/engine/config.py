@@ -1,18 +1,12 @@
-"""The engine's limits, and the size of its KV cache."""
+"""The engine's limits."""
 
-import logging
 import math
 from dataclasses import dataclass
 
 from ascend_llm.errors import CheckpointError, InvalidInputError, check_integer
 from ascend_llm.lookahead.config import LookaheadConfig, LookaheadSetting, check_setting
 from ascend_llm.models.config import ModelConfig
-from ascend_llm.runtime.cache import max_pages
-from ascend_llm.runtime.executor import Executor
-from ascend_llm.runtime.footprint import GIB
 from ascend_llm.runtime.workspace import MAX_LOGIT_ROWS
-
-logger = logging.getLogger(__name__)
 
 PLAIN_DECODING = LookaheadConfig(1, 1, 0)
 AUTO_MAXIMUM = LookaheadConfig(16, 16, 16)  # what a request may ask of an engine that is set to "auto"
@@ -37,15 +31,20 @@ class EngineConfig:
     lookahead: LookaheadSetting
     enable_prefix_caching: bool
     seed: int | None
+    max_saved_states: int | None = None
 
     def __post_init__(self) -> None:
         check_setting(self.lookahead)
-        optional = {"max_model_len": 2, "kv_cache_memory_bytes": 1, "seed": -math.inf}
+        optional = {"max_model_len": 2, "kv_cache_memory_bytes": 1, "seed": -math.inf, "max_saved_states": 0}
         for name, low in {"max_num_seqs": 1, "max_num_batched_tokens": 1, **optional}.items():
             if name not in optional or getattr(self, name) is not None:
                 object.__setattr__(self, name, check_integer(name, getattr(self, name), low))  # not numpy's
         if isinstance(self.lookahead, LookaheadConfig):
             self._check_step_holds(self.lookahead)
+
+    @property
+    def fixed_draft_length(self) -> int:
+        return self.lookahead.max_draft_len if isinstance(self.lookahead, LookaheadConfig) else 0
 
     def context_length(self, model: ModelConfig) -> int:
         too_long = (self.max_model_len or 0) > model.max_positions
@@ -66,8 +65,8 @@ class EngineConfig:
         """The most tokens of a step that may have logits: decoded ones, drafts, and a scored prompt's."""
         if on_host:
             return self.max_num_batched_tokens
-        draft = self.lookahead.max_tokens_per_step if isinstance(self.lookahead, LookaheadConfig) else 1
-        return min(self.max_num_batched_tokens, max(MAX_LOGIT_ROWS, self.max_num_seqs, draft))
+        most = max(MAX_LOGIT_ROWS, self.max_num_seqs, 1 + self.fixed_draft_length)
+        return min(self.max_num_batched_tokens, most)
 
     def request_lookahead(self, asked: LookaheadSetting) -> LookaheadSetting:
         if not isinstance(asked, LookaheadConfig):
@@ -83,33 +82,3 @@ class EngineConfig:
                 f"{lookahead} needs {lookahead.max_tokens_per_step} tokens in a step, but "
                 f"max_num_batched_tokens is {self.max_num_batched_tokens}. Raise it, or lower the lookahead."
             )
-
-    def size_cache(self, executor: Executor) -> tuple[int, int]:
-        """With the weights loaded: the number of pages, and a context length that fits in them."""
-        traits, model, context = executor.traits, executor.model, self.context_length(executor.model)
-        if self.kv_cache_memory_bytes:
-            tokens = self.kv_cache_memory_bytes // traits.kv_bytes_per_token
-        else:
-            step_tokens = self.step_tokens(model)
-            tokens = executor.cache_room(
-                (step_tokens, min(step_tokens, self.logit_rows(on_host=traits.on_host)))
-            )
-        pages = tokens // traits.page_size
-        draft = self.lookahead.max_draft_len if isinstance(self.lookahead, LookaheadConfig) else 0
-        pages = min(
-            pages,
-            self.max_num_seqs * (math.ceil((context + draft) / traits.page_size) + 1),
-            max_pages(model, traits.page_size),
-        )
-
-        capacity = pages * traits.page_size
-        if capacity < context:
-            message = (
-                f"The KV cache holds {capacity} tokens ({tokens * traits.kv_bytes_per_token / GIB:.2f} GiB), "
-                f"fewer than the context of {context}"
-            )
-            if self.max_model_len or not pages:
-                knob = "kv_cache_memory_bytes" if self.kv_cache_memory_bytes else "gpu_memory_utilization"
-                raise InvalidInputError(f"{message}. Lower max_model_len, raise {knob} or free some memory.")
-            logger.info("%s, so max_model_len is %d.", message, capacity)
-        return pages, min(context, capacity)

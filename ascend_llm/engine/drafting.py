@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from ascend_llm.engine.cache.pages import PagePool
+from ascend_llm.engine.cache.states import StatePool
 from ascend_llm.engine.request import Completion
 from ascend_llm.lookahead.budget import Bid, Budget
 from ascend_llm.lookahead.proposers import Proposer
@@ -10,7 +11,7 @@ from ascend_llm.lookahead.tree import DraftTree
 
 
 def plan_drafts(
-    completions: Sequence[Completion], pages: PagePool, budget: Budget | None
+    completions: Sequence[Completion], pages: PagePool, budget: Budget | None, states: StatePool | None = None
 ) -> dict[Completion, DraftTree]:
     """A draft never takes pages from another request: one that has no room is dropped for this step."""
     trees: dict[Completion, DraftTree] = {}
@@ -18,6 +19,8 @@ def plan_drafts(
     def draft(completion: Completion, proposer: Proposer, taken: int, keep_free: int) -> None:
         tree = DraftTree(completion.tokens[-1], completion.draft_depth)
         proposer.propose(tree, taken)
+        if states and completion.state and not states.take_log_rows(completion.state, len(tree) - 1):
+            return
         if pages.grow(completion.pages, completion.cached + len(tree), keep_free):
             trees[completion] = tree
 

@@ -42,7 +42,7 @@ class Engine:
 
     def __init__(self, executor: Executor, config: EngineConfig, prompt_builder: PromptBuilder) -> None:
         self.executor, self.config = executor, config
-        self._loop = StepLoop(executor, config, prompt_builder.tokenizer)
+        self._loop = StepLoop(executor, config, prompt_builder)
         self._scheduler = self._loop.scheduler
         self.max_model_len = self._loop.max_model_len
         self.inputs = InputProcessor(executor.model, config, prompt_builder, self.max_model_len)
@@ -180,7 +180,7 @@ class Engine:
 
     def _restore_batch_size(self) -> None:
         self._suspects = []
-        self._scheduler.max_running = self.config.max_num_seqs
+        self._scheduler.max_running = self._scheduler.capacity
 
     @contextlib.contextmanager
     def _turn(self, seconds: float) -> Iterator[bool]:

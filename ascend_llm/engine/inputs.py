@@ -38,6 +38,11 @@ class InputProcessor:
             raise InvalidInputError(f"sampling_params must be a SamplingParams, got {type(params).__name__}.")
         params = dataclasses.replace(params)  # checks fields that were set after construction, too
         fields: Mapping[str, Any] = prompt if isinstance(prompt, Mapping) else {"prompt": prompt}
+        if fields.get("multi_modal_data"):
+            raise InvalidInputError(
+                "Images, video and audio are not supported: only a model's text part runs. "
+                "Drop multi_modal_data."
+            )
         if fields.get("stop") is not None and not params.ignore_eos:  # a chat format's way to end an answer
             format_stops = SamplingParams(stop=fields["stop"]).stop
             params.stop = [*(params.stop or ()), *(format_stops or ())]

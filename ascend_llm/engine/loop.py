@@ -5,8 +5,10 @@ from operator import attrgetter
 from typing import NamedTuple
 
 from ascend_llm.backends.sampling import NOT_FINITE, Sampled
-from ascend_llm.checkpoint.text.tokenizer import Tokenizer
+from ascend_llm.checkpoint.text.prompts import PromptBuilder
 from ascend_llm.engine.cache.pages import PagePool
+from ascend_llm.engine.cache.sizing import size_cache
+from ascend_llm.engine.cache.states import StatePool
 from ascend_llm.engine.config import EngineConfig
 from ascend_llm.engine.drafting import plan_drafts
 from ascend_llm.engine.outputs import FinishReason, Logprob, TokenLogprobs
@@ -18,6 +20,7 @@ from ascend_llm.lookahead.budget import Budget
 from ascend_llm.lookahead.tree import ROOT, DraftTree
 from ascend_llm.runtime.executor import Executor
 from ascend_llm.runtime.padding import padded_size
+from ascend_llm.runtime.states import Commit, unkept_runs
 from ascend_llm.runtime.step_plan import StepPlan, StepResult
 from ascend_llm.runtime.steps import Segment, slots_of
 from ascend_llm.util.interrupts import DeferredInterrupts
@@ -47,20 +50,22 @@ class Submitted(NamedTuple):
 
 
 class StepLoop:
-    """Owns the scheduler and the KV pages. `Engine` lets one thread at a time call it."""
+    """Owns the scheduler and the cache. `Engine` lets one thread at a time call it."""
 
-    def __init__(self, executor: Executor, config: EngineConfig, tokenizer: Tokenizer | None) -> None:
+    def __init__(self, executor: Executor, config: EngineConfig, prompt_builder: PromptBuilder) -> None:
         self.executor, self.model, traits = executor, executor.model, executor.traits
-        self.tokenizer = tokenizer
-        pages, self.max_model_len = config.size_cache(executor)
-        most_idle = IDLE_HOST_CACHE_BYTES // (traits.kv_bytes_per_token * traits.page_size)
+        self.tokenizer = prompt_builder.tokenizer
+        pages, self.max_model_len, states = size_cache(config, executor)
+        most_idle = traits.cache_bytes.tokens_in(IDLE_HOST_CACHE_BYTES) // traits.page_size
         self.pages = PagePool(pages, traits.page_size, most_idle if traits.on_host else None)
+        self.states = StatePool(states, traits.page_size, prompt_builder.end_tokens) if states.slots else None
         logit_rows = config.logit_rows(on_host=traits.on_host)
-        self.scheduler = Scheduler(self.pages, config, logit_rows)
-        executor.open_cache("engine", pages, traits.replays)
+        self.scheduler = Scheduler(self.pages, config, logit_rows, self.states)
+        executor.open_cache("engine", pages, traits.replays, states.slots, states.log_rows)
         self._half_updated: Completion | None = None
         # Accepted draft tokens move into place at the start of the next step, before anything reads them.
         self._moves: list[tuple[int, int]] = []
+        self._commits: list[Commit] = []
         self._next: Submitted | None = None  # started before the last step's tokens were known
         self.warm_up()
         self.budget: Budget | None = None
@@ -83,13 +88,14 @@ class StepLoop:
         if self._half_updated:
             self._half_updated.fail("The step failed while it added this request's tokens.")
             self._half_updated = None
-        self._moves, self._next = [], None
+        self._moves, self._commits, self._next = [], [], None
         self.scheduler.restart()
 
     def warm_up(self) -> None:
         """A short prefill and a decode step, so that the first request does not pay for first calls."""
         tokens, rope = [token % self.model.vocab_size for token in range(3)], self.model.rope_for(2)
         for segment in (Segment(tokens[:2], 0, [0], rope, 1), Segment(tokens[2:], 2, [0], rope, 1)):
+            segment.runs = unkept_runs(self.model, len(segment.tokens))
             self.executor.submit(StepPlan("engine", [segment], greedy_batch(1))).wait()
         self.executor.submit(StepPlan("engine", clears=[0])).wait()
 
@@ -97,13 +103,14 @@ class StepLoop:
         chosen = self.scheduler.schedule()
         if not chosen:
             return None
-        trees = plan_drafts([completion for completion, _ in chosen], self.pages, self.budget)
+        trees = plan_drafts([completion for completion, _ in chosen], self.pages, self.budget, self.states)
         works = sorted((Work(c, count, trees.get(c)) for c, count in chosen), key=attrgetter("branches"))
         rows = SamplingRows(self.model.vocab_size)
-        segments = [self._segment(work, rows) for work in works]
+        segments = [_with_state(self._segment(work, rows), work.completion) for work in works]
         plan = StepPlan("engine", segments, rows.batch(), self._moves, sorted(self.pages.dirty))
+        plan.commits = self._commits
         result = self.executor.submit(plan)
-        self._moves = []
+        self._moves, self._commits = [], []
         self.pages.dirty.clear()
         return Submitted(works, segments, result)
 
@@ -122,11 +129,15 @@ class StepLoop:
         if not all(self.pages.grow(each.pages, len(each.tokens) + 1) for each in completions):
             return None
         rows, segments = SamplingRows(self.model.vocab_size), []
+        if self.states:
+            self.states.begin_step()
         for completion in completions:
             unknown_token = [0]
             rows.add_draw(completion, unknown_token)
             pages = list(completion.pages)  # its own list is emptied if it stops
-            segments.append(Segment(unknown_token, completion.cached + 1, pages, completion.request.rope, 1))
+            segment = Segment(unknown_token, completion.cached + 1, pages, completion.request.rope, 1)
+            self.scheduler.plan_runs(completion, segment.cached, 1)
+            segments.append(_with_state(segment, completion))
             if completion.proposer:
                 completion.proposer.resting_steps -= 1
         result = self.executor.submit(StepPlan("engine", segments, rows.batch(), follows=True))
@@ -186,7 +197,7 @@ class StepLoop:
         if NOT_FINITE in predicted:
             # A wrong guess may be the cause, and must not end the request: it starts over without drafts.
             completion.proposer = None
-            self._discard_cache(completion)
+            self.scheduler.discard_cache(completion)
             return []
         if completion.finish_reason or proposer is None:
             return []
@@ -199,6 +210,9 @@ class StepLoop:
                 break
         completion.metrics.draft_tokens += len(tree) - 1
         completion.report(finish_reason)
+        if self.states and completion.state:
+            emitted = accepted[: completion.cached - root_place - 1]
+            self._commits += self.states.accept(completion.state, root_place + 1, emitted)
         sources = slots_of(completion.pages, [root_place + node for node in accepted], self.pages.page_size)
         targets = slots_of(completion.pages, range(root_place + 1, completion.cached), self.pages.page_size)
         return [
@@ -239,13 +253,15 @@ class StepLoop:
             "`ascend-llm compare` finds the layer where that starts."
         )
         logger.error("A request ended early. %s", message)
-        self._discard_cache(completion)
+        self.scheduler.discard_cache(completion)
         if not completion.finish_reason:
             completion.fail(message)
 
-    def _discard_cache(self, completion: Completion) -> None:
-        completion.cached = 0
-        self.pages.discard(completion.pages)
+
+def _with_state(segment: Segment, completion: Completion) -> Segment:
+    if completion.state:
+        segment.runs, segment.log_rows = completion.state.runs, list(completion.state.log_rows)
+    return segment
 
 
 def _can_run_ahead(completion: Completion) -> bool:

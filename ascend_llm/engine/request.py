@@ -9,6 +9,7 @@ import torch
 from numpy.typing import NDArray
 
 from ascend_llm.engine.cache.pages import PageList
+from ascend_llm.engine.cache.states import HeldState
 from ascend_llm.engine.detokenizer import OutputText
 from ascend_llm.engine.outputs import (
     CompletionOutput,
@@ -51,6 +52,7 @@ class Completion:
         self.prompt_length = len(self.tokens)
         self.cached = 0  # tokens whose keys and values are in `pages`
         self.pages = PageList(request.rope)
+        self.state: HeldState | None = None  # while it runs, if the model has recurrent layers
         self.reused_tokens = 0
         self.proposer = new_proposer(request.lookahead, self.tokens)
         # The tokens that the scheduler sets aside for it in every step.

@@ -7,9 +7,11 @@ import random
 import time
 
 from ascend_llm import __version__
+from ascend_llm.backends.step import BLANK, SPARE
 from ascend_llm.engine.sampling import greedy_batch
 from ascend_llm.lookahead.costs import StepCosts
 from ascend_llm.runtime.executor import Executor
+from ascend_llm.runtime.states import Commit, Run
 from ascend_llm.runtime.step_plan import StepPlan
 from ascend_llm.runtime.steps import Segment
 from ascend_llm.util.result_cache import CachedResult
@@ -101,6 +103,9 @@ class _Stopwatch:
         plan = StepPlan(
             "engine", [Segment(tokens, cached, pages, model.rope_for(1), size)], greedy_batch(size)
         )
+        if model.has_states:  # drafts pay only if some are accepted, and those must be committed
+            plan.segments[0].runs = [Run(SPARE, SPARE, 1)]
+            plan.commits = [Commit(SPARE, SPARE, [BLANK] * (size // 2))] if size > 1 else []
         start = time.perf_counter()
         self._executor.submit(plan).wait()
         return time.perf_counter() - start

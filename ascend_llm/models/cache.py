@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from ascend_llm.backends.interface import Backend, LayerCache
+from ascend_llm.backends.shapes import DeltaShape
 
 
 class CacheSpec(ABC):
@@ -55,3 +56,25 @@ class KeysAndValues(CacheSpec):
 
     def clear(self, backend: Backend, caches: Sequence[LayerCache], pages: Sequence[int]) -> None:
         backend.clear_pages(caches, pages)
+
+
+@dataclass(frozen=True)
+class StateSpec:
+    """A recurrent layer's state on one rank. A request has one, whatever its length, and it cannot be cut
+    back. So drafts stay out of it until they are accepted, and wait in a log."""
+
+    shape: DeltaShape
+
+    def state_bytes(self, itemsize: int) -> int:
+        """`itemsize` is that of the matrices. The convolution's window is float32."""
+        shape = self.shape
+        return itemsize * shape.widths[2] * shape.key_size + 4 * (shape.conv_width - 1) * shape.channels
+
+    @property
+    def log_row_bytes(self) -> int:
+        """For one draft: the convolution's input, and its key, update and decay."""
+        _, keys, values = self.shape.widths
+        return 4 * (self.shape.channels + keys + values + self.shape.value_heads)
+
+
+LayerSpec = CacheSpec | StateSpec

@@ -7,8 +7,10 @@ from ascend_llm.backends.shapes import OperatorShapes
 from ascend_llm.errors import InvalidInputError
 from ascend_llm.models.blocks.attention import Attention
 from ascend_llm.models.blocks.block import Block, FeedForward, Mixer
+from ascend_llm.models.blocks.delta import GatedDelta
 from ascend_llm.models.blocks.mlp import Mlp
 from ascend_llm.models.blocks.moe import Moe
+from ascend_llm.models.cache import StateSpec
 from ascend_llm.models.rank import Rank
 from ascend_llm.models.rope import Rope
 from ascend_llm.models.taps import Product, TapSpec
@@ -31,6 +33,9 @@ class ModelConfig:
     tied_embeddings: bool
     moe: Moe | None = None
     moe_layers: frozenset[int] = frozenset()  # the others have a dense MLP
+    delta: GatedDelta | None = None
+    delta_layers: frozenset[int] = frozenset()  # the others have attention
+    gated_attention: bool = False
     qk_norm: bool = False
     qkv_bias: bool = False
     output_bias: bool = False
@@ -50,8 +55,10 @@ class ModelConfig:
             self.qk_norm,
             self.qkv_bias,
             self.output_bias,
+            self.gated_attention,
         )
-        return attention, self.moe_in(layer) or Mlp(self.mlp_size, self.mlp_bias)
+        mixer = self.delta if self.delta and layer in self.delta_layers else attention
+        return mixer, self.moe_in(layer) or Mlp(self.mlp_size, self.mlp_bias)
 
     def moe_in(self, layer: int) -> Moe | None:
         return self.moe if layer in self.moe_layers else None
@@ -59,6 +66,12 @@ class ModelConfig:
     @cached_property
     def distinct_blocks(self) -> set[Block]:
         return {block for layer in range(self.num_layers) for block in self.blocks(layer)}
+
+    @cached_property
+    def has_states(self) -> bool:
+        """Whether any layer is recurrent."""
+        mixers = (block for block in self.distinct_blocks if isinstance(block, Mixer))
+        return any(isinstance(mixer.cache(Rank()), StateSpec) for mixer in mixers)
 
     def rope_for(self, prompt_length: int) -> Rope:
         """A request keeps this for life, also when it is computed again after losing its pages."""
@@ -93,10 +106,11 @@ class ModelConfig:
         if rank.splits_experts and not self.moe:
             raise InvalidInputError("This model has no experts. Drop enable_expert_parallel.")
         if not self.can_split(rank):
+            linear = f", {self.delta.shape.key_heads} linear key heads" if self.delta else ""
             experts = f" and {self.moe.num_experts} experts" if self.moe and rank.splits_experts else ""
             sizes = self.legal_world_sizes(splits_experts=rank.splits_experts)
             raise InvalidInputError(
-                f"Cannot split {self.num_heads} query heads and {self.num_kv_heads} KV heads{experts} "
+                f"Cannot split {self.num_heads} query heads{linear} and {self.num_kv_heads} KV heads{experts} "
                 f"over {rank.world_size} ranks. Use one of {sizes}."
             )
 
@@ -108,6 +122,8 @@ class ModelConfig:
             kv_heads=len(rank.heads(self.num_kv_heads)),
             head_size=self.head_size,
             mlp_size=rank.width(self.mlp_size) if has_mlp else 0,
+            unrotated_size=self.head_size - 2 * len(self.rope.frequencies),
+            delta=tuple(self.delta.own_shape(rank)) if self.delta else (),
         )
         if self.moe is None:
             return shapes

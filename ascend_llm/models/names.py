@@ -36,5 +36,11 @@ class TensorNames:
     expert_down: str = "mlp.experts.{}.down_proj"
     # Whole tensor names. The first form that a checkpoint has replaces the four names above.
     fused_experts: tuple[FusedExperts, ...] = ()
+    shared_expert: str = "mlp.shared_expert.{}_proj"  # with gate, up or down
+    shared_expert_gate: str = "mlp.shared_expert_gate"
+    delta: str = "linear_attn."  # before the names of a gated delta layer's modules
+    norm_offset: float = 0.0  # the norms named here multiply by their stored weight plus this
+    # Beginnings of the tensors of parts that we do not run, such as a vision tower.
+    left_out: tuple[str, ...] = ()
     # Endings of stored buffers that do not change the result.
     harmless: tuple[str, ...] = ("rotary_emb.inv_freq",)

@@ -1,11 +1,12 @@
 """How a block says which slices of which stored tensors make up its weights."""
 
 from collections.abc import Container, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from itertools import accumulate
 from typing import NamedTuple
 
 from ascend_llm.checkpoint.formats.base import QuantConfig, QuantizedPiece, format_name
-from ascend_llm.checkpoint.shards import Piece
+from ascend_llm.checkpoint.shards import Piece, Places
 from ascend_llm.models.names import TensorNames
 from ascend_llm.models.rank import Rank
 
@@ -54,7 +55,30 @@ class Rows(NamedTuple):
 
     module: str
     outputs: int  # of the whole projection
-    own: slice = ALL
+    own: Places = ALL
+
+    @property
+    def places(self) -> Sequence[int]:
+        return range(self.outputs)[self.own] if isinstance(self.own, slice) else self.own
+
+
+def end_to_end(module: str, projections: Sequence[Rows]) -> list[Rows]:
+    """The same rows, of projections that are stored one after another in one module."""
+    *starts, total = accumulate((rows.outputs for rows in projections), initial=0)
+    return [
+        Rows(module, total, slice(start + rows.places[0], start + rows.places[-1] + 1))
+        for start, rows in zip(starts, projections, strict=True)
+    ]
+
+
+def interleaved(module: str, groups: int, own: range, widths: Sequence[int]) -> list[Rows]:
+    """Separates projections that are stored in groups, each with some rows of every one of them."""
+    total = sum(widths)
+    starts = accumulate(widths, initial=0)
+    return [
+        Rows(module, groups * total, tuple(g * total + start + row for g in own for row in range(width)))
+        for start, width in zip(starts, widths, strict=False)
+    ]
 
 
 @dataclass(frozen=True)
@@ -74,20 +98,25 @@ class Slicer:
     def has(self, name: str) -> bool:
         return self.prefix + name in self.stored
 
-    def tensor(self, name: str, shape: tuple[int, ...], *index: int | slice) -> Piece:
+    def tensor(self, name: str, shape: tuple[int, ...], *index: int | Places) -> Piece:
         """A float tensor, by its whole name."""
         return Piece(self.prefix + name, shape, index)
 
-    def weight(self, module: str, shape: tuple[int, ...], *index: slice) -> Piece:
+    def weight(self, module: str, shape: tuple[int, ...], *index: Places) -> Piece:
         """A projection's matrix, which may be quantised."""
         return self.quant_config.piece(self.prefix + module, shape, index)
+
+    def head_rows(self, module: str, heads: int, size: int) -> Rows:
+        """Those of this rank's heads."""
+        own = self.rank.heads(heads)
+        return Rows(module, heads * size, slice(own.start * size, own.stop * size))
 
     def column_parallel(self, *projections: Rows, bias: bool = False) -> MatrixPieces:
         """Projections from the hidden state, joined. Each rank computes some of their outputs."""
         parts = [self.weight(module, (size, self.hidden_size), own) for module, size, own in projections]
         return MatrixPieces(parts, [self._bias(part, bias) for part in parts])
 
-    def row_parallel(self, module: str, inputs: int, own: slice, *, bias: bool = False) -> MatrixPieces:
+    def row_parallel(self, module: str, inputs: int, own: Places, *, bias: bool = False) -> MatrixPieces:
         """A projection back to the hidden state. The ranks' results are summed, so only one adds the bias."""
         weight = self.weight(module, (self.hidden_size, inputs), ALL, own)
         return MatrixPieces([weight], [self._bias(weight, bias) if self.rank.index == 0 else None])
@@ -95,6 +124,7 @@ class Slicer:
     def norm(self, role: str, module: str, size: int, readers: Sequence[Piece] = ()) -> Pieces:
         """`readers` are the projections of the norm's output."""
         weight = self.quant_config.norm(self.prefix + module, size, readers, self.stored)
+        weight = replace(weight, offset=self.names.norm_offset)
         bias = self._bias(weight, declared=False)
         return Pieces({role: weight, f"{role}_bias": bias} if bias else {role: weight})
 

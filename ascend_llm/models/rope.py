@@ -17,12 +17,12 @@ class Rope:
         self, frequencies: NDArray[np.floating], magnitude: float = 1.0, kind: str | None = None
     ) -> None:
         self.kind = kind  # one of KINDS, or None in a family whose config offers no choice
-        self.frequencies = frequencies.astype(np.float32)  # [head_size / 2]
+        self.frequencies = frequencies.astype(np.float32)  # [rotary_size / 2]
         self.magnitude = magnitude
         self._table = np.empty((2, 0, len(frequencies)), np.float32)
 
     def cos_sin(self, positions: list[int]) -> NDArray[np.float32]:
-        """Returns [2, positions, head_size / 2]. From a table, so a position always has the same bits."""
+        """Returns [2, positions, rotary_size / 2]. From a table, so a position always has the same bits."""
         known, needed = self._table.shape[1], max(positions) + 1
         if needed > known:
             size = math.ceil(max(needed, 1.5 * known) / TABLE_BLOCK) * TABLE_BLOCK
@@ -41,19 +41,30 @@ def base_frequencies(base: float, head_size: int) -> NDArray[np.float64]:
     return base ** -(np.arange(0, head_size, 2, dtype=np.float64) / head_size)
 
 
-def read_rope(config: Fields, head_size: int, max_positions: int) -> tuple[Rope, int]:
-    """Also returns the number of positions, which scaling extends."""
+def read_rope(
+    config: Fields, head_size: int, max_positions: int, default_share: float | None = None
+) -> tuple[Rope, int]:
+    """Also returns the number of positions, which scaling extends.
+
+    `default_share` is given for a family whose RoPE may span only a share of each head.
+    """
     fields = _rope_fields(config)
     kind = fields.text("rope_type", default="default")
     base = fields.number("rope_theta", default=config.number("rope_theta", default=10000.0))
-    rotated_share = config.number("partial_rotary_factor", default=1.0)
+    share = config.number("partial_rotary_factor", default=default_share or 1.0)
+    share = fields.number("partial_rotary_factor", default=share)
+    size = int(head_size * share)
     if kind not in KINDS:
         raise config.error(f"the RoPE type {kind!r} is not supported, only {', '.join(KINDS)}.")
     if base <= 1:
         raise config.error(f"rope_theta must be above 1, got {base}.")
-    if fields.number("partial_rotary_factor", default=rotated_share) != 1:
+    if share != 1 and default_share is None:
         raise config.error("partial_rotary_factor is not supported: RoPE must span the whole head.")
-    frequencies = base_frequencies(base, head_size)
+    if size % 2 or not 0 < size <= head_size:
+        raise config.error(
+            f"partial_rotary_factor ({share}) must leave RoPE an even part of the head size ({head_size})."
+        )
+    frequencies = base_frequencies(base, size)
     if kind in ("default", "dynamic"):  # dynamic scaling changes nothing within max_positions
         return Rope(frequencies, kind=kind), max_positions
 
@@ -70,7 +81,7 @@ def read_rope(config: Fields, head_size: int, max_positions: int) -> tuple[Rope,
         turns = trained * frequencies / (2 * math.pi)
         slowed = 1 - np.clip((turns - low) / max(high - low, 1e-9), 0, 1)
     else:
-        slowed, magnitude = _yarn(fields, base, head_size, trained, factor)
+        slowed, magnitude = _yarn(fields, base, size, trained, factor)
     # Llama 3 states the length that its scaling reaches, and its factor is not the ratio of the two lengths.
     if kind != "llama3" or max_positions <= trained:
         max_positions = max(max_positions, int(trained * factor))
@@ -94,7 +105,8 @@ def _for_all_layers(config: Fields, section: Fields) -> Fields:
     """Settings may be listed by layer type. Those of a type that no layer has do not matter."""
     if not any(isinstance(value, dict) for value in section.values.values()):
         return section
-    first, *others = config.texts("layer_types") or ["full_attention"]
+    rotating = [kind for kind in config.texts("layer_types") if kind != "linear_attention"]
+    first, *others = rotating or ["full_attention"]
     settings = section.section(first)
     if not settings.values or any(section.values.get(other) != settings.values for other in others):
         raise config.error("the layers have different RoPE settings, or none. Give one set for all layers.")

@@ -34,7 +34,8 @@ class StoredModel:
         self.family = family_of(self.fields)
         self.quant_config = read_quant_config(self.fields, source.folder)
         self.is_quantized = self.quant_config is not UNQUANTIZED
-        self.config = self.family.read_config(self.fields)
+        self.text_fields = self.family.text_fields(self.fields)
+        self.config = self.family.read_config(self.text_fields)
         self._weights_files = self.quant_config.weights_files()
 
     def for_rank(self, rank: Rank) -> "StoredModel":
@@ -73,25 +74,28 @@ class StoredModel:
 
     def check_names(self) -> None:
         """Refuses missing and unused tensors. Of a sharded model it needs only the index."""
-        names = self.family.names
-        pieces = self._pieces(self._layout(self.shards.files, Rank()))
+        layout = self._layout(self.shards.files, Rank())
+        names, pieces = layout.names, self._pieces(layout)
         self.shards.check_listed(pieces)
         expected = {piece.name for piece in stored_tensors(pieces)} | {f"{names.head}.weight"}
         expected |= {name for piece in pieces for name in piece.spare_names}
-        unused = sorted(
-            name for name in self.shards.files.keys() - expected if not name.endswith(names.harmless)
-        )
+        others = self.shards.files.keys() - expected - set(self.left_out())
+        unused = sorted(name for name in others if not name.endswith(names.harmless))
         if unused:
-            others = f" (and {len(unused) - 1} more)" if len(unused) > 1 else ""
+            more = f" (and {len(unused) - 1} more)" if len(unused) > 1 else ""
             raise CheckpointError(
-                f"{self.shards.path(unused[0])} holds {unused[0]}{others}, which a "
+                f"{self.shards.path(unused[0])} holds {unused[0]}{more}, which a "
                 f"{self.config.model_type} model with this config.json does not use, so the result would be "
                 "wrong. Use the config that belongs to these weights, and merge any adapter first."
             )
 
+    def left_out(self) -> list[str]:
+        """The stored tensors of parts that we do not run."""
+        return [name for name in self.shards.files if name.startswith(self.family.names.left_out)]
+
     def _refuse_false_tie(self) -> None:
         """Some fine-tunes train the head apart and leave the flag on. Libraries differ on which one wins."""
-        embedding, head = (f"{name}.weight" for name in (self.family.names.embedding, self.family.names.head))
+        embedding, head = (f"{name}.weight" for name in (self.layout.names.embedding, self.layout.names.head))
         both_stored = {embedding, head} <= self.shards.files.keys()
         is_tied = "head" not in self._layout(self.shards.files, Rank()).ends().matrices
         if is_tied and both_stored and not self.shards.equal(embedding, head):
@@ -115,7 +119,7 @@ class StoredModel:
         return {"float16": torch.float16, "float32": torch.float32}.get(str(self._declared()), torch.bfloat16)
 
     def _declared(self) -> object:
-        return self.fields.values.get("dtype") or self.fields.values.get("torch_dtype")
+        return self.text_fields.values.get("dtype") or self.text_fields.values.get("torch_dtype")
 
     def quantization(self) -> str | None:
         """Its name, if any of the model is quantised."""
@@ -142,7 +146,7 @@ class StoredModel:
         return self._layout(self.quant_config.listed_tensors(), rank)
 
     def _layout(self, stored: Container[str], rank: Rank) -> Layout:
-        return Layout(self.config, self.family.names, stored, rank, self.quant_config)
+        return Layout(self.config, self.family.names_in(stored), stored, rank, self.quant_config)
 
     def operator_shapes(self) -> OperatorShapes:
         """On this rank. The formats are the whole model's, so that all ranks check the same operators."""

@@ -1,7 +1,7 @@
 """Named points at which an observer sees, and may replace, the decoder's intermediates."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import Enum
 from typing import NamedTuple
 
@@ -37,6 +37,14 @@ class TapSpec:
     shape: tuple[int, ...]  # for one token, in the whole model
     split: Split = Split.COPIED
     product: Product | None = None
+
+
+def parts_of_product(source: str, role: str, taps: dict[str, TapSpec]) -> dict[str, TapSpec]:
+    """Declares that the taps are, in order, the results of the projections that one weight joins."""
+    return {
+        name: replace(spec, product=Product(source, role, slice(part, part + 1)))
+        for part, (name, spec) in enumerate(taps.items())
+    }
 
 
 def untapped(name: str, tensor: Tensor) -> Tensor:

@@ -23,7 +23,7 @@ class MixedMatrix(list[Matrix]):
 
 def load_weights(shards: Shards, pieces: Pieces, backend: Backend) -> dict[str, Any]:
     weights = {
-        role: backend.load_vector(shards.read(piece))
+        role: _load_vector(shards, piece, backend)
         for role, piece in pieces.vectors.items()
         # ModelSlim's smoothing gives every norm a bias, often of zeros, and adding one costs a kernel.
         if not role.endswith("_bias") or shards.read(piece).any()
@@ -41,6 +41,12 @@ def project(backend: Backend, x: Tensor, matrix: Matrix) -> Tensor:
     products = [backend.linear(x, each) for each in matrix]
     columns = sum(product.shape[1] for product in products)
     return backend.run_torch(lambda out: torch.cat(products, 1, out=out), products[0], columns)
+
+
+def _load_vector(shards: Shards, piece: Piece, backend: Backend) -> Tensor:
+    if piece.offset:  # 16 bits would lose the stored weight's last digits in the sum
+        return backend.load_vector(shards.read(piece).float() + piece.offset, wide=backend.takes_wide_norms)
+    return backend.load_vector(shards.read(piece), wide=piece.is_wide)
 
 
 def _load_matrix(shards: Shards, pieces: MatrixPieces, backend: Backend) -> Matrix:

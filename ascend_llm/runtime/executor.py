@@ -12,7 +12,7 @@ from ascend_llm.errors import CLOSED, InvalidInputError
 from ascend_llm.models.config import ModelConfig
 from ascend_llm.models.decoder import Decoder
 from ascend_llm.models.sizes import weight_bytes
-from ascend_llm.runtime.cache import MAX_GRAPH_TOKENS, bytes_per_token, padding_pages, page_size_of
+from ascend_llm.runtime.cache import MAX_GRAPH_TOKENS, CacheBytes, padding_pages, page_size_of
 from ascend_llm.runtime.footprint import Reserve
 from ascend_llm.runtime.graphs import GraphRunner
 from ascend_llm.runtime.runners import EagerRunner, RecordingRunner
@@ -31,6 +31,12 @@ class ExecutorTraits:
     batch_invariant: bool
     replays: bool
     description: dict[str, Any]  # what speed and rounding depend on
+    state_bytes: int = 0  # of one request's recurrent state, on one rank
+    log_row_bytes: int = 0
+
+    @property
+    def cache_bytes(self) -> CacheBytes:
+        return CacheBytes(self.kv_bytes_per_token, self.state_bytes, self.log_row_bytes)
 
     @property
     def on_host(self) -> bool:
@@ -49,10 +55,10 @@ class Executor(Protocol):
     traits: ExecutorTraits
 
     def cache_room(self, step: Sequence[int] | None) -> int:
-        """How many tokens of cache the free memory would hold. Given the largest step's tokens and rows of
-        logits, this is after setting aside what that needs, and the user's reserve."""
+        """How many bytes of one rank's cache the memory would hold. Given the largest step's tokens and rows
+        of logits, this is after setting aside what that needs, and the user's reserve."""
 
-    def open_cache(self, cache: CacheName, pages: int, replay: bool) -> None:
+    def open_cache(self, cache: CacheName, pages: int, replay: bool, states: int, log_rows: int) -> None:
         """Frees any cache of that name first."""
 
     def submit(self, plan: StepPlan) -> StepResult:
@@ -75,28 +81,31 @@ class LocalExecutor:
         description = self.backend.describe()
         if is_mapped:
             description["layers"] = [str(layer.backend.device) for layer in decoder.layers]
+        kept = CacheBytes(*map(sum, zip(*map(self._cache_bytes, decoder.backends), strict=True)))
         self.traits = ExecutorTraits(
             backend=self.backend.name,
             device=str(self.backend.device),
             dtype=str(description["dtype"]),
             page_size=page_size_of(decoder.layers),
-            kv_bytes_per_token=sum(map(self._cache_bytes_per_token, decoder.backends)),
+            kv_bytes_per_token=kept.token,
             weight_bytes=weight_bytes(decoder.layout, self.backend.dtype.itemsize).total,
             batch_invariant=all(backend.batch_invariant for backend in decoder.backends),
             replays=replays and not is_mapped and self.backend.can_capture,
             description=description,
+            state_bytes=kept.state,
+            log_row_bytes=kept.log_row,
         )
 
     def cache_room(self, step: Sequence[int] | None) -> int:
         return min(self._cache_room_on(backend, step) for backend in self.decoder.backends)
 
-    def open_cache(self, cache: CacheName, pages: int, replay: bool) -> None:
+    def open_cache(self, cache: CacheName, pages: int, replay: bool, states: int, log_rows: int) -> None:
         self.runners.pop(cache, None)
         self.backend.activate()
         kind = EagerRunner
         if replay:
             kind = GraphRunner if self.traits.uses_graphs else RecordingRunner
-        self.runners[cache] = kind(self.decoder, pages)
+        self.runners[cache] = kind(self.decoder, pages, states, log_rows)
 
     def submit(self, plan: StepPlan) -> StepResult:
         runner = self.runners.get(plan.cache)
@@ -117,9 +126,9 @@ class LocalExecutor:
             backend.activate()
             torch.get_device_module(backend.device).empty_cache()  # or other processes could not have it
 
-    def _cache_bytes_per_token(self, backend: Backend) -> int:
+    def _cache_bytes(self, backend: Backend) -> CacheBytes:
         specs = [layer.cache_spec for layer in self.decoder.layers if layer.backend is backend]
-        return bytes_per_token(specs, backend.dtype.itemsize)
+        return CacheBytes.of(specs, backend.dtype.itemsize, backend.state_dtype.itemsize)
 
     def _cache_room_on(self, backend: Backend, step: Sequence[int] | None) -> int:
         on_host, workspace = backend.device.type == "cpu", 0
@@ -134,4 +143,6 @@ class LocalExecutor:
         reserve = self._reserves[backend] if step else Reserve()
         room = max(0, reserve.leaves(backend.memory()[0] - workspace))
         sharers = self._ranks_on_host if on_host else 1
-        return room // (sharers * self._cache_bytes_per_token(backend))
+        # With a device map, this backend holds a share of the pages and another of the states.
+        pairs = zip(self._cache_bytes(backend), self.traits.cache_bytes, strict=True)
+        return min(room * whole // (sharers * own) for own, whole in pairs if own)

@@ -7,8 +7,8 @@ from ascend_llm.backends.select import planned_formats
 from ascend_llm.backends.torch_ops.sampler import ROWS_AT_ONCE
 from ascend_llm.errors import InvalidInputError
 from ascend_llm.models.stored import StoredModel
-from ascend_llm.runtime.cache import MAX_GRAPH_TOKENS, bytes_per_token, cache_specs
-from ascend_llm.runtime.workspace import COPIES_OF_LOGITS, MAX_LOGIT_ROWS
+from ascend_llm.runtime.cache import MAX_GRAPH_TOKENS, CacheBytes, cache_specs
+from ascend_llm.runtime.workspace import COPIES_OF_LOGITS, MAX_LOGIT_ROWS, state_workspace
 from ascend_llm.util.host import memory_advice
 
 GIB = 1 << 30
@@ -34,7 +34,7 @@ class Footprint:
     """Bytes, on one rank's device. The weights are counted; the workspace is an estimate."""
 
     weights: int
-    kv_per_token: int
+    cache: CacheBytes
     workspace: int
 
     @classmethod
@@ -48,9 +48,11 @@ class Footprint:
         layers: Sequence[int] | None = None,
         ends: bool = True,
         logit_rows: int = MAX_LOGIT_ROWS,
+        state_itemsize: int = 4,
     ) -> "Footprint":
         model, rank = stored.config, stored.rank
         layers = range(model.num_layers) if layers is None else layers
+        specs = cache_specs(model, rank, layers)
         widest = max(block.working_width(model.hidden_size, rank) for block in model.distinct_blocks)
         stream_row, block_row = (
             width * (4 if on_host else itemsize) for width in (4 * model.hidden_size, widest)
@@ -59,7 +61,7 @@ class Footprint:
 
         def on_device(tokens: int, rows: int) -> int:
             logits = (COPIES_OF_LOGITS * rows + SORTING_COPIES * min(rows, ROWS_AT_ONCE)) * logits_row
-            return tokens * stream_row + max(tokens * block_row, logits)
+            return tokens * stream_row + max(tokens * block_row + state_workspace(specs, tokens), logits)
 
         if on_host:  # it allocates logits as they are needed
             workspace = step_tokens * (stream_row + block_row) + min(step_tokens, ROWS_AT_ONCE) * logits_row
@@ -71,7 +73,7 @@ class Footprint:
             workspace += COLLECTIVE_BUFFERS if rank.world_size > 1 else 0
         return cls(
             weights=stored.own_bytes(itemsize, layers, ends=ends, formats=planned_formats(on_host)).total,
-            kv_per_token=bytes_per_token(cache_specs(model, rank, layers), itemsize),
+            cache=CacheBytes.of(specs, itemsize, state_itemsize),
             workspace=workspace,
         )
 
@@ -88,10 +90,14 @@ class Footprint:
         """What will be left for the KV cache. Negative if too little."""
         return reserve.leaves(free - self.weights - self.workspace)
 
+    def least_cache(self, tokens: int) -> int:
+        """For one request of that length."""
+        return tokens * self.cache.token + self.cache.of_states(1)
+
     def check(self, place: str, free: int, reserve: Reserve, tokens: int, *, on_host: bool) -> None:
         """Refuses a device that cannot hold the model and a cache of `tokens`."""
         cache_bytes = self.cache_bytes(free, reserve)
-        cache = tokens * self.kv_per_token
+        cache = self.least_cache(tokens) if tokens else 0
         if cache_bytes < cache:
             advice = memory_advice() if on_host else "Free some memory"
             raise InvalidInputError(

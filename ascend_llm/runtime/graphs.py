@@ -1,5 +1,6 @@
 """Replays decode and verification steps on a device: one copy in, one replay and one read-back."""
 
+import copy
 import dataclasses
 import logging
 from collections import OrderedDict
@@ -11,14 +12,15 @@ import torch
 from torch import Tensor
 
 from ascend_llm.backends.interface import Graph
-from ascend_llm.backends.step import Step
+from ascend_llm.backends.step import SPARE, Step
 from ascend_llm.backends.torch_ops import sampler as sampling
 from ascend_llm.backends.torch_ops.sampler import TOKEN, Sampler
 from ascend_llm.errors import DeviceError
 from ascend_llm.models.decoder import Decoder
 from ascend_llm.runtime.cache import MAX_GRAPH_TOKENS, padding_pages
-from ascend_llm.runtime.padding import Bucket, Padder, logit_rows, padded_sampler
+from ascend_llm.runtime.padding import COMMIT_WIDTH, Bucket, Padder, logit_rows, padded_sampler
 from ascend_llm.runtime.runners import EagerRunner
+from ascend_llm.runtime.states import pack_commits
 from ascend_llm.runtime.step_plan import StepOutput, StepPlan, StepResult
 from ascend_llm.runtime.steps import StepBuffers, StepShape
 
@@ -48,10 +50,10 @@ class GraphRunner(EagerRunner):
     fails too, steps run eagerly.
     """
 
-    def __init__(self, decoder: Decoder, pages: int) -> None:
+    def __init__(self, decoder: Decoder, pages: int, states: int = 0, log_rows: int = 0) -> None:
         size = decoder.backend.page_size
-        super().__init__(decoder, pages + padding_pages(size))
-        self._padder = Padder(pages, size, decoder.config.rope_for(1))
+        super().__init__(decoder, pages + padding_pages(size), states, log_rows)
+        self._padder = Padder(pages, size, decoder.config)
         self.cache.clear([self._padder.blank_page])
         self._graphs: OrderedDict[Bucket, _Captured] = OrderedDict()  # least recently used first
         # One place for all logits, or each graph would pin its own in the pool.
@@ -69,10 +71,9 @@ class GraphRunner(EagerRunner):
             result = self._replay(bucket, plan)
         else:
             plan = self._finish_last_step(plan)
-            # A move cannot be made twice, and a new graph's trial runs its step twice.
-            self.update_cache(plan.moves, plan.clears)
+            self.update_cache(plan)
             if bucket:
-                self._add_graph(bucket, dataclasses.replace(plan, moves=[], clears=[]))
+                self._add_graph(bucket, _repeatable(plan))
             result = self._sample(self.run(plan.segments), plan) if plan.segments else StepResult(StepOutput)
         self._running = result
         return result
@@ -86,7 +87,7 @@ class GraphRunner(EagerRunner):
         if not self._replays_whole_steps:
             return bucket._replace(has_trees=bucket.queries > 1)
         sampler = padded_sampler(Sampler.of(plan.sampling), self.decoder.config.vocab_size)
-        bucket = bucket._replace(sampler=sampler)
+        bucket = bucket._replace(sampler=sampler).with_room_for(plan.commits)
         if bucket not in self._graphs and len(self._graphs) >= MAX_GRAPHS:
             # A graph that does a little more costs less than dropping one and capturing another.
             return next((other for other in self._graphs if other.can_serve(bucket)), bucket)
@@ -107,13 +108,13 @@ class GraphRunner(EagerRunner):
     def _replay(self, bucket: Bucket, plan: StepPlan) -> StepResult:
         self._graphs.move_to_end(bucket)
         captured = self._graphs[bucket]
-        moves_fit = len(plan.moves) <= bucket.moves
-        step = self._write(captured.buffers, bucket, plan, plan.moves if moves_fit else [])
+        inside, before = _divide_updates(plan, bucket)
+        step = self._write(captured.buffers, bucket, inside)
         plan = self._finish_last_step(plan)
         if plan.follows:
             tokens = [segment.tokens[0] for segment in plan.segments]
             captured.buffers.inputs.host["token_ids"][: len(tokens)] = tokens
-        self.update_cache([] if moves_fit else plan.moves, plan.clears)
+        self.update_cache(before)
         captured.buffers.inputs.upload()
         try:
             captured.graph.replay(step)
@@ -124,7 +125,8 @@ class GraphRunner(EagerRunner):
             if self.decoder.group.size > 1:  # the other ranks would not follow
                 raise
             self._stop_replaying(_on_one_line(error))
-            if plan.moves:  # they may have been made, so the engine has to compute its requests again
+            # Slots may have moved and states advanced, so the engine has to compute its requests again.
+            if plan.moves or self.decoder.config.has_states:
                 raise
             return self._sample(self.run(plan.segments), plan)
 
@@ -135,13 +137,13 @@ class GraphRunner(EagerRunner):
             return self._sample(logits, plan)
         return self._result(bucket.sampler, captured.samples[: len(logits)], logits, plan, captured.graph)
 
-    def _write(
-        self, buffers: StepBuffers, bucket: Bucket, plan: StepPlan, moves: list[tuple[int, int]]
-    ) -> Step:
+    def _write(self, buffers: StepBuffers, bucket: Bucket, plan: StepPlan) -> Step:
         """Fills a graph's inputs on the host, which the device does not read."""
         step = buffers.write(self._padder.pad(plan.segments, bucket), logit_rows(plan.segments, bucket))
         if bucket.sampler:
-            buffers.inputs.host["moves"].T[:] = self._padder.pad_moves(moves, bucket)
+            buffers.inputs.host["moves"].T[:] = self._padder.pad_moves(plan.moves, bucket)
+            if bucket.commits:
+                buffers.inputs.host["commits"][:] = pack_commits(plan.commits, bucket.commits, COMMIT_WIDTH)
             if plan.sampling:
                 bucket.sampler.write(plan.sampling, buffers.inputs.host)
         return step
@@ -200,10 +202,11 @@ class GraphRunner(EagerRunner):
         extra, samples = {}, None
         if sampler:
             extra = {"moves": (torch.int32, (2, bucket.moves)), **sampler.input_specs(bucket.tokens)}
+            extra["commits"] = torch.int32, (bucket.commits, 3 + COMMIT_WIDTH)
             samples = self._empty(bucket.tokens, sampler.columns)
         buffers = StepBuffers(shape, size, self.backend.device, extra)
         # Capturing padding alone gives the first replay other lengths, so its trial covers their update.
-        blank_step = self._write(buffers, bucket, StepPlan(plan.cache), [])
+        blank_step = self._write(buffers, bucket, StepPlan(plan.cache))
         buffers.inputs.upload()
         # The graph keeps this function, which must not keep the runner and so close a cycle.
         decoder, cache, inputs = self.decoder, self.cache, buffers.inputs.tensors
@@ -212,6 +215,8 @@ class GraphRunner(EagerRunner):
         def run() -> Tensor:
             if sampler:
                 cache.move(inputs["moves"])
+            if bucket.commits:
+                cache.commit(inputs["commits"])
             logits.copy_(decoder.forward({decoder.backend: blank_step}, cache.tensors))
             if sampler and samples is not None:
                 samples.copy_(_with_first_ranks_tokens(decoder, sampler.run(logits, inputs)))
@@ -223,7 +228,7 @@ class GraphRunner(EagerRunner):
         return captured
 
     def _check_first_replay(self, captured: _Captured, bucket: Bucket, plan: StepPlan) -> None:
-        step = self._write(captured.buffers, bucket, plan, [])
+        step = self._write(captured.buffers, bucket, plan)
         captured.buffers.inputs.upload()
         captured.graph.replay(step)
         self._wait_for(captured.graph)
@@ -258,6 +263,25 @@ class GraphRunner(EagerRunner):
 
     def _empty(self, *shape: int) -> Tensor:
         return torch.empty(shape, dtype=torch.float32, device=self.backend.device)
+
+
+def _repeatable(plan: StepPlan) -> StepPlan:
+    """For a new graph's trial, which runs the step twice. It moves no slot and changes no request's state."""
+    segments = [
+        dataclasses.replace(segment, runs=[run._replace(target=SPARE) for run in segment.runs])
+        for segment in plan.segments
+    ]
+    return dataclasses.replace(plan, segments=segments, moves=[], clears=[], commits=[])
+
+
+def _divide_updates(plan: StepPlan, bucket: Bucket) -> tuple[StepPlan, StepPlan]:
+    """The plan with the moves and commits that the graph has room for, and what must be done before it."""
+    inside, before = copy.copy(plan), StepPlan(plan.cache, clears=plan.clears)
+    if len(plan.moves) > bucket.moves:
+        inside.moves, before.moves = [], plan.moves
+    if plan.commits and not (bucket.commits and bucket.with_room_for(plan.commits).commits):
+        inside.commits, before.commits = [], plan.commits
+    return inside, before
 
 
 def _with_first_ranks_tokens(decoder: Decoder, samples: Tensor) -> Tensor:

@@ -18,6 +18,7 @@ from ascend_llm.models.pieces import Pieces
 from ascend_llm.models.stored import StoredModel
 from ascend_llm.models.taps import Observer, Product, Split, TapSpec
 from ascend_llm.runtime.cache import Cache
+from ascend_llm.runtime.states import unkept_runs
 from ascend_llm.runtime.steps import Segment, build_step
 from ascend_llm.util.progress import progress_bar
 
@@ -107,11 +108,11 @@ class LayerwiseModel:
         assert isinstance(self.module, Layer)
         return self.module
 
-    def new_cache(self, pages: int) -> Cache | None:
-        """Cleared pages for the loaded layer. The embedding and the head need none."""
+    def new_cache(self, pages: int, states: int = 0, log_rows: int = 0) -> Cache | None:
+        """With cleared pages, for the loaded layer. The embedding and the head need none."""
         if self.section.layer is None:
             return None
-        cache = Cache([self.layer], pages)
+        cache = Cache([self.layer], pages, states, log_rows)
         cache.clear(range(pages))
         return cache
 
@@ -141,8 +142,9 @@ class Prefill:
         """scored: whether every token gets logits, or only each sequence's last."""
         backend, length = model.backend, len(sequences[0])
         each, rope = math.ceil(length / backend.page_size), model.stored.config.rope_for(length)
+        rows, runs = length if scored else 1, unkept_runs(model.stored.config, length)
         segments = [
-            Segment(tokens, 0, list(range(row * each, (row + 1) * each)), rope, length if scored else 1)
+            Segment(tokens, 0, list(range(row * each, (row + 1) * each)), rope, rows, runs=runs)
             for row, tokens in enumerate(sequences)
         ]
         self.step = build_step(segments, backend.page_size, backend.device)

@@ -31,11 +31,13 @@ class LoadSettings:
     gpu_memory_utilization: float | None
     step_tokens: int = 1
     least_cache_tokens: int = 0  # 0 if the user has set the cache's size
+    mamba_ssm_cache_dtype: str = "auto"
 
     def __post_init__(self) -> None:
         check_choice("backend", self.backend, select.BACKENDS)
         check_choice("self_check", self.self_check, SELF_CHECKS)
         select.parse_dtype(self.dtype)
+        select.parse_state_dtype(self.mamba_ssm_cache_dtype)
         if self.threads is not None:
             object.__setattr__(self, "threads", check_integer("threads", self.threads, 1, 1024))
         if self.gpu_memory_utilization is not None:
@@ -74,9 +76,10 @@ def load(
         select.open_device(device)
     stored.check_index()
     dtype = select.parse_dtype(settings.dtype) or select.auto_dtype(distinct[0][1], stored.dtype())
+    state_dtype = select.parse_state_dtype(settings.mamba_ssm_cache_dtype)
     backends = {
         place: select.create_backend(
-            *place, dtype, settings.threads, manual_finalize=settings.manual_finalize
+            *place, dtype, settings.threads, manual_finalize=settings.manual_finalize, state_dtype=state_dtype
         )
         for place in distinct
     }
@@ -103,7 +106,8 @@ def _check_memory(
 ) -> Reserve:
     on_host = backend.device.type == "cpu"
     footprint = Footprint.of(
-        stored, backend.dtype.itemsize, settings.step_tokens, on_host=on_host, layers=layers, ends=ends
+        stored, backend.dtype.itemsize, settings.step_tokens, on_host=on_host, layers=layers, ends=ends,
+        state_itemsize=backend.state_dtype.itemsize,
     )
     free, total = backend.memory()
     place = str(backend.device)

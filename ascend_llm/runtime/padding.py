@@ -7,13 +7,15 @@ from typing import NamedTuple
 import numpy as np
 
 from ascend_llm.backends.torch_ops.sampler import Sampler
-from ascend_llm.models.rope import Rope
+from ascend_llm.models.config import ModelConfig
 from ascend_llm.runtime.cache import MAX_GRAPH_TOKENS
 from ascend_llm.runtime.runners import next_power_of_two
+from ascend_llm.runtime.states import Commit, unkept_runs
 from ascend_llm.runtime.steps import Segment, slots_of
 
 SHORTEST_CONTEXT = 1024
 FEWEST_MOVES, FEWEST_PENALTIES, FEWEST_TOP_LOGPROBS = 16, 1024, 32
+COMMIT_WIDTH = 32  # the most accepted drafts of a sequence that a graph commits
 
 
 class Bucket(NamedTuple):
@@ -24,6 +26,7 @@ class Bucket(NamedTuple):
     pages: int  # the page table's width
     has_trees: bool  # otherwise attention is causal, which is faster
     sampler: Sampler | None  # None if the graph holds only the model, without the sampler and the moves
+    commits: int = 0  # how many it makes before it runs the model
 
     @property
     def tokens(self) -> int:
@@ -34,11 +37,17 @@ class Bucket(NamedTuple):
         """How many slots it moves before it runs the model."""
         return max(FEWEST_MOVES, self.tokens) if self.sampler else 0
 
+    def with_room_for(self, commits: Sequence[Commit]) -> "Bucket":
+        """Commits read and write whole states, so only steps that follow accepted drafts make them."""
+        fit = 0 < len(commits) <= self.sequences and all(len(c.log_rows) <= COMMIT_WIDTH for c in commits)
+        return self._replace(commits=self.sequences if fit else 0)
+
     def can_serve(self, other: "Bucket") -> bool:
         """Whether it does all that the other does, for the same tokens."""
         if self[:3] != other[:3] or self.has_trees < other.has_trees or not (self.sampler and other.sampler):
             return False
-        return all(own >= wanted for own, wanted in zip(self.sampler, other.sampler, strict=True))
+        pairs = zip((self.commits, *self.sampler), (other.commits, *other.sampler), strict=True)
+        return all(own >= wanted for own, wanted in pairs)
 
 
 def padded_size(sequences: int, longest: int, tokens: int) -> int:
@@ -69,16 +78,18 @@ class Padder:
     """Padding tokens write to spare pages that nobody reads, and read a blank page that nobody writes. So
     they cannot carry one request's NaN to another. Both lie after the `pages` that requests use."""
 
-    def __init__(self, pages: int, page_size: int, rope: Rope) -> None:
+    def __init__(self, pages: int, page_size: int, model: ModelConfig) -> None:
         self.blank_page, self._page_size = pages, page_size
         first_spare = (pages + 1) * page_size
         self._spare_slots = range(first_spare, first_spare + MAX_GRAPH_TOKENS)
-        self._nobody = Segment([], 0, [], rope, 0)
+        self._nobody = Segment([], 0, [], model.rope_for(1), 0, runs=unkept_runs(model, 1))
 
     def bucket_for(self, segments: Sequence[Segment], most_pages: int) -> Bucket | None:
         """None for a prefill, or a step that is too large. It may read `most_pages`, repeats included."""
         if any(not segment.cached or segment.logit_count != len(segment.tokens) for segment in segments):
             return None
+        if any(segment.runs[1:] or run.tokens > 1 for segment in segments for run in segment.runs):
+            return None  # in a graph, every state takes one token
         size, sequences = self._page_size, next_power_of_two(len(segments))
         queries = _padded_queries(max(len(segment.tokens) for segment in segments))
         pages = [math.ceil((segment.cached + queries) / size) for segment in segments]
@@ -106,7 +117,8 @@ class Padder:
                 mask[:count, :count] = np.tri(count, dtype=np.bool_) if segment.mask is None else segment.mask
                 mask[count:, 0] = True
             tokens = segment.tokens + [0] * (queries - count)
-            padded.append(Segment(tokens, cached, pages, segment.rope, queries, offsets, mask, slots))
+            states = segment.runs, segment.log_rows  # to a state, the extra tokens are drafts
+            padded.append(Segment(tokens, cached, pages, segment.rope, queries, offsets, mask, slots, *states))
         return padded
 
     def pad_moves(self, moves: list[tuple[int, int]], bucket: Bucket) -> list[tuple[int, int]]:

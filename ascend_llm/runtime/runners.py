@@ -12,6 +12,7 @@ from ascend_llm.backends.interface import Backend, Graph
 from ascend_llm.backends.step import Step
 from ascend_llm.models.decoder import Decoder
 from ascend_llm.runtime.cache import Cache
+from ascend_llm.runtime.states import pack_commits
 from ascend_llm.runtime.step_plan import StepOutput, StepPlan, StepResult
 from ascend_llm.runtime.steps import Segment, StepBuffers, StepShape, build_step
 
@@ -21,12 +22,12 @@ def next_power_of_two(count: int) -> int:
 
 
 class EagerRunner:
-    def __init__(self, decoder: Decoder, pages: int) -> None:
+    def __init__(self, decoder: Decoder, pages: int, states: int = 0, log_rows: int = 0) -> None:
         self.decoder, self.backend = decoder, decoder.backend
-        self.cache = Cache(decoder.layers, pages)
+        self.cache = Cache(decoder.layers, pages, states, log_rows)
 
     def submit(self, plan: StepPlan) -> StepResult:
-        self.update_cache(plan.moves, plan.clears)
+        self.update_cache(plan)
         self.backend.activate()
         logits = self.run(plan.segments) if plan.segments else None
 
@@ -42,11 +43,13 @@ class EagerRunner:
 
         return StepResult(read_back)
 
-    def update_cache(self, moves: list[tuple[int, int]], clears: list[int]) -> None:
-        if moves:
-            self.cache.move(torch.tensor(moves, dtype=torch.int32).T.contiguous())
-        if clears:
-            self.cache.clear(clears)
+    def update_cache(self, plan: StepPlan) -> None:
+        if plan.moves:
+            self.cache.move(torch.tensor(plan.moves, dtype=torch.int32).T.contiguous())
+        if plan.clears:
+            self.cache.clear(plan.clears)
+        if plan.commits:
+            self.cache.commit(torch.from_numpy(pack_commits(plan.commits)))
 
     def run(self, segments: Sequence[Segment]) -> Tensor:
         """Returns the segments' logits, [rows, vocab_size], valid until the next run."""
@@ -70,8 +73,8 @@ class RecordingRunner(EagerRunner):
     MAX_TOKENS = 64  # above this, Python's share of a step is too small to matter
     MAX_RECORDINGS = 192
 
-    def __init__(self, decoder: Decoder, pages: int) -> None:
-        super().__init__(decoder, pages)
+    def __init__(self, decoder: Decoder, pages: int, states: int = 0, log_rows: int = 0) -> None:
+        super().__init__(decoder, pages, states, log_rows)
         self._recordings: OrderedDict[StepShape, tuple[StepBuffers, Graph]] = OrderedDict()
 
     def run(self, segments: Sequence[Segment]) -> Tensor:

@@ -8,6 +8,7 @@ from typing import Literal
 from torch import Tensor
 
 from ascend_llm.backends.sampling import Sampled, SamplingBatch
+from ascend_llm.runtime.states import Commit
 from ascend_llm.runtime.steps import Segment
 
 # `LLM.forward` has pages apart from the engine's, because its caller's cache cannot be preempted.
@@ -16,7 +17,7 @@ CacheName = Literal["engine", "forward"]
 
 @dataclass
 class StepPlan:
-    """An executor moves slots, clears pages, runs the segments and samples, in that order."""
+    """An executor moves slots, clears pages, commits drafts, runs the segments and samples, in that order."""
 
     cache: CacheName
     segments: list[Segment] = field(default_factory=list)
@@ -27,6 +28,7 @@ class StepPlan:
     # Only for a device's graphs: each segment's one token is what the step before draws for the same row.
     # So this plan can be made and submitted while that step runs.
     follows: bool = False
+    commits: list[Commit] = field(default_factory=list)
 
 
 @dataclass

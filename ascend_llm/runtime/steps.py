@@ -10,9 +10,10 @@ import torch
 from numpy.typing import NDArray
 
 from ascend_llm.backends.extension import shared_kernels
-from ascend_llm.backends.step import Step
+from ascend_llm.backends.step import StateStep, Step
 from ascend_llm.backends.torch_ops.inputs import DeviceInputs, InputSpecs
 from ascend_llm.models.rope import Rope
+from ascend_llm.runtime.states import Run, RunPacker
 
 
 @dataclass(slots=True)
@@ -28,6 +29,9 @@ class Segment:
     offsets: list[int] | None = None
     mask: NDArray[np.bool_] | None = None
     slots: list[int] | None = None  # in place of those that follow from the pages
+    # Only for a model with recurrent states. The tokens after the runs are drafts, each with a log row.
+    runs: Sequence[Run] = ()
+    log_rows: Sequence[int] = ()
 
     def positions(self) -> list[int]:
         return [self.cached + offset for offset in self.offsets or range(len(self.tokens))]
@@ -46,6 +50,7 @@ class StepShape(NamedTuple):
     mask_words: int
     rotary_width: int
     scales_query: bool
+    runs: int
 
     @classmethod
     def of(cls, segments: Sequence[Segment], page_size: int) -> "StepShape":
@@ -60,6 +65,7 @@ class StepShape(NamedTuple):
             mask_words=math.ceil(max(trees, default=0) / 32),
             rotary_width=len(rope.frequencies),
             scales_query=rope.query_scale([0]) is not None,
+            runs=sum(len(segment.runs) for segment in segments),
         )
 
 
@@ -82,6 +88,9 @@ class StepBuffers:
             "rotation": (torch.float32, (2, shape.tokens, shape.rotary_width)),
             "query_scale": (torch.float32, (shape.tokens,)),
         }
+        if shape.runs:
+            specs["runs"] = torch.int32, (shape.runs, 5)
+            specs["parents"] = specs["log_rows"] = torch.int32, (shape.tokens,)
         self.inputs = DeviceInputs({**specs, **(extra or {})}, device)
         self._cos, self._sin = self.inputs.tensors["rotation"]
 
@@ -139,7 +148,15 @@ class StepBuffers:
             host_query_lengths=query_lengths,
             host_kv_lengths=kv_lengths,
             causal_sequences=sum(segment.mask is None for segment in segments),
+            states=self._write_states(segments) if self.shape.runs else None,
         )
+
+    def _write_states(self, segments: Sequence[Segment]) -> StateStep:
+        host, tensors, packer = self.inputs.host, self.inputs.tensors, RunPacker()
+        for segment in segments:
+            packer.add(segment.runs, len(segment.tokens), segment.mask, segment.log_rows)
+        host["runs"][:], host["parents"][:], host["log_rows"][:] = packer.runs, packer.parents, packer.log_rows
+        return StateStep(tensors["runs"], tensors["parents"], tensors["log_rows"], tuple(packer.runs))
 
 
 def build_step(segments: Sequence[Segment], page_size: int, device: torch.device) -> Step:

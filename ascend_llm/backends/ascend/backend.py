@@ -1,5 +1,6 @@
 """The Ascend backend: each operator on the best kernel that passed the self-check, or in plain PyTorch."""
 
+import dataclasses
 import functools
 import logging
 from collections.abc import Callable
@@ -12,13 +13,14 @@ from torch import Tensor
 from ascend_llm.backends.ascend import device, environment, graphs, kernels
 from ascend_llm.backends.ascend.check import self_check
 from ascend_llm.backends.ascend.kernels import PLAIN
-from ascend_llm.backends.ascend.ops import attention, int8, moe
+from ascend_llm.backends.ascend.ops import attention, delta_rule, int8, moe
 from ascend_llm.backends.interface import Experts, FormatKernels, Graph, Matrix, SelfCheck
 from ascend_llm.backends.shapes import OperatorShapes
 from ascend_llm.backends.torch_ops import dense
 from ascend_llm.backends.torch_ops.attention import PagedCache, StepViews
 from ascend_llm.backends.torch_ops.backend import TorchBackend
 from ascend_llm.backends.torch_ops.loading import FLOAT_KERNELS
+from ascend_llm.backends.torch_ops.states import Take
 from ascend_llm.backends.w8a8 import DYNAMIC, STATIC
 from ascend_llm.backends.weights import FLOAT
 
@@ -35,9 +37,17 @@ class AscendBackend(TorchBackend):
     name = "ascend"
     page_size = kernels.NPU_PAGE_SIZE
     formats = FORMATS
+    takes_wide_norms = False
 
-    def __init__(self, dtype: torch.dtype, place: torch.device, *, manual_finalize: bool = False) -> None:
-        super().__init__(dtype, place)
+    def __init__(
+        self,
+        dtype: torch.dtype,
+        place: torch.device,
+        state_dtype: torch.dtype = torch.float32,
+        *,
+        manual_finalize: bool = False,
+    ) -> None:
+        super().__init__(dtype, place, state_dtype)
         self._dtype_name = str(dtype).removeprefix("torch.")
         self._manual_finalize = manual_finalize
         self._capture_stream = None
@@ -45,6 +55,7 @@ class AscendBackend(TorchBackend):
         self.kernels = kernels.first_choices(self._candidates(kernels.QWEN3_30B), kernels.QWEN3_30B)
 
     def choose_kernels(self, shapes: OperatorShapes, check: SelfCheck = "replace") -> None:
+        shapes = dataclasses.replace(shapes, state_dtype=str(self.state_dtype).removeprefix("torch."))
         candidates = self._candidates(shapes)
         if candidates["causal_attention"] == [PLAIN]:
             logger.warning(
@@ -125,6 +136,13 @@ class AscendBackend(TorchBackend):
     def attention(self, query: Tensor, cache: PagedCache, step: StepViews, scale: float) -> Tensor:
         causal, tree = self.kernels["causal_attention"], self.kernels["tree_attention"]
         return attention.attend(query, cache, step, scale, causal, tree)
+
+    def _delta_kernels(self) -> tuple[Take, Take]:
+        take_one, take_many = super()._delta_kernels()
+        return (
+            take_one if self.kernels["delta_step"] == PLAIN else delta_rule.take_one,
+            take_many if self.kernels["delta_chunks"] == PLAIN else delta_rule.take_many,
+        )
 
     def gating(self, logits: Tensor, top_k: int, renormalize: bool) -> tuple[Tensor, Tensor]:
         return moe.gating(logits, top_k, renormalize, self.kernels["gating"])

@@ -2,7 +2,7 @@
 
 import dataclasses
 
-from ascend_llm.backends.shapes import OperatorShapes
+from ascend_llm.backends.shapes import DeltaShape, OperatorShapes
 
 NPU_PAGE_SIZE = 128  # the one size that every attention layout takes
 
@@ -17,6 +17,7 @@ BY_COUNTS = "npu_grouped_matmul (counts)"
 BY_RUNNING_SUMS = "npu_grouped_matmul (running sums)"
 SWIGLU_BY_COUNTS = "npu_grouped_matmul_swiglu_quant_v2 (NZ, counts)"
 SWIGLU_BY_RUNNING_SUMS = "npu_grouped_matmul_swiglu_quant (NZ, running sums)"
+RECURRENT_DELTA, CHUNKED_DELTA = "npu_recurrent_gated_delta_rule", "npu_chunk_gated_delta_rule"
 UPDATE_DURING_REPLAY, UPDATE_BEFORE_REPLAY = "during the replay", "before the replay"
 
 DENSE_KERNELS = {
@@ -36,6 +37,12 @@ MOE_KERNELS = {
     "grouped_matmul": [BY_COUNTS, BY_RUNNING_SUMS],
     "finalize": ["npu_moe_token_unpermute", "npu_moe_finalize_routing"],
 }
+DELTA_KERNELS = {
+    "convolution": [],
+    "delta_step": [RECURRENT_DELTA],
+    "delta_chunks": [CHUNKED_DELTA],
+    "delta_drafts": [],
+}
 # These do the work of several other operators, which take over if they fail.
 FUSED_KERNELS = {
     "quantized_routing": ["npu_moe_init_routing_v2"],
@@ -52,7 +59,7 @@ QUANTIZED_KERNELS = {
     "static_grouped_matmul": [BY_COUNTS, BY_RUNNING_SUMS],
     **FUSED_KERNELS,
 }
-VENDOR_KERNELS = DENSE_KERNELS | MOE_KERNELS | QUANTIZED_KERNELS
+VENDOR_KERNELS = DENSE_KERNELS | MOE_KERNELS | DELTA_KERNELS | QUANTIZED_KERNELS
 # The operators that each quantised format needs, in a dense matrix and in experts.
 LINEAR_OPERATORS = {
     "w8a8_dynamic": ("dynamic_quant", "dynamic_matmul", "dynamic_norm"),
@@ -84,7 +91,7 @@ def first_choices(candidates: dict[str, list[str]], shapes: OperatorShapes) -> C
 
 def tentative(shapes: OperatorShapes) -> set[str]:
     """Kernels that a sound installation may lack. Only a trial chooses one, and failing it is no fault."""
-    kernels = {SWIGLU_BY_COUNTS}  # not in torch-npu 2.7.1
+    kernels = {SWIGLU_BY_COUNTS, RECURRENT_DELTA, CHUNKED_DELTA}  # not in torch-npu 2.7.1
     if shapes.head_size not in (128, 192):  # the documented sizes. CANN takes more, depending on its release
         kernels.add(PACKED_CAUSAL)
     return kernels
@@ -93,6 +100,8 @@ def tentative(shapes: OperatorShapes) -> set[str]:
 def candidates_for(shapes: OperatorShapes, dtype: str) -> dict[str, list[str]]:
     """Only the operators that the model uses, and only the kernels that may take its sizes."""
     used = {*DENSE_KERNELS, *MOE_KERNELS} if shapes.experts else set(DENSE_KERNELS)
+    if shapes.delta:
+        used.update(DELTA_KERNELS)
     for name in shapes.linear_formats:
         used.update(LINEAR_OPERATORS.get(name, ()))
     for name in shapes.expert_formats:
@@ -114,7 +123,7 @@ def candidates_for(shapes: OperatorShapes, dtype: str) -> dict[str, list[str]]:
 
 def _ruled_out(shapes: OperatorShapes, dtype: str) -> set[str]:
     kernels = set()
-    if shapes.head_size not in (64, 128):
+    if shapes.rotary_size not in (64, 128):
         kernels.add("npu_apply_rotary_pos_emb")
     if shapes.head_size > 256:
         kernels.add(PACKED_CAUSAL)
@@ -124,6 +133,12 @@ def _ruled_out(shapes: OperatorShapes, dtype: str) -> set[str]:
         kernels |= {SWIGLU_BY_COUNTS, SWIGLU_BY_RUNNING_SUMS}
     if dtype == "float32" or shapes.head_size % 16:
         kernels |= {PACKED_CAUSAL, BATCHED_CAUSAL, FULL_MASK, SCORE_BIAS}
+    if shapes.delta:
+        delta = DeltaShape(*shapes.delta)
+        if dtype != "bfloat16" or max(delta.key_size, delta.value_size) > 128 or delta.value_heads > 64:
+            kernels |= {RECURRENT_DELTA, CHUNKED_DELTA}
+        if shapes.state_dtype != "bfloat16":  # it would round the state after every token
+            kernels.add(RECURRENT_DELTA)
     if shapes.own:  # one takes no range of experts, and the other multiplies a stale row by zero
         kernels |= {"npu_moe_init_routing", "npu_moe_finalize_routing"}
     return kernels

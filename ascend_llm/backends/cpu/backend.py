@@ -16,8 +16,10 @@ from ascend_llm import _C
 from ascend_llm.backends import early_memory
 from ascend_llm.backends.cpu.memory import BlockPool, WeightArena, as_array, map_zeros
 from ascend_llm.backends.cpu.packing import FORMATS, PANEL, Packed
-from ascend_llm.backends.interface import Backend, Experts, Graph
+from ascend_llm.backends.cpu.states import StripStates
+from ascend_llm.backends.interface import Backend, DeltaTokens, Experts, Graph
 from ascend_llm.backends.sampling import Sampled, SamplingBatch, Scores
+from ascend_llm.backends.shapes import DeltaShape
 from ascend_llm.backends.step import BareStep, Step
 from ascend_llm.errors import check_choice
 from ascend_llm.util.host import INSTRUCTION_SET_VARIABLE, cpu_name, default_threads, host_memory
@@ -48,6 +50,16 @@ class RecordedStep:
         """A replay has finished when it returns."""
 
 
+def _runs(prepared: BareStep) -> tuple[NDArray[np.int32], ...]:
+    states = prepared.states
+    return states.runs.numpy(), states.parents.numpy(), states.log_rows.numpy()
+
+
+@functools.cache  # for good, because recordings hold its address
+def _unit_vector(size: int) -> Tensor:
+    return torch.full((size,), size**-0.5, dtype=torch.float32, device="cpu")
+
+
 class CpuBackend(Backend):
     name = "cpu"
     device = torch.device("cpu")
@@ -76,7 +88,7 @@ class CpuBackend(Backend):
             "threads": self.threads,
         }
 
-    def load_vector(self, weight: Tensor) -> Tensor:
+    def load_vector(self, weight: Tensor, *, wide: bool = False) -> Tensor:
         return weight.to(torch.float32, copy=True)
 
     def new_caches(self, layers: int, pages: int, kv_heads: int, head_size: int) -> list[PanelCache]:
@@ -88,6 +100,9 @@ class CpuBackend(Backend):
         size = math.ceil(head_size / PANEL) * PANEL
         keys_shape, values_shape = (kv_heads, pages, size, PANEL), (kv_heads, pages, PANEL, size)
         return [PanelCache(zeros(*keys_shape), zeros(*values_shape)) for _ in range(layers)]
+
+    def new_states(self, shape: DeltaShape, slots: int, log_rows: int) -> StripStates:
+        return StripStates.of(shape, slots, log_rows)
 
     def memory(self) -> tuple[int, int]:
         free, total = host_memory()
@@ -134,6 +149,16 @@ class CpuBackend(Backend):
         self.kernels.swiglu(gate_up.numpy(), out.numpy())
         return out
 
+    def apply_gate(self, x: Tensor, gate: Tensor, *, silu: bool) -> Tensor:
+        out = self._empty(*x.shape)
+        self.kernels.apply_gate(x.numpy(), gate.numpy(), silu, out.numpy())
+        return out
+
+    def add_gated(self, x: Tensor, addend: Tensor, gate: Tensor) -> Tensor:
+        out = self._empty(*x.shape)
+        self.kernels.add_gated(x.numpy(), addend.numpy(), gate.numpy(), out.numpy())
+        return out
+
     def logits(self, hidden: Tensor, rows: Tensor, head: Packed, divisor: float) -> Tensor:
         chosen = self._empty(rows.shape[0], hidden.shape[1])
         self.kernels.take_rows(hidden.numpy(), rows.numpy(), chosen.numpy())
@@ -166,6 +191,32 @@ class CpuBackend(Backend):
         source_slots, target_slots = moves.numpy()
         for cache in caches:
             self.kernels.move_kv(source_slots, target_slots, cache.keys, cache.values)
+
+    def convolve(self, x: Tensor, weight: Tensor, cache: StripStates, prepared: BareStep) -> Tensor:
+        out = self._empty(*x.shape)
+        self.kernels.convolve(x.numpy(), weight.numpy(), *_runs(prepared), *cache[:2], out.numpy())
+        return out
+
+    def l2_norm(self, x: Tensor, epsilon: float) -> Tensor:
+        size = x.shape[-1]
+        return self.rms_norm(x, _unit_vector(size), epsilon / size)
+
+    def delta_gates(self, b: Tensor, a: Tensor, a_log: Tensor, dt_bias: Tensor) -> tuple[Tensor, Tensor]:
+        beta, log_decay = self._empty(*b.shape), self._empty(*b.shape)
+        self.kernels.delta_gates(*(each.numpy() for each in (b, a, a_log, dt_bias, beta, log_decay)))
+        return beta, log_decay
+
+    def delta_rule(
+        self, tokens: DeltaTokens, cache: StripStates, prepared: BareStep, *, with_updates: bool
+    ) -> tuple[Tensor, Tensor | None]:
+        out = self._empty(*tokens.value.shape)
+        updates = self._empty(*out.shape) if with_updates else None
+        results = out.numpy(), None if updates is None else updates.numpy()
+        self.kernels.delta_rule(*(each.numpy() for each in tokens), *_runs(prepared), *cache[2:], *results)
+        return out, updates
+
+    def commit_drafts(self, cache: StripStates, commits: Tensor) -> None:
+        self.kernels.commit_drafts(commits.numpy(), *cache)
 
     def gating(self, logits: Tensor, top_k: int, renormalize: bool) -> tuple[Tensor, Tensor]:
         weights = self._empty(logits.shape[0], top_k)

@@ -75,7 +75,7 @@ class StepViews(BareStep):
 
     @cached_property
     def rotation(self) -> tuple[Tensor, Tensor]:
-        """cos and sin, [tokens, 1, head_size]."""
+        """cos and sin, [tokens, 1, rotary_size]."""
         cos, sin = (torch.cat([half, half], -1).to(self.dtype) for half in (self.step.cos, self.step.sin))
         return cos[:, None], sin[:, None]
 
@@ -131,9 +131,16 @@ class StepViews(BareStep):
 
 
 def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    """RoPE, pairing each number with the one half a head further on."""
-    first, second = x.chunk(2, -1)
-    return x * cos + torch.cat([-second, first], -1) * sin
+    """RoPE on the start of each head, whose first half is paired with its second."""
+    turning = x[..., : cos.shape[-1]]
+    first, second = turning.chunk(2, -1)
+    return with_unrotated(turning * cos + torch.cat([-second, first], -1) * sin, x)
+
+
+def with_unrotated(rotated: Tensor, x: Tensor) -> Tensor:
+    """Adds what RoPE left of x's heads."""
+    size = rotated.shape[-1]
+    return rotated if size == x.shape[-1] else torch.cat([rotated, x[..., size:]], -1)
 
 
 def scale_query(query: Tensor, step: Step) -> Tensor:

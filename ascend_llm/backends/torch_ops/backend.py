@@ -7,13 +7,15 @@ import torch
 from torch import Tensor
 
 from ascend_llm.backends.graphs import GraphPool
-from ascend_llm.backends.interface import Backend, Matrix
+from ascend_llm.backends.interface import Backend, DeltaTokens, Matrix
 from ascend_llm.backends.sampling import Sampled, SamplingBatch
+from ascend_llm.backends.shapes import DeltaShape
 from ascend_llm.backends.step import Step
-from ascend_llm.backends.torch_ops import sampler
+from ascend_llm.backends.torch_ops import delta_rule, dense, sampler, states
 from ascend_llm.backends.torch_ops.attention import PagedCache, StepViews
 from ascend_llm.backends.torch_ops.dense import Linear
 from ascend_llm.backends.torch_ops.loading import upload
+from ascend_llm.backends.torch_ops.states import States
 from ascend_llm.util.host import cpu_name, host_memory
 
 _thread = threading.local()
@@ -26,8 +28,18 @@ class TorchBackend(Backend):
     [experts, in, out], and others are called with x and the counts.
     """
 
-    def __init__(self, dtype: torch.dtype, device: torch.device | str = "cpu") -> None:
+    apply_gate = staticmethod(dense.apply_gate)
+    add_gated = staticmethod(dense.add_gated)
+    l2_norm = staticmethod(dense.l2_norm)
+    convolve = staticmethod(states.convolve)
+    delta_gates = staticmethod(delta_rule.gates)
+    commit_drafts = staticmethod(states.commit_drafts)
+
+    def __init__(
+        self, dtype: torch.dtype, device: torch.device | str = "cpu", state_dtype: torch.dtype = torch.float32
+    ) -> None:
         self.dtype = self.activation_dtype = dtype
+        self.state_dtype = state_dtype
         self.device = torch.device(device)
         self._graph_pool = GraphPool()
 
@@ -54,8 +66,8 @@ class TorchBackend(Backend):
         free, total = module.mem_get_info(self.device)
         return free, total
 
-    def load_vector(self, weight: Tensor) -> Tensor:
-        return upload([weight], self.dtype, self.device)
+    def load_vector(self, weight: Tensor, *, wide: bool = False) -> Tensor:
+        return upload([weight], torch.float32 if wide else self.dtype, self.device)
 
     def new_caches(self, layers: int, pages: int, kv_heads: int, head_size: int) -> list[PagedCache]:
         shape = (layers, pages, self.page_size, kv_heads, head_size)
@@ -76,6 +88,18 @@ class TorchBackend(Backend):
         index = (torch.arange(layers)[:, None] * each + torch.tensor(pages)).flatten().to(self.device)
         for pool in (caches[0].key_pool, caches[0].value_pool):
             pool.flatten(0, 1).index_fill_(0, index, 0)
+
+    def new_states(self, shape: DeltaShape, slots: int, log_rows: int) -> States:
+        return States.of(shape, slots, log_rows, self.state_dtype, self.device)
+
+    def delta_rule(
+        self, tokens: DeltaTokens, cache: States, step: StepViews, *, with_updates: bool
+    ) -> tuple[Tensor, Tensor | None]:
+        return states.run_delta_rule(tokens, cache, step, with_updates, *self._delta_kernels())
+
+    def _delta_kernels(self) -> tuple[states.Take, states.Take]:
+        """For runs of one token, and for longer ones."""
+        return delta_rule.take_one, delta_rule.take_many
 
     def prepare(self, step: Step) -> StepViews:
         return StepViews(step, self.page_size, self.dtype)

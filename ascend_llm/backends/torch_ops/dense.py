@@ -18,8 +18,22 @@ class Linear:
 
 def rms_norm(x: Tensor, weight: Tensor, epsilon: float, bias: Tensor | None = None) -> Tensor:
     wide = x.float()
-    normed = weight * (wide * torch.rsqrt(wide.square().mean(-1, keepdim=True) + epsilon)).to(x.dtype)
+    unit = wide * torch.rsqrt(wide.square().mean(-1, keepdim=True) + epsilon)
+    normed = (weight * unit.to(weight.dtype)).to(x.dtype)
     return normed if bias is None else normed.add_(bias)
+
+
+def l2_norm(x: Tensor, epsilon: float) -> Tensor:
+    wide = x.float()
+    return (wide * torch.rsqrt(wide.square().sum(-1, keepdim=True) + epsilon)).to(x.dtype)
+
+
+def apply_gate(x: Tensor, gate: Tensor, *, silu: bool) -> Tensor:
+    return (x * (functional.silu(gate.float()) if silu else gate.sigmoid())).to(x.dtype)
+
+
+def add_gated(x: Tensor, addend: Tensor, gate: Tensor) -> Tensor:
+    return x + gate.sigmoid() * addend
 
 
 def swiglu(gate_up: Tensor) -> Tensor:

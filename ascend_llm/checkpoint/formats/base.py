@@ -6,7 +6,7 @@ from collections.abc import Collection, Container, Hashable, Sequence
 from dataclasses import dataclass, field
 
 from ascend_llm.backends.weights import FLOAT, Weight
-from ascend_llm.checkpoint.shards import SINGLE_FILE, Piece, Shards
+from ascend_llm.checkpoint.shards import SINGLE_FILE, Piece, Places, Shards
 
 
 class WeightFormat(ABC):
@@ -84,7 +84,7 @@ class QuantConfig(ABC):
     def format_of(self, module: str) -> WeightFormat | None:
         """None for a float module."""
 
-    def piece(self, module: str, shape: tuple[int, ...], index: tuple[slice, ...]) -> Piece:
+    def piece(self, module: str, shape: tuple[int, ...], index: tuple[Places, ...]) -> Piece:
         if weight_format := self.format_of(module):
             return QuantizedPiece(f"{module}.weight", shape, index, format=weight_format)
         return Piece(f"{module}.weight", shape, index)

@@ -73,11 +73,15 @@ class PagePool:
             key, page = self._next_key(pages, tokens), pages[len(pages.lineage) - 1]
             if key not in self._cached:
                 self._cached[key], self._keys[page] = (page, next(self._entries)), key
+            elif (twin := self._cached[key][0]) in self._idle:  # its eviction would orphan the later pages
+                self._cached[key], self._keys[page] = (page, self._cached[key][1]), self._keys.pop(twin)
+                del self._idle[twin]
+                heapq.heappush(self._returned, twin)
             pages.lineage.append(self._cached[key][1])
 
-    def release(self, pages: PageList) -> None:
-        del pages.lineage[1:]
-        while pages:  # from the end, so that a text's tail is evicted before its start
+    def release(self, pages: PageList, keep: int = 0) -> None:
+        del pages.lineage[1 + keep :]
+        while len(pages) > keep:  # from the end, so that a text's tail is evicted before its start
             page = pages.pop()
             self._holders[page] -= 1
             if self._holders[page]:

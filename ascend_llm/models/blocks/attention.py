@@ -1,16 +1,15 @@
 """Grouped-query attention with RoPE."""
 
 from dataclasses import dataclass
-from itertools import accumulate
 
 from torch import Tensor
 
 from ascend_llm.backends.interface import LayerCache, PreparedStep
 from ascend_llm.models.blocks.block import Folding, LayerWeights, Mixer
 from ascend_llm.models.cache import KeysAndValues
-from ascend_llm.models.pieces import Pieces, Rows, Slicer
+from ascend_llm.models.pieces import Pieces, Slicer, end_to_end, interleaved
 from ascend_llm.models.rank import Rank
-from ascend_llm.models.taps import Product, Split, Tap, TapSpec
+from ascend_llm.models.taps import Product, Split, Tap, TapSpec, parts_of_product
 from ascend_llm.models.weights import project
 
 
@@ -26,19 +25,19 @@ class Attention(Mixer):
     qk_norm: bool = False
     qkv_bias: bool = False
     output_bias: bool = False
+    is_gated: bool = False  # each query is stored with a gate, whose sigmoid multiplies that head's result
 
     def weights(self, slicer: Slicer) -> Pieces:
         names = slicer.names
-        query = self._head_rows(names.query, self.num_heads, slicer.rank)
-        key = self._head_rows(names.key, self.num_kv_heads, slicer.rank)
-        value = self._head_rows(names.value, self.num_kv_heads, slicer.rank)
+        query = slicer.head_rows(names.query, self.num_heads, self.head_size)
+        key = slicer.head_rows(names.key, self.num_kv_heads, self.head_size)
+        value = slicer.head_rows(names.value, self.num_kv_heads, self.head_size)
         qkv = [query, key, value]
         if names.fused_qkv:
-            *starts, total = accumulate((rows.outputs for rows in qkv), initial=0)
-            qkv = [
-                Rows(names.fused_qkv, total, slice(start + rows.own.start, start + rows.own.stop))
-                for start, rows in zip(starts, qkv, strict=True)
-            ]
+            qkv = end_to_end(names.fused_qkv, qkv)
+        if self.is_gated:
+            own = slicer.rank.heads(self.num_heads)
+            qkv[:1] = interleaved(names.query, self.num_heads, own, [self.head_size] * 2)
         pieces = Pieces()
         pieces.matrices["qkv"] = slicer.column_parallel(*qkv, bias=self.qkv_bias)
         pieces.matrices["output"] = slicer.row_parallel(
@@ -53,15 +52,16 @@ class Attention(Mixer):
         query = TapSpec((self.num_heads, self.head_size), Split.HEADS)
         key = TapSpec((self.num_kv_heads, self.head_size), Split.HEADS)
         norms = {"attn.q_norm": query, "attn.k_norm": key} if self.qk_norm else {}
+        gate, gated = ({name: query} if self.is_gated else {} for name in ("attn.gate", "attn.gated"))
+        result = "attn.gated" if self.is_gated else "attn.context"
         return {
-            "attn.q": TapSpec(query.shape, Split.HEADS, Product("attn_norm", "qkv", slice(0, 1))),
-            "attn.k": TapSpec(key.shape, Split.HEADS, Product("attn_norm", "qkv", slice(1, 2))),
-            "attn.v": TapSpec(key.shape, Split.HEADS, Product("attn_norm", "qkv", slice(2, 3))),
+            **parts_of_product("attn_norm", "qkv", {"attn.q": query, **gate, "attn.k": key, "attn.v": key}),
             **norms,
             "attn.q_rope": query,
             "attn.k_rope": key,
             "attn.context": query,
-            "attn.out": TapSpec((hidden_size,), Split.SUMMED, Product("attn.context", "output")),
+            **gated,
+            "attn.out": TapSpec((hidden_size,), Split.SUMMED, Product(result, "output")),
         }
 
     def foldings(self) -> dict[str, Folding]:
@@ -76,7 +76,8 @@ class Attention(Mixer):
         return self.num_heads % ranks == 0 and (kv_heads % ranks == 0 or ranks % kv_heads == 0)
 
     def working_width(self, hidden_size: int, rank: Rank) -> int:
-        return 3 * (len(rank.heads(self.num_heads)) + len(rank.heads(self.num_kv_heads))) * self.head_size
+        heads, kv_heads = len(rank.heads(self.num_heads)), len(rank.heads(self.num_kv_heads))
+        return ((5 if self.is_gated else 3) * heads + 3 * kv_heads) * self.head_size
 
     def forward(
         self, x: Tensor, layer: LayerWeights, step: PreparedStep, cache: LayerCache, tap: Tap
@@ -84,9 +85,13 @@ class Attention(Mixer):
         backend, weights = layer.backend, layer.weights
         qkv = project(backend, x, weights["qkv"]).view(x.shape[0], -1, self.head_size)
         heads = self.num_heads // layer.rank.world_size
-        kv_heads = (qkv.shape[1] - heads) // 2
-        q, k, v = qkv.split_with_sizes([heads, kv_heads, kv_heads], 1)  # [tokens, heads, head_size]
-        q, k, v = tap("attn.q", q), tap("attn.k", k), tap("attn.v", v)
+        gates = heads if self.is_gated else 0
+        kv_heads = (qkv.shape[1] - heads - gates) // 2
+        q, gate, k, v = qkv.split_with_sizes([heads, gates, kv_heads, kv_heads], 1)  # [tokens, heads, size]
+        q = tap("attn.q", q)
+        if self.is_gated:
+            gate = tap("attn.gate", gate)
+        k, v = tap("attn.k", k), tap("attn.v", v)
         if self.qk_norm:
             q = tap("attn.q_norm", layer.norm(q, "query_norm"))
             k = tap("attn.k_norm", layer.norm(k, "key_norm"))
@@ -94,8 +99,6 @@ class Attention(Mixer):
         q, k = tap("attn.q_rope", q), tap("attn.k_rope", k)
         backend.write_kv(k, v, cache, step)
         context = tap("attn.context", backend.attention(q, cache, step, self.scale))
+        if self.is_gated:
+            context = tap("attn.gated", backend.apply_gate(context, gate, silu=False))
         return backend.linear(context.flatten(1), weights["output"])
-
-    def _head_rows(self, module: str, heads: int, rank: Rank) -> Rows:
-        own, size = rank.heads(heads), self.head_size
-        return Rows(module, heads * size, slice(own.start * size, own.stop * size))

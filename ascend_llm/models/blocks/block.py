@@ -7,7 +7,7 @@ from typing import Any, ClassVar, NamedTuple
 from torch import Tensor
 
 from ascend_llm.backends.interface import Backend, LayerCache, PreparedStep
-from ascend_llm.models.cache import CacheSpec
+from ascend_llm.models.cache import LayerSpec
 from ascend_llm.models.pieces import Pieces, Slicer
 from ascend_llm.models.rank import Rank
 from ascend_llm.models.taps import Tap, TapSpec
@@ -54,7 +54,7 @@ class Block(ABC):
         """In the order in which they are computed, ending with "NAME.out"."""
 
     def foldings(self) -> dict[str, Folding]:
-        """By role, the weights that `quantize` may round. No two may fold into one. The rest stay float."""
+        """By role, the weights that `quantize` may round. The rest stay float."""
         return {}
 
     @abstractmethod
@@ -69,7 +69,7 @@ class Mixer(Block):
     """The block in which a token reads earlier tokens. Its input is the tap "attn_norm"."""
 
     @abstractmethod
-    def cache(self, rank: Rank) -> CacheSpec: ...
+    def cache(self, rank: Rank) -> LayerSpec: ...
 
     @abstractmethod
     def forward(

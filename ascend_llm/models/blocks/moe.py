@@ -1,6 +1,7 @@
 """A mixture of SwiGLU experts, chosen by a softmax router."""
 
 from dataclasses import dataclass
+from typing import ClassVar
 
 from torch import Tensor
 
@@ -15,7 +16,7 @@ from ascend_llm.models.taps import Product, Split, Tap, TapSpec, untapped
 @dataclass(frozen=True)
 class Moe(FeedForward):
     name = "moe"
-    input_roles = ("router", "gate_up")
+    input_roles: ClassVar[tuple[str, ...]] = ("router", "gate_up")
 
     num_experts: int
     top_k: int

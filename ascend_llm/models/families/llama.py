@@ -10,7 +10,10 @@ from ascend_llm.models.rope import read_rope
 
 
 def read_decoder(
-    fields: Fields, default_head_size: int | None = None, default_positions: int = 2048
+    fields: Fields,
+    default_head_size: int | None = None,
+    default_positions: int = 2048,
+    default_rotary_share: float | None = None,
 ) -> ModelConfig:
     hidden_size, heads = fields.integer("hidden_size"), fields.integer("num_attention_heads")
     kv_heads = fields.integer("num_key_value_heads", default=heads)
@@ -25,7 +28,7 @@ def read_decoder(
     if activation not in ("silu", "swish"):
         raise fields.error(f"the activation {activation!r} is not supported, only silu.")
     stated_positions = fields.integer("max_position_embeddings", default=default_positions)
-    rope, max_positions = read_rope(fields, head_size, stated_positions)
+    rope, max_positions = read_rope(fields, head_size, stated_positions, default_rotary_share)
     return ModelConfig(
         model_type=fields.text("model_type"),
         vocab_size=fields.integer("vocab_size"),

@@ -43,7 +43,10 @@ def _read_qwen(
 
 def _read_qwen3_moe(fields: Fields) -> ModelConfig:
     # For this family transformers does not look at max_window_layers.
-    config = replace(_read_qwen(fields, all_layers_slide=True), qk_norm=True)
+    return with_experts(replace(_read_qwen(fields, all_layers_slide=True), qk_norm=True), fields)
+
+
+def with_experts(config: ModelConfig, fields: Fields) -> ModelConfig:
     dense, period = fields.integers("mlp_only_layers"), fields.integer("decoder_sparse_step", default=1)
     layers = frozenset(i for i in range(config.num_layers) if i not in dense and (i + 1) % period == 0)
     if not layers or not fields.integer("num_local_experts", "num_experts", low=0):

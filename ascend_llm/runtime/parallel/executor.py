@@ -96,8 +96,8 @@ class ParallelExecutor:
     def cache_room(self, step: Sequence[int] | None) -> int:
         return int(min(self.workers.call("cache_room", step)))
 
-    def open_cache(self, cache: CacheName, pages: int, replay: bool) -> None:
-        self.workers.call("open_cache", cache, pages, replay)
+    def open_cache(self, cache: CacheName, pages: int, replay: bool, states: int, log_rows: int) -> None:
+        self.workers.call("open_cache", cache, pages, replay, states, log_rows)
 
     def submit(self, plan: StepPlan) -> StepResult:
         answers = self.workers.start("step", self._codec.encode(plan), open_calls=int(plan.follows))

@@ -20,13 +20,13 @@ def rope(query: Tensor, key: Tensor, views: StepViews, kernel: str) -> tuple[Ten
     if kernel == PLAIN:
         query, key = plain.rotate(query, cos, sin), plain.rotate(key, cos, sin)
     else:
-        # As a batch of one, [1, tokens, heads, head_size], which every chip takes.
-        query, key = query.contiguous()[None], key.contiguous()[None]
+        # As a batch of one, [1, tokens, heads, rotary_size], which every chip takes.
+        turning = [x[..., : cos.shape[-1]].contiguous()[None] for x in (query, key)]
         if kernel == "npu_rotary_mul":
-            query, key = (torch_npu.npu_rotary_mul(x, cos[None], sin[None]) for x in (query, key))
+            turned = [torch_npu.npu_rotary_mul(x, cos[None], sin[None]) for x in turning]
         else:
-            query, key = torch_npu.npu_apply_rotary_pos_emb(query, key, cos[None], sin[None])
-        query, key = query[0], key[0]
+            turned = torch_npu.npu_apply_rotary_pos_emb(*turning, cos[None], sin[None])
+        query, key = plain.with_unrotated(turned[0][0], query), plain.with_unrotated(turned[1][0], key)
     return plain.scale_query(query, views.step), key
 
 
