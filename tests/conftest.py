@@ -127,3 +127,12 @@ def steady_moe(tmp_path_factory):
 
     folder = tmp_path_factory.mktemp("steady_moe")
     return folder, write_steady(folder)
+
+
+@pytest.fixture(scope="session")
+def tiny_hybrid(tmp_path_factory):
+    """A steady Qwen3.5-MoE, with attention between two gated delta layers."""
+    from tests.steady import write_steady
+
+    folder = tmp_path_factory.mktemp("tiny_hybrid")
+    return folder, write_steady(folder, "qwen3_5_moe_text")

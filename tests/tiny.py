@@ -1,9 +1,11 @@
 """Tiny seeded checkpoints, written by transformers, which is also their reference."""
 
 import json
+import re
 
 import torch
 import transformers
+from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 END = 256  # ids below it are bytes
@@ -24,7 +26,25 @@ SIZES = {
     "bos_token_id": None,
     "pad_token_id": None,
 }
+# Keys and values differ in size, and values fill one strip of the cpu backend's state and a part of another.
+HYBRID = {
+    "num_hidden_layers": 3,
+    "layer_types": ["linear_attention", "full_attention", "linear_attention"],
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 16,
+    "linear_value_head_dim": 40,
+}
+SHARED_EXPERT = {
+    "num_experts": 16,
+    "num_experts_per_tok": 2,
+    "moe_intermediate_size": 48,
+    "shared_expert_intermediate_size": 56,
+}
 FAMILY_SIZES = {
+    "qwen3_5_text": HYBRID,
+    "qwen3_5_moe_text": HYBRID | SHARED_EXPERT,
+    "qwen3_next": HYBRID | SHARED_EXPERT,
     # With 16 experts and 2 for each token, short steps leave most experts empty.
     "qwen3_moe": {
         "num_experts": 16,
@@ -54,13 +74,38 @@ def write_tiny(folder, model_type="qwen3_moe", *, seed=0, save=None, **overrides
     # The usual start (norms of 1, biases of 0, tiny weights) would hide a swapped or skipped tensor.
     for name, parameter in model.named_parameters():
         noise = torch.randn(parameter.shape, generator=generator)
-        if parameter.ndim == 1:
-            parameter.data = 0.2 * noise + ("norm" in name)
+        if name.endswith(
+            "A_log"
+        ):  # from heads that remember for a hundred tokens to ones that forget at once
+            parameter.data = 0.2 * noise + torch.linspace(-5, 1, len(noise))
+        elif parameter.ndim == 1:
+            adds_one = hasattr(config, "linear_key_head_dim") and "linear_attn" not in name
+            parameter.data = 0.2 * noise + ("norm" in name and not adds_one)
         else:
             parameter.data = noise * parameter.shape[-1] ** -0.5
     model.save_pretrained(folder, **(save or {}))
     write_tokenizer(folder)
     return model
+
+
+def wrap_in_vision_model(folder):
+    """Rewrites a hybrid text model as Qwen publishes it: under other names, with a vision tower and MTP."""
+    text = json.loads((folder / "config.json").read_text())
+    (architecture,), is_tied = text.pop("architectures"), text.pop("tie_word_embeddings")
+    config = {
+        "architectures": [architecture.replace("CausalLM", "ConditionalGeneration")],
+        "model_type": text["model_type"].removesuffix("_text"),
+        "text_config": text,
+        "tie_word_embeddings": is_tied,
+        "vision_config": {"depth": 1},
+    }
+    (folder / "config.json").write_text(json.dumps(config))
+    tensors = {
+        re.sub(r"^model\.(language_model\.)?", "model.language_model.", name): tensor.clone()
+        for name, tensor in load_file(folder / "model.safetensors").items()
+    }
+    tensors |= {"model.visual.pos_embed.weight": torch.rand(4, 8), "mtp.fc.weight": torch.rand(96, 192)}
+    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
 
 
 def write_tokenizer(folder):

@@ -202,7 +202,11 @@ class ForwardRunner:
     def _allocate(self, needed: int, rows: int, lacks_states: bool) -> None:
         """Replaces the pages by at least twice as many, or else the states. A backend's layout is its own and
         cannot be copied, so each cache is computed again at its next use; doubling keeps the cost linear."""
-        on_host, each, size = self._executor.traits.on_host, self._executor.traits.cache_bytes, self._page_size
+        on_host, each, size = (
+            self._executor.traits.on_host,
+            self._executor.traits.cache_bytes,
+            self._page_size,
+        )
         current, states = self._allocation.pool.count, self._allocation.states
         held = current * size * each.token + each.of_states(states)
         room = max(held, int(MEMORY_SHARE * (self._executor.cache_room(None) + held)))

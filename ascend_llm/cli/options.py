@@ -49,7 +49,10 @@ ENGINE_OPTIONS: Group = {
     "kv_cache_memory_bytes": (int, "The size of the KV cache."),
     "lookahead": (str, "auto, off, or WINDOW,NGRAM,GUESSES such as 5,4,5."),
     "enable_prefix_caching": (bool, "Reuse the KV cache of text that an earlier request began with."),
-    "max_saved_states": (int, "Recurrent states that a hybrid model keeps for later requests to resume from."),
+    "max_saved_states": (
+        int,
+        "Recurrent states that a hybrid model keeps for later requests to resume from.",
+    ),
     "mamba_ssm_cache_dtype": (str, "Of a hybrid model's recurrent states: auto, float32 or bfloat16."),
     "enforce_eager": (bool, "Do not record and replay steps."),
     "self_check": (

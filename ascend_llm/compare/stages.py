@@ -23,6 +23,8 @@ COUNTS, ROW_INDEX = "moe.counts", "moe.row_idx"
 INTEGER_STAGES = (EXPERT_IDS, COUNTS, ROW_INDEX)
 # A backend sorts these rows by expert. We keep them as [tokens, top_k, width], whatever the steps were.
 EXPERT_ROWS = ("moe.expanded_x", "moe.gate_up", "moe.act", "moe.down")
+ROUTED = "moe.routed"  # the experts' weighted sum, where a shared expert is still to be added
+SHARED_GATE = "moe.shared.gate"
 
 HEAD_SIZES = ("num_heads", "num_kv_heads", "head_size")
 MODEL_SIZES = ("vocab_size", "hidden_size", "num_layers", *HEAD_SIZES, "mlp_size")
@@ -79,6 +81,10 @@ def _with_output(section: Section) -> Section:
 def shapes_of(section: Section, tokens: int, steps: int = 1) -> dict[str, tuple[int, ...]]:
     """By stage. The counts have a row for each step, and all others for each token."""
     return {stage: (steps if stage == COUNTS else tokens, *tap.shape) for stage, tap in section.taps.items()}
+
+
+def finalize_stage(section: Section) -> str:
+    return ROUTED if ROUTED in section.taps else "moe.out"
 
 
 def branch_before(section: Section, stream: str) -> str:

@@ -110,8 +110,8 @@ class ModelConfig:
             experts = f" and {self.moe.num_experts} experts" if self.moe and rank.splits_experts else ""
             sizes = self.legal_world_sizes(splits_experts=rank.splits_experts)
             raise InvalidInputError(
-                f"Cannot split {self.num_heads} query heads{linear} and {self.num_kv_heads} KV heads{experts} "
-                f"over {rank.world_size} ranks. Use one of {sizes}."
+                f"Cannot split {self.num_heads} query heads{linear} and {self.num_kv_heads} KV heads"
+                f"{experts} over {rank.world_size} ranks. Use one of {sizes}."
             )
 
     def operator_shapes(self, rank: Rank = Rank()) -> OperatorShapes:  # noqa: B008

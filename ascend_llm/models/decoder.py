@@ -83,17 +83,10 @@ class Layer(_Module):
         tap = tap_for(observer, self.prefix)
         mixer, block = self.blocks
         x, stream = self._add_and_norm(hidden, "attention_norm", tap, "input", "attn_norm", mixer.input_roles)
-        hidden = Hidden(stream, self.mix(x, step, cache, tap))
+        term = mixer.forward(x, self.loaded, step, cache, tap)
+        hidden = Hidden(stream, self._sum_over_ranks(mixer, term, tap))
         x, stream = self._add_and_norm(hidden, "ffn_norm", tap, "ffn_input", "ffn_norm", block.input_roles)
-        return Hidden(stream, self.feed_forward(x, tap))
-
-    def mix(self, x: Tensor, step: PreparedStep, cache: LayerCache, tap: Tap) -> Tensor:
-        mixer, _ = self.blocks
-        return self._sum_over_ranks(mixer, mixer.forward(x, self.loaded, step, cache, tap), tap)
-
-    def feed_forward(self, x: Tensor, tap: Tap) -> Tensor:
-        _, block = self.blocks
-        return self._sum_over_ranks(block, block.forward(x, self.loaded, tap), tap)
+        return Hidden(stream, self._sum_over_ranks(block, block.forward(x, self.loaded, tap), tap))
 
     def _sum_over_ranks(self, block: Block, term: Tensor, tap: Tap) -> Tensor:
         if self.group.size > 1:

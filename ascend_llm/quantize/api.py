@@ -18,7 +18,7 @@ from ascend_llm.errors import check_integer, check_number
 from ascend_llm.models.stored import StoredModel
 from ascend_llm.quantize import checks
 from ascend_llm.quantize.calibration_text import BUILT_IN, LEAST_TOKENS, Sequences, read_clean, take_sample
-from ascend_llm.quantize.folding import end_tensors, layer_tensors
+from ascend_llm.quantize.folding import end_tensors, layer_tensors, left_out_tensors
 from ascend_llm.quantize.quality import Quality, Tally
 from ascend_llm.quantize.report import REPORT_FILE, VERSION, GroupReport, Report
 from ascend_llm.quantize.sensitivity import Sensitivity, choose_float, measure_layer, smooth_head
@@ -93,6 +93,8 @@ def quantize(
             writer.add_shard(end_tensors(stored, head))
             for index in with_progress("Writing", range(stored.config.num_layers), logged=True):
                 writer.add_shard(layer_tensors(stored, index, smoothings))
+            if stored.left_out():
+                writer.add_shard(left_out_tensors(stored))
             writer.add_listings(recipe)
             written = StoredModel(ModelSource(draft))
             quality = _evaluate(original, LayerwiseModel(written, backend), sample.held_out, held_out)

@@ -5,6 +5,7 @@ norm, the value rows or the up rows. In float the model would compute what it di
 """
 
 from collections.abc import Mapping
+from dataclasses import replace
 from itertools import groupby
 
 import torch
@@ -14,7 +15,7 @@ from ascend_llm.checkpoint.formats.modelslim import DYNAMIC, FLOAT
 from ascend_llm.checkpoint.shards import Piece, Shards
 from ascend_llm.models.stored import StoredModel
 from ascend_llm.quantize.projections import Projection, head_matmul, layer_matmuls, to_int8
-from ascend_llm.quantize.smoothing import Smoothing
+from ascend_llm.quantize.smoothing import Smoothing, divided_norm
 
 Tensors = dict[str, tuple[str, Tensor]]  # name: (its type in the description, its values)
 
@@ -52,7 +53,7 @@ def layer_tensors(stored: StoredModel, index: int, smoothings: Mapping[str, Smoo
 
 def end_tensors(stored: StoredModel, head_smoothing: Smoothing | None) -> Tensors:
     """The head becomes int8 if it has a smoothing."""
-    shards, source, names = stored.shards, stored.layout.ends(), stored.family.names
+    shards, source, names = stored.shards, stored.layout.ends(), stored.layout.names
     divisors = head_smoothing.of(0) if head_smoothing else None
     norm, embedding = source.vectors["final_norm"], source.matrices["embedding"].parts[0]
     tensors = {
@@ -65,9 +66,16 @@ def end_tensors(stored: StoredModel, head_smoothing: Smoothing | None) -> Tensor
     return tensors
 
 
+def left_out_tensors(stored: StoredModel) -> Tensors:
+    """As they are. Other runtimes may run the vision tower, and refuse a model that lacks it."""
+    names = stored.left_out()
+    stored.source.fetch(sorted({stored.shards.files[name] for name in names}))
+    return {name: (FLOAT, stored.shards.read(Piece(name, ()))) for name in names}
+
+
 def _divided(shards: Shards, piece: Piece, divisors: Tensor | None) -> Tensor:
-    values = shards.read(piece)
-    return values.clone() if divisors is None else (values.float() / divisors).to(values.dtype)
+    values = shards.read(replace(piece, index=()))  # in its stored shape
+    return values.clone() if divisors is None else divided_norm(values, piece.offset, divisors)
 
 
 def _projections(
@@ -83,6 +91,8 @@ def _projections(
         else:
             scaled = [_scaled(part.read(shards), columns, rows) for part, rows in own]
             weight = torch.cat(scaled) if len(scaled) > 1 else scaled[0]
+        order = _stored_order([part.weight for part, _ in own])
+        weight = weight[order]
         if is_float:
             tensors[f"{module}.weight"] = (FLOAT, weight.to(dtype))
         else:
@@ -95,8 +105,15 @@ def _projections(
             shards.read(part.bias).float() / (1 if rows is None else rows) for part, rows in own if part.bias
         ]
         if biases:  # the exporter writes an int8 projection's bias in float32
-            tensors[f"{module}.bias"] = (FLOAT, torch.cat(biases).to(dtype if is_float else torch.float32))
+            bias = torch.cat(biases)[order]
+            tensors[f"{module}.bias"] = (FLOAT, bias.to(dtype if is_float else torch.float32))
     return tensors
+
+
+def _stored_order(parts: list[Piece]) -> Tensor | slice:
+    """Of the joined rows of one module's parts, which it may hold interleaved."""
+    places = [part.index[0] for part in parts if part.index and isinstance(part.index[0], tuple)]
+    return torch.cat(list(map(torch.tensor, places))).argsort() if places else slice(None)
 
 
 def _scaled(weight: Tensor, columns: Tensor | None, rows: Tensor | None) -> Tensor:

@@ -44,7 +44,7 @@ class Matmul:
 def layer_matmuls(stored: StoredModel, index: int) -> dict[str, Matmul]:
     """By role. Projections get the names that they have in a checkpoint without fused experts."""
     source = stored.layout.layer(index)
-    target = Layout(stored.config, stored.family.names, (), Rank()).layer(index)
+    target = Layout(stored.config, stored.layout.names, (), Rank()).layer(index)
 
     def projections(weights: list[Piece], names: list[Piece], biases: list[Piece | None]) -> list[Projection]:
         modules = [piece.name.removesuffix(".weight") for piece in names]
@@ -67,7 +67,7 @@ def layer_matmuls(stored: StoredModel, index: int) -> dict[str, Matmul]:
 def head_matmul(stored: StoredModel) -> Matmul:
     matrices = stored.layout.ends().matrices
     weight = matrices.get("head", matrices["embedding"]).parts[0]
-    return Matmul("head", [[Projection(stored.family.names.head, weight)]], Folding("final_norm"))
+    return Matmul("head", [[Projection(stored.layout.names.head, weight)]], Folding("final_norm"))
 
 
 def to_int8(weight: Tensor, module: str) -> Int8Weight:

@@ -2,14 +2,16 @@
 
 import statistics
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any, cast
 
 import torch
 from torch import Tensor
 
+from ascend_llm.backends.interface import Backend, Experts, Matrix
 from ascend_llm.backends.w8a8 import Int8Weight
 from ascend_llm.errors import CheckpointError
-from ascend_llm.models.blocks.block import Block, Mixer
+from ascend_llm.models.blocks.block import Block, FeedForward, Folding, Mixer
 from ascend_llm.quantize.projections import Matmul, head_matmul, layer_matmuls, to_int8
 from ascend_llm.quantize.smoothing import ChannelPower, Smoothing, choose_smoothing, relative_error
 from ascend_llm.runtime.cache import Cache
@@ -73,9 +75,12 @@ def measure_layer(model: LayerwiseModel, batches: list[Prefill]) -> list[Sensiti
                 power[role].add(expert, rows)
 
     measured, moe = [], stored.config.moe_in(index)
+    smoothings: dict[Folding | None, Smoothing] = {}  # the readers of one norm have to share its divisors
     for role, block in blocks.items():
         matmul = matmuls[role]
-        smoothing = choose_smoothing(stored.shards, matmul, norms, power[role], inputs[role])
+        smoothing = smoothings.get(matmul.folding)
+        smoothing = smoothing or choose_smoothing(stored.shards, matmul, norms, power[role], inputs[role])
+        smoothings[matmul.folding] = smoothing
         read = matmul.weights * (moe.top_k / moe.num_experts) if moe and matmul.of_experts else matmul.weights
         error = trial.error(block, role, matmul, smoothing)
         experts = f"layers.{index}.experts" if matmul.of_experts else None
@@ -94,6 +99,24 @@ def smooth_head(model: LayerwiseModel, batches: list[Prefill]) -> Smoothing:
 
 def _input_tap(block: Block) -> str:
     return "attn_norm" if isinstance(block, Mixer) else "ffn_norm"
+
+
+class _DividingBackend:
+    """Stands in for a backend, and divides the input of one weight."""
+
+    def __init__(self, backend: Backend, weight: object, divisors: Tensor) -> None:
+        self._backend, self._weight, self._divisors = backend, weight, divisors
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._backend, name)
+
+    def linear(self, x: Tensor, matrix: Matrix) -> Tensor:
+        return self._backend.linear(x / self._divisors if matrix is self._weight else x, matrix)
+
+    def grouped_matmul(self, x: Tensor, experts: Experts, counts: Tensor) -> Tensor:
+        return self._backend.grouped_matmul(
+            x / self._divisors if experts is self._weight else x, experts, counts
+        )
 
 
 class _Trial:
@@ -126,16 +149,17 @@ class _Trial:
         if len(divisors) > 1:  # the rows are sorted by expert
             divisors = divisors.repeat_interleave(self._taps["moe.counts"], 0)
 
-        def divide(name: str, rows: Tensor) -> Tensor:
-            return (rows.flatten(1) / divisors).view_as(rows) if name == self._sources[role] else rows
+        def tap(name: str, rows: Tensor) -> Tensor:  # with any tap, a block fuses no products
+            return rows
 
-        x = divide(_input_tap(block), self._taps[_input_tap(block)])
-        original, layer.weights[role] = layer.weights[role], self._load(matmul, smoothing)
+        weight, x = self._load(matmul, smoothing), self._taps[_input_tap(block)]
+        backend = cast(Backend, _DividingBackend(layer.backend, weight, divisors))
+        changed = replace(layer.loaded, backend=backend, weights=layer.weights | {role: weight})
         if isinstance(block, Mixer):
-            result = layer.mix(x, batch.prepared, Cache([layer], batch.pages).tensors[0], divide)
+            result = block.forward(x, changed, batch.prepared, Cache([layer], batch.pages).tensors[0], tap)
         else:
-            result = layer.feed_forward(x, divide)
-        layer.weights[role] = original
+            assert isinstance(block, FeedForward)
+            result = block.forward(x, changed, tap)
         assert self._branch is not None
         scale, exact = layer.config.residual_scale, self._taps[f"{block.name}.out"]
         return scale**2 * relative_error(result, exact, self._stream + scale * self._branch)

@@ -20,6 +20,7 @@ STRENGTHS = (0.0, 0.25, 0.4, 0.5, 0.65, 0.8)
 PRIOR_TOKENS, PRIOR_OUTPUTS = 128, 0.1
 TRIAL_TOKENS, TRIAL_OUTPUTS, TRIAL_EXPERTS = 128, 512, 4
 MAX_DIVISOR = 1024  # a float16 weight that is multiplied or divided by more might not fit
+MAX_OFFSET_DIVISOR = 64  # bfloat16 holds a weight near -1 in steps of 1/256
 TINY = 1e-30
 
 
@@ -51,11 +52,18 @@ class Smoothing:
         return self.divisors[expert % len(self.divisors)]
 
 
-def nudged_for_norm(divisors: Tensor, norm: Tensor) -> Tensor:
+def divided_norm(norm: Tensor, offset: float, divisors: Tensor) -> Tensor:
+    """What to store for a norm that multiplies by `norm + offset`."""
+    return ((norm.float() + offset) / divisors - offset).to(norm.dtype)
+
+
+def nudged_for_norm(divisors: Tensor, norm: Tensor, offset: float = 0.0) -> Tensor:
     """The norm's weights are divided and then stored in 16 bits. Returns the nearest divisors for which that
     needs no rounding, so that the norm undoes the weights' factors exactly."""
-    quotients = (norm.float() / divisors).to(norm.dtype).float()
-    return torch.where(quotients != 0, norm.float() / quotients, 1.0)
+    norm = norm.repeat(divisors.shape[-1] // len(norm))  # one may serve every head
+    quotients = divided_norm(norm, offset, divisors.clamp(max=MAX_OFFSET_DIVISOR) if offset else divisors)
+    quotients = quotients.float() + offset
+    return torch.where(quotients != 0, (norm.float() + offset) / quotients, 1.0)
 
 
 def choose_smoothing(
@@ -87,7 +95,7 @@ def choose_smoothing(
     def smoothing_of(strength: float) -> Smoothing:
         divisors = (ratios**strength).clamp(max=MAX_DIVISOR)
         if into in norms:
-            divisors = nudged_for_norm(divisors, shards.read(norms[into]))
+            divisors = nudged_for_norm(divisors, shards.read(norms[into]), norms[into].offset)
         return Smoothing(strength, divisors)
 
     def error(smoothing: Smoothing) -> float:

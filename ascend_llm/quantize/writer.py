@@ -5,6 +5,7 @@ import json
 import shutil
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 from safetensors import SafetensorError
 from safetensors.torch import save_file
@@ -33,6 +34,12 @@ def side_files(stored: StoredModel) -> list[Path]:
     return sorted(path.relative_to(folder) for path in found if path.is_file())
 
 
+def _with_dtype(config: dict[str, Any], dtype: str) -> dict[str, Any]:
+    keys = [key for key in ("dtype", "torch_dtype") if key in config] or ["torch_dtype"]
+    inner = config.get("text_config")
+    return config | dict.fromkeys(keys, dtype) | ({"text_config": _with_dtype(inner, dtype)} if inner else {})
+
+
 class Writer:
     """Fills `draft`. Errors name `out`, the folder that it is to become."""
 
@@ -49,13 +56,14 @@ class Writer:
                 (self._draft / name).parent.mkdir(exist_ok=True)
                 shutil.copyfile(stored.source.folder / name, self._draft / name)
         # int8 tensors do not tell a loader the model's dtype, so the config must.
-        config, dtype = stored.fields.values, str(stored.dtype()).removeprefix("torch.")
-        keys = [key for key in ("dtype", "torch_dtype") if key in config] or ["torch_dtype"]
-        self.add_json("config.json", config | dict.fromkeys(keys, dtype))
+        self.add_json(
+            "config.json", _with_dtype(stored.fields.values, str(stored.dtype()).removeprefix("torch."))
+        )
 
     def add_shard(self, tensors: Tensors) -> None:
         self._shards += 1
-        stem, count = WEIGHTS_FILE.removesuffix(".safetensors"), self._stored.config.num_layers + 1
+        stem = WEIGHTS_FILE.removesuffix(".safetensors")
+        count = self._stored.config.num_layers + 1 + bool(self._stored.left_out())
         path = self._draft / f"{stem}-{self._shards:05}-of-{count:05}.safetensors"
         with self._reported():
             save_file({name: tensor for name, (_, tensor) in tensors.items()}, path, {"format": "pt"})
@@ -68,7 +76,7 @@ class Writer:
         index = {"metadata": {"total_size": self._bytes}, "weight_map": self._files}
         self.add_json(f"{WEIGHTS_FILE}.index.json", index)
         # The exporter describes a tied head too, and vllm-ascend looks it up.
-        types = {f"{self._stored.family.names.head}.weight": FLOAT} | self._types
+        types = {f"{self._stored.layout.names.head}.weight": FLOAT} | self._types
         facts = {"version": MODELSLIM_VERSION, "model_quant_type": DYNAMIC, "group_size": 0, "optional": {}}
         self.add_json(DESCRIPTION_FILE, facts | {"metadata": {"ascend_llm": recipe}} | types)
 

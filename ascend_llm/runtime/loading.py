@@ -106,7 +106,12 @@ def _check_memory(
 ) -> Reserve:
     on_host = backend.device.type == "cpu"
     footprint = Footprint.of(
-        stored, backend.dtype.itemsize, settings.step_tokens, on_host=on_host, layers=layers, ends=ends,
+        stored,
+        backend.dtype.itemsize,
+        settings.step_tokens,
+        on_host=on_host,
+        layers=layers,
+        ends=ends,
         state_itemsize=backend.state_dtype.itemsize,
     )
     free, total = backend.memory()

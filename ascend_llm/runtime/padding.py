@@ -118,7 +118,9 @@ class Padder:
                 mask[count:, 0] = True
             tokens = segment.tokens + [0] * (queries - count)
             states = segment.runs, segment.log_rows  # to a state, the extra tokens are drafts
-            padded.append(Segment(tokens, cached, pages, segment.rope, queries, offsets, mask, slots, *states))
+            padded.append(
+                Segment(tokens, cached, pages, segment.rope, queries, offsets, mask, slots, *states)
+            )
         return padded
 
     def pad_moves(self, moves: list[tuple[int, int]], bucket: Bucket) -> list[tuple[int, int]]:

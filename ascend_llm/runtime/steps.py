@@ -155,7 +155,11 @@ class StepBuffers:
         host, tensors, packer = self.inputs.host, self.inputs.tensors, RunPacker()
         for segment in segments:
             packer.add(segment.runs, len(segment.tokens), segment.mask, segment.log_rows)
-        host["runs"][:], host["parents"][:], host["log_rows"][:] = packer.runs, packer.parents, packer.log_rows
+        host["runs"][:], host["parents"][:], host["log_rows"][:] = (
+            packer.runs,
+            packer.parents,
+            packer.log_rows,
+        )
         return StateStep(tensors["runs"], tensors["parents"], tensors["log_rows"], tuple(packer.runs))
 
 

@@ -28,6 +28,21 @@ def plan(cli, tmp_path):
     return run
 
 
+def test_a_hybrid_models_states_are_counted(plan):
+    config, card = QWEN.with_name("Qwen3.6-27B.json"), ("--tensor-parallel-size", 2, "--max-model-len", 4096)
+    outcome, report = plan(config, *card, "--max-num-seqs", 1000)
+    (split,) = report["splits"]
+    assert round(report["parameters"] / 1e9) == 27 and "running" in outcome.out
+    assert 2 * split["kv_bytes_per_token"] == 64 << 10
+    assert 2 * split["state_bytes"] == (144 << 20) + 48 * 3 * 10240 * 4  # with the convolution's windows
+    each, saved = split["state_bytes"] + 4096 * split["kv_bytes_per_token"], split["saved_states"]
+    assert 0.9 < (split["batch"] * each + saved * split["state_bytes"]) / split["kv_cache_bytes"] <= 1
+    narrow = plan(config, *card, "--max-num-seqs", 1000, "--mamba-ssm-cache-dtype", "bfloat16")[1]["splits"][
+        0
+    ]
+    assert saved > 0 and split["batch"] < narrow["batch"] <= narrow["running_states"] < 1000
+
+
 def test_the_235b_model_needs_eight_cards(plan):
     outcome, report = plan(QWEN)
     assert (outcome.code, report["format_version"]) == (0, 1)

@@ -35,12 +35,12 @@ class Rerun:
 
 @pytest.fixture
 def graphed(tiny_moe, monkeypatch):
-    def make(graph_class=Rerun, **options):
+    def make(graph_class=Rerun, folder=tiny_moe[0], **options):
         monkeypatch.setattr(Rerun, "replays", 0)
         monkeypatch.setattr(ReferenceBackend, "can_capture", True)
         monkeypatch.setattr(ReferenceBackend, "choose_kernels", lambda *_: None)
         monkeypatch.setattr(ReferenceBackend, "capture", lambda _, forward: (graph_class(forward), forward()))
-        llm = LLM(tiny_moe[0], backend="reference", **({"lookahead": None, "max_num_seqs": 8} | options))
+        llm = LLM(folder, backend="reference", **({"lookahead": None, "max_num_seqs": 8} | options))
         # A device's cache starts as zeros, and the host's as anything.
         executor_of(llm).submit(StepPlan("engine", clears=list(range(loop_of(llm).pages.count))))
         return llm
@@ -62,6 +62,21 @@ def test_padded_replays_agree_with_transformers(graphed, tiny_moe, lookahead):
     assert {bucket.sequences for bucket in buckets} == {1, 2, 4, 8}
     assert Rerun.replays > max(result.metrics.steps for result in results)  # every decode step, and warm-up
     assert bool(accepted(results)) == bool(lookahead) == any(bucket.queries > 1 for bucket in buckets)
+
+
+@pytest.mark.parametrize("lookahead", [None, LookaheadConfig(2, 3, 2)])
+def test_neither_padding_nor_a_graphs_trial_advances_a_recurrent_state(
+    graphed, tiny_hybrid, monkeypatch, lookahead
+):
+    llm = graphed(folder=tiny_hybrid[0], lookahead=lookahead)
+    plans, settings = watch_plans(monkeypatch, llm), LOOPING if lookahead else {"output_logits": False}
+    first = llm.generate(PROMPTS, [greedy(10 + 6 * i, **settings) for i in range(5)])
+    assert any(plan.commits if lookahead else plan.follows for plan in plans)
+    assert any(bucket.commits for bucket in executor_of(llm).runners["engine"]._graphs) == bool(lookahead)
+    turns = [{"prompt_token_ids": [*each.prompt_token_ids, *each.outputs[0].token_ids, 7]} for each in first]
+    second = llm.generate(turns, greedy(4))
+    assert second[-1].num_cached_tokens > 125  # from a state that a graph left
+    assert_right(second + (first if lookahead else []), tiny_hybrid[1])
 
 
 @pytest.mark.skipif(torch.__version__ < "2.9", reason="an older torch always takes the loop")

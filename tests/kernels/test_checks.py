@@ -23,6 +23,19 @@ def scaling(*experts):
 
 
 CACHE = {"keys": ones(2, 3, 32, 16, dtype=np.float16), "values": ones(2, 3, 16, 32, dtype=np.float16)}
+# Two runs, of which the second ends in two drafts.
+RUNS = {
+    "runs": ints([[0, 2, 0, 2, 0], [1, 1, 2, 1, 2]]),
+    "parents": ints([-1, 0, -2, 2, 2]),
+    "log_rows": ints([0, 0, 0, 5, 3]),
+}
+WINDOWS = {"windows": ones(3, 3, 7), "logged_inputs": ones(6, 7)}
+STATES = {
+    "states": ones(3, 4, 9, 32),
+    "logged_keys": ones(6, 2, 9),
+    "logged_updates": ones(6, 4, 32),
+    "logged_decays": ones(6, 4),
+}
 # kernel: (inputs, outputs), in the order of the arguments
 CALLS = {
     "pack_weight": ({"weight": ones(20, 5), "first_output": 12}, {"panels": nans(2, 6, 16)}),
@@ -63,6 +76,19 @@ CALLS = {
         {"out": nans(3, 2, 8)},
     ),
     "swiglu": ({"gate_up": ones(3, 10)}, {"out": nans(3, 5)}),
+    "apply_gate": ({"x": ones(3, 2, 5), "gate": ones(3, 2, 5), "silu": True}, {"out": nans(3, 2, 5)}),
+    "add_gated": ({"x": ones(3, 5), "addend": ones(3, 5), "gate": ones(3, 1)}, {"out": nans(3, 5)}),
+    "convolve": ({"x": ones(5, 7), "weight": ones(7, 4), **RUNS}, WINDOWS | {"out": nans(5, 7)}),
+    "delta_gates": (
+        {"b": ones(3, 4), "a": ones(3, 4), "a_log": ones(4), "dt_bias": ones(4)},
+        {"beta": nans(3, 4), "log_decay": nans(3, 4)},
+    ),
+    "delta_rule": (
+        {"query": ones(5, 2, 9), "key": ones(5, 2, 9), "value": ones(5, 4, 20)}
+        | {"beta": ones(5, 4), "log_decay": -ones(5, 4), **RUNS},
+        STATES | {"out": nans(5, 4, 20), "updates": nans(5, 4, 20)},
+    ),
+    "commit_drafts": ({"commits": ints([[1, 2, 2, 5, 3], [0, 1, 2, 3, 3]])}, WINDOWS | STATES),
     "take_rows": ({"x": ones(4, 5), "rows": ints([3, 0])}, {"out": nans(2, 5)}),
     "gating": (
         {"logits": ones(3, 2), "renormalize": True},
@@ -114,7 +140,11 @@ BUFFERS = [
     for name, value in (inputs | outputs).items()
     if isinstance(value, np.ndarray)
 ]
-OUTPUTS = [(kernel, name) for kernel, name in BUFFERS if name in CALLS[kernel][1]]
+OUTPUTS = [
+    (kernel, name)
+    for kernel, name in BUFFERS
+    if name in CALLS[kernel][1] and (kernel != "commit_drafts" or "logged" not in name)
+]
 # (kernel, buffer, axis, change): the few sizes that no other argument fixes
 FREE_SIZES = {
     ("pack_weight", "weight", 0, -1),
@@ -132,6 +162,10 @@ FREE_SIZES = {
     ("int8_grouped_matmul", "x", 1, -1),
     *[("add_bias", "x", axis, change) for axis in (0, 1) for change in (-1, 1)],
     ("take_rows", "x", 0, 1),
+    *[("convolve", name, 0, 1) for name in WINDOWS],
+    ("delta_rule", "states", 0, 1),
+    *[("commit_drafts", "commits", *change) for change in ((0, -1), (0, 1), (1, 1))],
+    *[("commit_drafts", "windows", 1, change) for change in (-1, 1)],
     ("gating", "logits", 1, 1),
     ("expand_rows", "x", 0, -1),
     ("forward_permutation", "counts", 0, 1),
@@ -237,6 +271,9 @@ def test_an_output_that_is_read_only_or_overlaps_itself_is_refused(kernel, name)
         ("attention", "page_table", 3),
         ("attention", "query_lengths", 4),
         ("attention", "kv_lengths", 33),
+        *[(kernel, "runs", 5) for kernel in ("convolve", "delta_rule")],
+        *[(kernel, "log_rows", 6) for kernel in ("convolve", "delta_rule")],
+        ("commit_drafts", "commits", 6),
         ("sample", "penalty_rows", 2),
         ("sample", "penalty_tokens", 9),
         ("score", "tokens", 3),
@@ -265,6 +302,10 @@ def test_an_index_out_of_range_is_refused_wherever_it_lies(kernel, name, end):
         ("stack_expert", "must be float32", {"weight": ones(4, 5, dtype="i4"), "stack": unset(3, 5, 7)}),
         ("embed", "exceeds", {"vocab_size": 33}),
         ("rope", "even", {"x": ones(3, 2, 9), "out": nans(3, 2, 9)}),
+        ("rope", "too many", {"cos": ones(3, 5), "sin": ones(3, 5)}),
+        ("convolve", "cannot follow", {"parents": ints([-1, 1, -2, 2, 2])}),
+        ("convolve", "parents", {"parents": ints([-3, 0, -2, 2, 2])}),
+        ("delta_rule", "cannot follow", {"parents": ints([-1, 0, -2, 2, 1])}),
         ("gating", "cannot choose 0", {"weights": nans(3, 0), "expert_ids": unset(3, 0)}),
         ("expand_rows", "row 0 twice", {"row_index": ints([5, 0, 2, 1, 3, 0])}),
         ("write_kv", "do not fit", {"key": ones(2, 2, 33), "value": ones(2, 2, 33)}),

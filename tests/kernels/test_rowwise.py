@@ -46,6 +46,25 @@ def test_rope_turns_each_pair_as_a_complex_number(kernels, rng, scaled):
         assert_within(out, np.dstack([turned.real, turned.imag]), 3 * ROUNDING * np.tile(np.abs(turned), 2))
 
 
+def test_rope_only_scales_what_lies_past_its_angles(kernels, rng):
+    x, cos, sin, scale = normal(rng, 3, 2, 40), normal(rng, 3, 5), normal(rng, 3, 5), normal(rng, 3)
+    out, start = nans(3, 2, 40), nans(3, 2, 10)
+    kernels.rope(x, cos, sin, scale, out)
+    kernels.rope(x[..., :10], cos, sin, scale, start)
+    assert_same_bits(out, np.dstack([start, x[..., 10:] * scale[:, None, None]]))
+
+
+def test_gates_match_float64(kernels, rng):
+    for size in SIZES:
+        x, gate, out = normal(rng, TOKENS, 2, size), 4 * normal(rng, TOKENS, 2, size), nans(TOKENS, 2, size)
+        sigmoid = 1 / (1 + np.exp(-widen(gate)))
+        for silu, expected in ((False, x * sigmoid), (True, x * sigmoid * gate)):
+            kernels.apply_gate(x, gate, silu, out)
+            assert_within(out, expected, 16 * ROUNDING * abs(expected))
+        kernels.add_gated(x[:, 0], x[:, 1], gate[:, 0, :1], out[:, 0])
+        assert_within(out[:, 0], x[:, 0] + sigmoid[:, 0, :1] * x[:, 1], 8 * ROUNDING * abs(x).sum(1))
+
+
 def swiglu(kernels, gate, up):
     out = nans(*gate.shape)
     kernels.swiglu(np.hstack([gate, up]), out)

@@ -11,7 +11,7 @@ from ascend_llm import SamplingParams
 from ascend_llm.checkpoint.fields import Fields
 from ascend_llm.models.rope import read_rope
 from tests.insides import executor_of
-from tests.tiny import END, VOCAB_SIZE, edit_json, random_prompt, write_tiny
+from tests.tiny import END, VOCAB_SIZE, edit_json, random_prompt, wrap_in_vision_model, write_tiny
 
 PARAMS = SamplingParams(temperature=0, max_tokens=6, ignore_eos=True, output_logits=True)
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 256}
@@ -34,6 +34,7 @@ class Case:
     settings: dict = field(default_factory=dict)  # for transformers
     edits: dict = field(default_factory=dict)  # then made to config.json, without changing its meaning
     holds: str = ""  # a part of a tensor's name, to show which form was saved
+    is_wrapped: bool = False
 
 
 def rope(theta=1e4, **scaling):
@@ -83,6 +84,29 @@ CASES = {
     ),
     "moe with no experts": Case("qwen3_moe", {"num_experts": 0}, holds="layers.0.mlp.gate_proj"),
     "moe yarn, tied": Case("qwen3_moe", rope(1e6, **YARN) | {"tie_word_embeddings": True}),
+    "qwen3.5": Case("qwen3_5_text", {"attention_bias": True}, holds="linear_attn.in_proj_z"),
+    "qwen3.5 as published, tied": Case(
+        "qwen3_5_text",
+        rope(1e7, partial_rotary_factor=0.25, mrope_interleaved=True, mrope_section=[3, 3, 2])
+        | {"tie_word_embeddings": True},
+        holds="model.visual",
+        is_wrapped=True,
+    ),
+    "qwen3.5 yarn on half a head": Case("qwen3_5_text", rope(1e6, **YARN, partial_rotary_factor=0.5)),
+    "qwen3.5 moe per expert": Case("qwen3_5_moe_text", holds="experts.15.up_proj"),
+    "qwen3.5 moe as published": Case(
+        "qwen3_5_moe_text",
+        {"save": FUSED},
+        holds="language_model.layers.0.mlp.experts.down_proj",
+        is_wrapped=True,
+    ),
+    "qwen3-next": Case("qwen3_next", {"linear_conv_kernel_dim": 3}, holds="in_proj_qkvz"),
+    "qwen3-next with published key names": Case(
+        "qwen3_next",
+        {"layer_types": None, "num_hidden_layers": 4, "norm_topk_prob": False, "mlp_only_layers": [1]},
+        old_rope(1e4, None)
+        | {"layer_types": GONE, "full_attention_interval": 4, "partial_rotary_factor": 0.25},
+    ),
     "granite": Case("granitemoe", holds="input_linear"),
     "granite fused, with biases": Case(
         "granitemoe", {"save": FUSED, "attention_bias": True}, holds="experts.gate_up_proj"
@@ -98,6 +122,8 @@ CASES = {
 
 def write_case(folder, case):
     model = write_tiny(folder, case.model_type, **case.settings)
+    if case.is_wrapped:
+        wrap_in_vision_model(folder)
     config = json.loads((folder / "config.json").read_text()) | case.edits
     (folder / "config.json").write_text(json.dumps({k: v for k, v in config.items() if v is not GONE}))
     assert any(case.holds in name for path in folder.glob("*.safetensors") for name in load_file(path))

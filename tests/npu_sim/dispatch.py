@@ -128,7 +128,7 @@ class _Operator:
             return args[0]
         compute = kernels.prepare(self.op._schema, host_args, given)
         result = self.call_adapter(keys, args, kwargs)
-        if self.is_mutable and "out" not in kwargs:
+        if self.is_mutable and "out" not in kwargs and self.name != "npu_recurrent_gated_delta_rule":
             if f"wrong:{self.name}" in faults.active:
                 compute = _with_wrong_source(compute, self.op._schema, host_args)
             graphs.submit(compute)

@@ -15,6 +15,7 @@ _PLAIN = (
     "split_kv_unweighted",
     "cast_keeps_nd",
     "norms_drop_beta",
+    "decay_clamped",
     "capture_fails",
     "replay_ignores_update",
     "replay_wrong",

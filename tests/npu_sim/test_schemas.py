@@ -24,7 +24,11 @@ ROUTING = {
 }
 GROUPS = {"group_list": torch.tensor([1, 2]), "split_item": 2, "group_type": 0, "group_list_type": 1}
 ROWS, STACK, ENDS = ints(3, 16).char(), ints(2, 16, 64).char(), torch.tensor([1, 3])
+QKV, STATE = torch.rand(3, 2, 1, 128).bfloat16().unbind(), torch.rand(2, 1, 128, 128).bfloat16()
+DELTA = {"beta": torch.rand(2, 1).bfloat16(), "scale": 0.5, "actual_seq_lengths": torch.ones(2).int()}
 CALLS = {
+    "npu_chunk_gated_delta_rule": (QKV, DELTA | {"initial_state": STATE}),
+    "npu_recurrent_gated_delta_rule": ((*QKV, STATE), DELTA | {"ssm_state_indices": ints(2)}),
     "npu_moe_gating_top_k_softmax": ((half(3, 4), None, 2), {}),
     "npu_moe_gating_top_k_softmax_v2": ((half(3, 4),), {"k": 2, "output_softmax": True}),
     "npu_moe_init_routing": ((half(3, 8), ints(3, 2), ints(3, 2), 3), {}),
@@ -97,15 +101,17 @@ def test_a_kernel_agrees_with_the_vendors_meta_kernel(name):
         torch.library.opcheck(op, *CALLS[name], test_utils=("test_schema", "test_faketensor"))
 
 
-def test_the_oldest_release_lacks_two_operators_and_differs_in_one_default():
+def test_the_oldest_release_lacks_four_operators_and_differs_in_one_default():
     with record() as seen:
         for name in CALLS:
             call(name)
     assert len(seen.calls) == len(CALLS)
     assert oldest_schema_problems(seen.calls) == [
         "npu_moe_init_routing_v2 defaults to quant_mode=0 in torch-npu 2.7.1: pass it",
+        "torch-npu 2.7.1 has no npu_chunk_gated_delta_rule",
         "torch-npu 2.7.1 has no npu_grouped_matmul_swiglu_quant_v2",
         "torch-npu 2.7.1 has no npu_moe_gating_top_k_softmax_v2",
+        "torch-npu 2.7.1 has no npu_recurrent_gated_delta_rule",
     ]
 
 

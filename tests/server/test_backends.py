@@ -1,10 +1,13 @@
+import pytest
+
 from ascend_llm import SamplingParams
 from tests.server.harness import COMPLETIONS, running
 
 
-def test_the_engines_thread_drives_a_model_that_another_thread_loaded(target, steady_moe):
+@pytest.mark.parametrize("model", ["steady_moe", "tiny_hybrid"])
+def test_the_engines_thread_drives_a_model_that_another_thread_loaded(target, model, request):
     options = {"temperature": 0, "max_tokens": 4, "ignore_eos": True}
-    with target.llm(steady_moe[0], lookahead=None, self_check="off") as llm:
+    with target.llm(request.getfixturevalue(model)[0], lookahead=None, self_check="off") as llm:
         (result,) = llm.generate("Hi", SamplingParams(**options, logprobs=0))
         with running(llm) as remote:
             assert remote.call("/health").status == 200

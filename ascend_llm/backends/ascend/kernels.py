@@ -135,9 +135,11 @@ def _ruled_out(shapes: OperatorShapes, dtype: str) -> set[str]:
         kernels |= {PACKED_CAUSAL, BATCHED_CAUSAL, FULL_MASK, SCORE_BIAS}
     if shapes.delta:
         delta = DeltaShape(*shapes.delta)
-        if dtype != "bfloat16" or max(delta.key_size, delta.value_size) > 128 or delta.value_heads > 64:
-            kernels |= {RECURRENT_DELTA, CHUNKED_DELTA}
-        if shapes.state_dtype != "bfloat16":  # it would round the state after every token
+        sizes = {delta.key_size, delta.value_size}
+        if dtype != "bfloat16" or sizes != {128} or delta.value_heads > 64:
+            kernels.add(CHUNKED_DELTA)
+        # This one would round a float32 state after every token.
+        if {dtype, shapes.state_dtype} != {"bfloat16"} or max(*sizes, delta.value_heads) > 256:
             kernels.add(RECURRENT_DELTA)
     if shapes.own:  # one takes no range of experts, and the other multiplies a stale row by zero
         kernels |= {"npu_moe_init_routing", "npu_moe_finalize_routing"}

@@ -12,10 +12,11 @@ from torch.nn import functional
 
 from ascend_llm.compare.explain.evidence import Evidence, Mistakes
 from ascend_llm.compare.explain.products import in_products
+from ascend_llm.compare.explain.recurrence import in_convolution, in_delta_rule
 from ascend_llm.compare.judge import routing
 from ascend_llm.compare.judge.metrics import row_errors
 from ascend_llm.compare.run.widening import ExpertsOnDisk
-from ascend_llm.compare.stages import EXPERT_IDS, EXPERT_ROWS, EXPERT_WEIGHTS, ROUTER_LOGITS
+from ascend_llm.compare.stages import EXPERT_IDS, EXPERT_ROWS, EXPERT_WEIGHTS, ROUTER_LOGITS, finalize_stage
 from ascend_llm.models.stored import StoredModel
 
 # A mistake is named if, on the faulty rows, it leaves less than this share of the error unexplained.
@@ -27,7 +28,9 @@ NORMS = {
     "final_norm": ("final_input", "final_norm"),
     "attn.q_norm": ("attn.q", "query_norm"),
     "attn.k_norm": ("attn.k", "key_norm"),
+    "delta.norm": ("delta.context", "delta_norm"),
 }
+GATED = {"attn.gated": ("attn.context", "attn.gate"), "delta.gated": ("delta.norm", "delta.z")}
 
 
 def likely_cause(evidence: Evidence, stored: StoredModel | None) -> str | None:
@@ -44,7 +47,7 @@ def likely_cause(evidence: Evidence, stored: StoredModel | None) -> str | None:
             "Plain float32 on this checkpoint agrees with the backend, not with the reference: the reference "
             "has other weights or another config here, or is itself at fault."
         )
-    need_the_model = (in_norms, in_rope, in_attention, in_products, in_experts)
+    need_the_model = (in_norms, in_rope, in_attention, in_convolution, in_delta_rule, in_products, in_experts)
     specific = [mistakes(evidence, stored) for mistakes in need_the_model] if stored else []
     for candidates in (itertools.chain(*specific, in_any_stage(evidence)), in_each_channel(evidence)):
         shares = {cause: unexplained(output) for cause, output in candidates}
@@ -81,6 +84,11 @@ def in_any_stage(evidence: Evidence) -> Mistakes:
         gate, up = gate_up.chunk(2, -1)
         yield "SwiGLU has gate and up swapped.", functional.silu(up) * gate
         yield "The activation is GELU, not SiLU.", functional.gelu(gate) * up
+    if evidence.stage in GATED and set(GATED[evidence.stage]) <= evidence.known.keys():
+        x, gate = (evidence.known[stage] for stage in GATED[evidence.stage])
+        yield "The gate is not applied.", x
+        yield "The gate is a sigmoid, not a SiLU.", x * gate.sigmoid()
+        yield "The gate is a SiLU, not a sigmoid.", x * functional.silu(gate)
     if evidence.stage == EXPERT_WEIGHTS and {ROUTER_LOGITS, EXPERT_IDS} <= evidence.known.keys():
         shares = evidence.known[ROUTER_LOGITS].softmax(1).gather(1, evidence.known[EXPERT_IDS].long())
         yield "The top-k weights are not renormalised to sum to 1.", shares
@@ -91,11 +99,18 @@ def in_norms(evidence: Evidence, stored: StoredModel) -> Mistakes:
     if evidence.stage not in NORMS:
         return
     source, role = NORMS[evidence.stage]
-    bias = torch.zeros(1)
-    if piece := evidence.section.pieces(stored).vectors.get(f"{role}_bias"):
+    bias, vectors = torch.zeros(1), evidence.section.pieces(stored).vectors
+    if piece := vectors.get(f"{role}_bias"):
         bias = stored.shards.read(piece).float()
         yield from evidence.bias_mistakes(bias, f"The norm's bias {piece.name}")
     right, expected = stored.config.norm_epsilon, evidence.expected - bias
+    weight, offset = stored.shards.read(vectors[role]).float(), vectors[role].offset
+    mistake = (
+        "The norm multiplies by its weight, not by 1 + weight."
+        if offset
+        else "The norm adds 1 to its weight."
+    )
+    yield mistake, expected * ((weight + 1 - offset) / (weight + offset)).nan_to_num(0, 0, 0) + bias
     # Another epsilon scales each row by a factor that depends on its mean square, so solve for it.
     power = evidence.known[source].square().mean(-1, keepdim=True)
     gains = ((evidence.got - bias) * expected).sum(-1, keepdim=True) / expected.square().sum(-1, keepdim=True)
@@ -116,13 +131,16 @@ def in_rope(evidence: Evidence, stored: StoredModel) -> Mistakes:
         cos, sin = torch.from_numpy(rope.cos_sin(positions))[:, :, None]
         return [first * cos - sign * second * sin, second * cos + sign * first * sin]
 
-    first, second = x.chunk(2, -1)
-    positions = workload.positions
-    paired = torch.stack(rotated(x[..., ::2], x[..., 1::2], positions), -1).flatten(-2)
-    yield "RoPE pairs neighbouring channels (interleaved), but this model pairs the two halves.", paired
-    yield "RoPE is not applied.", x
-    yield "RoPE turns the wrong way.", torch.cat(rotated(first, second, positions, -1), -1)
-    yield "RoPE counts positions from 1.", torch.cat(rotated(first, second, [p + 1 for p in positions]), -1)
+    turning, rest = x.tensor_split([2 * len(rope.frequencies)], -1)
+    (first, second), positions = turning.chunk(2, -1), workload.positions
+    paired = torch.stack(rotated(turning[..., ::2], turning[..., 1::2], positions), -1).flatten(-2)
+    for mistake, parts in {
+        "RoPE pairs neighbouring channels (interleaved), but this model pairs the two halves.": [paired],
+        "RoPE is not applied.": [turning],
+        "RoPE turns the wrong way.": rotated(first, second, positions, -1),
+        "RoPE counts positions from 1.": rotated(first, second, [p + 1 for p in positions]),
+    }.items():
+        yield mistake, torch.cat([*parts, rest], -1)
 
 
 def in_attention(evidence: Evidence, stored: StoredModel) -> Mistakes:
@@ -180,7 +198,7 @@ def in_experts(evidence: Evidence, stored: StoredModel) -> Mistakes:
             start = end
         return out[routing.expanded_rows(ids)]
 
-    if evidence.stage == "moe.out":
+    if evidence.stage == finalize_stage(evidence.section):
         for name in routing.by_convention(known[EXPERT_IDS]):
             if name != routing.OUR_CONVENTION:
                 output = by_step(finalize, name)

@@ -10,7 +10,7 @@ from ascend_llm.compare.report.results import MoeDiagnosis, StackCheck
 from ascend_llm.compare.run.arithmetic import Quantizer
 from ascend_llm.compare.run.runner import LocalRunner, Runner, StageError
 from ascend_llm.compare.run.widening import ExpertsOnDisk, arithmetic_of
-from ascend_llm.compare.stages import COUNTS, EXPERT_IDS, EXPERT_WEIGHTS, ROW_INDEX, Taps
+from ascend_llm.compare.stages import COUNTS, EXPERT_IDS, EXPERT_WEIGHTS, ROW_INDEX, Taps, finalize_stage
 
 SAMPLED_INPUTS = 4
 ONE_ROUNDING = torch.finfo(torch.bfloat16).eps / 2
@@ -24,7 +24,8 @@ def diagnose(
     assert section.layer is not None
     ids, row_index, counts = reference[EXPERT_IDS][rows], taps[ROW_INDEX][rows], taps[COUNTS][0]
     x, expanded, weights = (taps[stage][rows] for stage in ("ffn_norm", "moe.expanded_x", EXPERT_WEIGHTS))
-    down, out = taps["moe.down"][rows], taps["moe.out"][rows]
+    total = finalize_stage(section)
+    down, out = taps["moe.down"][rows], taps[total][rows]
 
     # The first token through its first expert, by plain products on the weights on disk.
     expert, pieces = int(ids[0, 0]), section.pieces(stored).experts
@@ -34,7 +35,7 @@ def diagnose(
 
     manual, sorted_down = routing.manual_finalize(down, weights), routing.sorted_by_expert(down, ids)
     conventions = {} if routing.out_of_range(row_index) else routing.by_convention(row_index)
-    expected = reference["moe.out"][rows] if "moe.out" in reference else None
+    expected = reference[total][rows] if total in reference else None
     missing = (expanded != x[:, None]).any(2).nonzero().tolist()
     return MoeDiagnosis(
         layer=section.layer,

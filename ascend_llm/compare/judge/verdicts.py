@@ -15,11 +15,11 @@ from ascend_llm.compare.report.results import Findings, MoeDiagnosis, RoutingRes
 from ascend_llm.compare.run.arithmetic import Quantizer
 from ascend_llm.compare.run.runner import StageError
 from ascend_llm.compare.run.workload import Workload
-from ascend_llm.compare.stages import EXPERT_IDS, EXPERT_ROWS, EXPERT_WEIGHTS, ROUTER_LOGITS, Taps
+from ascend_llm.compare.stages import EXPERT_IDS, EXPERT_ROWS, EXPERT_WEIGHTS, ROUTED, ROUTER_LOGITS, Taps
 from ascend_llm.models.stored import StoredModel
 from ascend_llm.runtime.layerwise import Section
 
-AFTER_ROUTING = (EXPERT_WEIGHTS, *EXPERT_ROWS, "moe.out", "output")
+AFTER_ROUTING = (EXPERT_WEIGHTS, *EXPERT_ROWS, ROUTED, "moe.out", "output")
 # Layers amplify an error by an amount that depends on its direction, so the accumulated one varies more.
 ACCUMULATED_MARGIN = 4.0
 

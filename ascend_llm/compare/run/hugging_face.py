@@ -14,7 +14,16 @@ from ascend_llm.compare.run.prompts import tap_bytes
 from ascend_llm.compare.run.references import Reference
 from ascend_llm.compare.run.tested import ModelUnderTest
 from ascend_llm.compare.run.workload import Workload
-from ascend_llm.compare.stages import EXPERT_IDS, EXPERT_ROWS, EXPERT_WEIGHTS, ROUTER_LOGITS, Taps, shapes_of
+from ascend_llm.compare.stages import (
+    EXPERT_IDS,
+    EXPERT_ROWS,
+    EXPERT_WEIGHTS,
+    ROUTED,
+    ROUTER_LOGITS,
+    SHARED_GATE,
+    Taps,
+    shapes_of,
+)
 from ascend_llm.errors import InvalidInputError
 from ascend_llm.models.stored import StoredModel
 from ascend_llm.runtime.layerwise import Section
@@ -27,6 +36,8 @@ OLDEST_RELEASES = {
     "qwen2": (5, 0),
     "qwen3": (5, 0),
     "qwen3_moe": (5, 6),
+    # The hybrid families are tested with no older release.
+    **dict.fromkeys(("qwen3_5", "qwen3_5_text", "qwen3_5_moe", "qwen3_5_moe_text", "qwen3_next"), (5, 27)),
 }
 WATCHED_ATTENTION = "ascend_llm_watched"
 # For each module of a layer that may exist, the stages that its input and its output are.
@@ -37,15 +48,22 @@ LAYER_MODULES = {
     "self_attn.v_proj": (None, "attn.v"),
     "self_attn.q_norm": (None, "attn.q_norm"),
     "self_attn.k_norm": (None, "attn.k_norm"),
-    "self_attn.o_proj": ("attn.context", "attn.out"),
+    "self_attn.o_proj": ("attn.gated", "attn.out"),
+    "linear_attn": (None, "delta.out"),
     "post_attention_layernorm": ("ffn_input", "ffn_norm"),
     "mlp.gate_proj": (None, "gate"),
     "mlp.up_proj": (None, "up"),
     "mlp.down_proj": ("mlp.act", "mlp.out"),
-    "mlp.experts": (None, "moe.out"),
-    "block_sparse_moe.experts": (None, "moe.out"),
+    "mlp.experts": (None, ROUTED),
+    "block_sparse_moe.experts": (None, ROUTED),
+    "mlp.shared_expert.gate_proj": (None, "gate"),
+    "mlp.shared_expert.up_proj": (None, "up"),
+    "mlp.shared_expert.down_proj": ("moe.shared.act", "moe.shared.down"),
+    "mlp.shared_expert_gate": (None, SHARED_GATE),
+    "mlp": (None, "moe.out"),
     "": (None, "output"),
 }
+AFTER_RECURRENCE = ("delta.context", "delta.z", "delta.gated")  # its gated norm's inputs and output
 ROUTERS = ("mlp.gate", "block_sparse_moe.router")
 
 
@@ -69,7 +87,7 @@ def obstacle(model: ModelUnderTest, workload: Workload) -> str | None:
     major, minor = OLDEST_RELEASES[config.model_type]
     if version is None or tuple(map(int, re.findall(r"\d+", version))) < (major, minor):
         return f"transformers {major}.{minor} or later is not installed (`pip install -U transformers`)."
-    width = 4 if stored.fields.text("dtype", "torch_dtype", default="float32") == "float32" else 2
+    width = 4 if stored.text_fields.text("dtype", "torch_dtype", default="float32") == "float32" else 2
     # The weights as stored, and one layer twice more: widened by transformers, and loaded by the backend.
     needed = stored.parameter_count() * (width + 8 / config.num_layers)
     needed += sum(tap_bytes(model.architecture, len(workload)))
@@ -79,12 +97,13 @@ def obstacle(model: ModelUnderTest, workload: Workload) -> str | None:
 
 
 class TransformersReference(Reference):
-    borrowed = EXPERT_ROWS  # its experts show nothing of their insides, but its moe.out checks ours
-
     def __init__(self, model: ModelUnderTest, workload: Workload) -> None:
         self.workload, self.sections, self.notes = workload, model.sections, []
         self.description = f"transformers {_version()}, float32"
         self._model = model
+        # It hides these, but the stages that follow from them check ours.
+        in_recurrence = {stage for each in self.sections for stage in each.taps if stage.startswith("delta.")}
+        self.borrowed = (*EXPERT_ROWS, *in_recurrence - {*AFTER_RECURRENCE, "delta.out"})
 
     def read(self, section: Section) -> Taps:
         if section == self.sections[0]:
@@ -97,18 +116,19 @@ def _run(tested: ModelUnderTest, workload: Workload) -> dict[str, Taps]:
     model = _load(tested.stored)
     seen: dict[str, Taps] = {section.name: {} for section in tested.architecture.sections}
     for index, layer in enumerate(model.model.layers):
-        _watch_layer(layer, seen[f"layers.{index}"])
+        _watch_layer(layer, seen[f"layers.{index}"], workload)
     _watch(model.model.norm, seen["head"], "final_input", "final_norm")
     _widen_while_running([model.model.embed_tokens, *model.model.layers, model.model.norm, model.lm_head])
     if tested.layer is not None:
         model.model.layers[tested.layer].register_forward_hook(_stop)
 
     # All phases in one pass: the mask and the positions say what each token follows.
-    mask = torch.zeros(workload.visible.shape).masked_fill(~workload.visible, -torch.inf)
+    mask = torch.zeros(workload.visible.shape).masked_fill(~workload.visible, -torch.inf)[None, None]
+    masks = {"full_attention": mask, "linear_attention": None} if tested.stored.config.delta else mask
     with torch.no_grad(), contextlib.suppress(_ReachedLayer):
         seen["head"]["logits"] = model(
             torch.tensor([workload.tokens]),
-            attention_mask=mask[None, None],
+            attention_mask=masks,
             position_ids=torch.tensor([workload.positions]),
             use_cache=False,
         ).logits
@@ -122,7 +142,9 @@ def _load(stored: StoredModel) -> Any:
 
     def attend(module: Any, query: Tensor, key: Tensor, *others: Any, **options: Any) -> Any:
         module.taps.update({"attn.q_rope": query.transpose(1, 2), "attn.k_rope": key.transpose(1, 2)})
-        return sdpa_attention_forward(module, query, key, *others, **options)
+        results = sdpa_attention_forward(module, query, key, *others, **options)
+        module.taps["attn.context"] = results[0]
+        return results
 
     transformers.AttentionInterface.register(WATCHED_ATTENTION, attend)
     stored.check()
@@ -157,18 +179,40 @@ def _no_progress_bar(logging: Any) -> Iterator[None]:
             logging.enable_progress_bar()
 
 
-def _watch_layer(layer: Any, taps: Taps) -> None:
+def _watch_layer(layer: Any, taps: Taps, workload: Workload) -> None:
     def keep_routing(module: Module, inputs: Any, output: tuple[Tensor, ...]) -> None:
         if len(output) == 3 and not output[0].is_floating_point():  # Granite's order before 5.21
             output = output[::-1]
         taps.update(zip((ROUTER_LOGITS, EXPERT_WEIGHTS, EXPERT_IDS), output, strict=False))
 
-    layer.self_attn.taps = taps
+    if hasattr(layer, "linear_attn"):
+        _run_each_branch(layer.linear_attn, taps, workload)
+    else:
+        layer.self_attn.taps = taps
     for name, module in layer.named_modules():
         if name in LAYER_MODULES:
             _watch(module, taps, *LAYER_MODULES[name])
         elif name in ROUTERS:
             module.register_forward_hook(keep_routing)
+
+
+def _run_each_branch(mixer: Any, taps: Taps, workload: Workload) -> None:
+    """No mask separates a recurrence's branches, so it runs on the path to each leaf in turn."""
+    forward, in_norm = mixer.forward, list[Tensor]()
+    leaves = sorted(set(range(len(workload))) - set(workload.parents))
+
+    def on_paths(hidden_states: Tensor, **options: Any) -> Tensor:
+        out = torch.empty_like(hidden_states)
+        for path in workload.visible[leaves]:
+            in_norm.clear()
+            out[:, path] = forward(hidden_states[:, path], **options)
+            for stage, values in zip(AFTER_RECURRENCE, in_norm, strict=True):
+                rows = values.reshape(int(path.sum()), -1)
+                taps.setdefault(stage, rows.new_empty(len(workload), rows.shape[1]))[path] = rows
+        return out
+
+    mixer.norm.register_forward_hook(lambda module, inputs, output: in_norm.extend([*inputs, output]))
+    mixer.forward = on_paths
 
 
 def _watch(module: Module, taps: Taps, input_stage: str | None, output_stage: str) -> None:
@@ -202,7 +246,11 @@ def _stop(*_: object) -> None:
 
 def _in_our_shapes(taps: Taps, shapes: dict[str, tuple[int, ...]]) -> Taps:
     if "gate" in taps:
-        taps["mlp.gate_up"] = torch.cat([taps["gate"], taps["up"]], -1)
+        taps["mlp.gate_up"] = taps["moe.shared.gate_up"] = torch.cat([taps["gate"], taps["up"]], -1)
+    if "attn.gate" in shapes:
+        taps["attn.q"], taps["attn.gate"] = taps["attn.q"].view(*shapes["attn.q"][:2], 2, -1).unbind(2)
+    if ROUTED in taps and ROUTED not in shapes:
+        taps["moe.out"] = taps[ROUTED]
     # Routers have changed what they return, and in which order, between releases.
     if EXPERT_IDS in shapes and (EXPERT_IDS not in taps or taps[EXPERT_IDS].is_floating_point()):
         raise InvalidInputError(

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ascend_llm.backends.group import ALONE, ProcessGroup
 from ascend_llm.backends.interface import Backend, PreparedStep
-from ascend_llm.backends.step import Step
+from ascend_llm.backends.step import BLANK, FIRST_USABLE, Step
 from ascend_llm.compare.run.arithmetic import EXACT, Quantizer
 from ascend_llm.compare.run.recorder import Recorder
 from ascend_llm.compare.run.widening import LeftOnDisk, WideningBackend
@@ -20,7 +20,10 @@ from ascend_llm.models.decoder import Hidden
 from ascend_llm.models.stored import StoredModel
 from ascend_llm.runtime.cache import Cache
 from ascend_llm.runtime.layerwise import EMBED, LayerwiseModel, Section
+from ascend_llm.runtime.states import Commit, Run, pack_commits
 from ascend_llm.runtime.steps import Segment, build_step, slots_of
+
+STATE_SLOT = FIRST_USABLE
 
 
 class StageError(DeviceError):
@@ -75,6 +78,7 @@ class _PlannedStep:
     step: Step
     prepared: PreparedStep
     moves: tuple[list[int], list[int]]  # the cache slots of an accepted branch, and where they belong
+    commits: list[Commit]  # of that branch, into a recurrent state
 
 
 class LocalRunner(Runner):
@@ -97,6 +101,7 @@ class LocalRunner(Runner):
         workload, backend, pages = self.workload, self.backend, self._pages
         rope = self.stored.config.rope_for(len(workload.prompt))
         places: dict[int, int] = {}  # of each token in the cache
+        logged: dict[int, int] = {}  # the log row of each of the last step's drafts
         planned = []
         for phase, rows in self._phases().items():
             tokens, cached = workload.tokens[rows], workload.positions[rows.start]
@@ -110,8 +115,17 @@ class LocalRunner(Runner):
             offsets = [position - cached for position in workload.positions[rows]]
             if offsets != list(range(len(tokens))):  # a tree
                 segment.offsets, segment.mask = offsets, workload.visible[rows, rows].contiguous().numpy()
+            accepted = [logged[token] for token in ancestors if token in logged]
+            commits = [Commit(STATE_SLOT, STATE_SLOT, accepted)] if accepted else []
+            if self.stored.config.has_states:
+                drafts = workload.drafts(rows)
+                logged = {token: row for row, token in enumerate(drafts, FIRST_USABLE)}
+                segment.runs = [Run(STATE_SLOT if cached else BLANK, STATE_SLOT, len(tokens) - len(drafts))]
+                segment.log_rows = list(logged.values())
             step = build_step([segment], backend.page_size, backend.device)
-            planned.append(_PlannedStep(phase, rows, step, backend.prepare(step), (sources, targets)))
+            planned.append(
+                _PlannedStep(phase, rows, step, backend.prepare(step), (sources, targets), commits)
+            )
         return planned
 
     def load(self, section: Section) -> None:
@@ -122,7 +136,7 @@ class LocalRunner(Runner):
         moe, rank = self.stored.config.moe, self.stored.rank
         recorder = Recorder(self.section, feed or {}, moe.own_experts(rank) if moe else None)
         # With a spare page, a slot that is slightly off gives the same error each time.
-        cache = self.model.new_cache(len(self._pages) + 1)
+        cache = self.model.new_cache(len(self._pages) + 1, 1, len(self.workload.extra))
         for planned in self._steps:
             recorder.begin(planned.rows)
             try:
@@ -142,6 +156,8 @@ class LocalRunner(Runner):
             hidden = Hidden(self.upload(hidden.residual[rows]), branch)
         if cache is not None and planned.moves[0]:
             cache.move(torch.tensor(planned.moves, dtype=torch.int32))
+        if cache is not None and planned.commits:
+            cache.commit(torch.from_numpy(pack_commits(planned.commits)))
         stream, branch = model.run(hidden, planned.step, planned.prepared, cache, recorder)
         if self.section.layer is not None:
             # The next layer's norm would make this sum, but its weights may be in another shard.

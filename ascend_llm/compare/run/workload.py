@@ -63,6 +63,11 @@ class Workload:
     def positions(self) -> list[int]:
         return (self.visible.sum(1) - 1).tolist()
 
+    def drafts(self, rows: slice) -> range:
+        """A step's tokens from the first that some later token does not follow."""
+        tokens = range(len(self))[rows]
+        return range(next((t for t in tokens if not self.visible[t:, t].all()), tokens.stop), tokens.stop)
+
     def phases_of(self, chosen: Tensor) -> list[str]:
         """chosen: bool [tokens, ...]"""
         return [phase for phase, rows in self.steps.items() if chosen[rows].any()]

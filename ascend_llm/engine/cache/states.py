@@ -45,8 +45,8 @@ class HeldState:
 
 
 class StatePool:
-    """Checkpoints count as saved states, and may take half of that budget. The lowest free slot goes first, so
-    host memory is touched only as far as it was ever needed.
+    """Checkpoints count as saved states, and may take half of that budget. The lowest free slot goes first,
+    so host memory is touched only as far as it was ever needed.
 
     A `lineage` is that of the completion's pages: entry n stands for its first n pages.
     """
@@ -72,7 +72,9 @@ class StatePool:
         """For a completion that resumes at the end of `lineage`, after `matched` tokens had cached pages."""
         size, last = self._page_size, len(tokens) - 1
         # Chats share a system prompt, and the next turn's template may rewrite the last answer's start.
-        turn_ends = [position + 1 for position, token in enumerate(tokens[:last]) if token in self._end_tokens]
+        turn_ends = [
+            position + 1 for position, token in enumerate(tokens[:last]) if token in self._end_tokens
+        ]
         likely = [*turn_ends[:1], *turn_ends[-1:], matched, last]
         points = {last - pages * size: True for pages in GUESSES} | dict.fromkeys(likely, False)
         held = HeldState(decodes_from=len(tokens))

@@ -33,7 +33,10 @@ class GatedDelta(Mixer):
     def weights(self, slicer: Slicer) -> Pieces:
         slicer = replace(slicer, prefix=slicer.prefix + slicer.names.delta)
         key_heads, value_heads, key_size, value_size, conv_width = self.shape
-        keys, values = slicer.head_rows("", key_heads, key_size), slicer.head_rows("", value_heads, value_size)
+        keys, values = (
+            slicer.head_rows("", key_heads, key_size),
+            slicer.head_rows("", value_heads, value_size),
+        )
         heads = slicer.head_rows("", value_heads, 1)
         qkv = end_to_end("in_proj_qkv", [keys, keys, values])
         channels = tuple(row for rows in qkv for row in rows.places)

@@ -164,7 +164,7 @@ def test_every_call_passes_with_two_all_reduces_a_layer(tmp_path, rank):
     footprint = Footprint.of(model.stored, 2, 4096, on_host=False)
     assert model.weight_bytes == footprint.weights
     (page,) = Cache(model.decoder.layers[:1], 1).tensors
-    assert LAYERS * (page.keys.nbytes + page.values.nbytes) == NPU_PAGE_SIZE * footprint.kv_per_token
+    assert LAYERS * (page.keys.nbytes + page.values.nbytes) == NPU_PAGE_SIZE * footprint.cache.token
     assert model.backend.page_size == NPU_PAGE_SIZE
 
     expected = Counter({name: count * LAYERS for name, count in CALLS_IN_A_LAYER.items()})

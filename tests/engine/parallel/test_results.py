@@ -19,10 +19,13 @@ MOE = {
     "mlp_only_layers": [1],
     "num_hidden_layers": 3,
 }
+FOUR_KEY_HEADS = {"linear_num_key_heads": 4, "linear_num_value_heads": 12}
 MODELS = {
     "moe": lambda folder: write_tiny(folder, **MOE),
     "fused moe": lambda folder: write_tiny(folder, save={"save_original_format": False}, **MOE),
     "qwen1": lambda folder: write_qwen1(folder, hidden_size=128, num_attention_heads=8, kv_channels=16),
+    "qwen3.5 moe": lambda folder: write_tiny(folder, "qwen3_5_moe_text", **FOUR_KEY_HEADS),
+    "qwen3-next": lambda folder: write_tiny(folder, "qwen3_next", mlp_only_layers=[0], **FOUR_KEY_HEADS),
     "tied, biases": lambda folder: write_tiny(
         folder, "llama", attention_bias=True, mlp_bias=True, tie_word_embeddings=True
     ),
@@ -42,6 +45,8 @@ def assert_close(results, expected):
         ("fused moe", 4, False, "cpu"),
         ("fused moe", 4, True, "reference"),
         *[("qwen1", ranks, False, "cpu") for ranks in (2, 4, 8)],
+        ("qwen3.5 moe", 4, True, "cpu"),
+        ("qwen3-next", 2, False, "reference"),
         ("tied, biases", 2, False, "reference"),
     ],
 )

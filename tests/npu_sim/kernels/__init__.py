@@ -3,6 +3,7 @@
 from npu_sim.kernels import (  # noqa: F401
     attention,
     combine,
+    delta_rule,
     elementwise,
     experts,
     kv_write,

@@ -18,8 +18,6 @@ WIDER_THAN_ONE_CALL = 66000  # as a vocabulary is
 
 
 class Int8Probes(Probes):
-    """The float probes too."""
-
     def dynamic_quant(self) -> list[Tensor]:
         depths = {depth for depth, _ in self._projections()} | {self.shapes.expert_size} - {0}
         return self._products([(depth, NARROW) for depth in sorted(depths)], None)

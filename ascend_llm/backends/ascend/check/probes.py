@@ -220,7 +220,7 @@ class Probes:
         def integers(values: object) -> Tensor:
             return self._on_device(torch.tensor(values, dtype=torch.int32))
 
-        angles = self._host_noise(len(slots), self.shapes.head_size // 2).float() * 4
+        angles = self._host_noise(len(slots), self.shapes.rotary_size // 2).float() * 4
         queries, keys = tuple(new for _, new in lengths), tuple(map(sum, lengths))
         step = Step(
             token_ids=integers(positions),

@@ -9,12 +9,17 @@ from torch import Tensor
 
 from ascend_llm.backends.ascend import device
 from ascend_llm.backends.ascend.backend import AscendBackend
+from ascend_llm.backends.ascend.check.delta_probes import DeltaProbes
 from ascend_llm.backends.ascend.check.int8_probes import Int8Probes
 from ascend_llm.backends.ascend.check.probes import disagreement
 from ascend_llm.backends.ascend.environment import describe_error
 from ascend_llm.backends.ascend.kernels import FULL_MASK, UPDATE_DURING_REPLAY, Choices
 from ascend_llm.backends.reference import ReferenceBackend
 from ascend_llm.backends.shapes import OperatorShapes
+
+
+class AllProbes(DeltaProbes, Int8Probes):
+    """A method for each operator."""
 
 
 class Trial:
@@ -24,7 +29,7 @@ class Trial:
         self._backend, self._shapes, self._operator = backend, shapes, operator
         reference = ReferenceBackend(torch.float32)
         reference.page_size = backend.page_size
-        self._expected: list[Tensor] = Int8Probes(reference, shapes, backend.dtype).run(operator)
+        self._expected: list[Tensor] = AllProbes(reference, shapes, backend.dtype).run(operator)
 
     def problem(self, kernel: str, attention: str = FULL_MASK) -> str | None:
         """Every other operator is plain meanwhile, so that the blame is this kernel's. Only a graph's update
@@ -33,7 +38,7 @@ class Trial:
             return "is missing from this torch_npu"
         backend = self._backend
         backend.kernels = Choices({self._operator: kernel})
-        probes = Int8Probes(backend, self._shapes, backend.dtype)
+        probes = AllProbes(backend, self._shapes, backend.dtype)
         # The other order needs no trial here: each graph's first replay is made in it, and is checked.
         if kernel == UPDATE_DURING_REPLAY:
             backend.kernels["causal_attention"], probes.captures = attention, True
@@ -44,12 +49,13 @@ def serve(job: dict[str, Any]) -> Iterator[str | None]:
     """Yields once when the device is open, and then each trial's problem, or None for a pass."""
     torch.set_num_threads(min(4, torch.get_num_threads()))  # every rank of the host checks at once
     device.open_npu(job["index"])
-    backend = AscendBackend(getattr(torch, job["dtype"]), torch.device("npu", job["index"]))
+    shapes, place = OperatorShapes(**job["shapes"]), torch.device("npu", job["index"])
+    backend = AscendBackend(getattr(torch, job["dtype"]), place, getattr(torch, shapes.state_dtype))
     yield None
 
     passed = Choices(job["passed"])
     for operator, candidates in job["candidates"].items():
-        trial = Trial(backend, OperatorShapes(**job["shapes"]), operator)
+        trial = Trial(backend, shapes, operator)
         for kernel in candidates:
             try:
                 problem = trial.problem(kernel, passed["causal_attention"])

@@ -15,7 +15,9 @@ def take_one(states: Tensor, tokens: DeltaTokens) -> Taken:
     """Overwrites the states, which are bfloat16."""
     query, key, value, options = _arguments(tokens)
     slots = _counting(len(states), states.device)
-    out = torch_npu.npu_recurrent_gated_delta_rule(query, key, value, states, ssm_state_indices=slots, **options)
+    out = torch_npu.npu_recurrent_gated_delta_rule(
+        query, key, value, states, ssm_state_indices=slots, **options
+    )
     return Taken(out.view(tokens.value.shape), None, states)
 
 
