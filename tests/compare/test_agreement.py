@@ -42,8 +42,8 @@ def test_rounding_raises_no_alarm(target, model, dtype, length):
         ("llama", {"mlp_bias": True, "attention_bias": True}, 34),
         ("qwen2", {}, 34),
         ("qwen3", {"rope_scaling": {"rope_type": "yarn", "factor": 4.0}}, 38),
-        ("qwen3_5_text", {}, 72),
-        ("qwen3_next", {"mlp_only_layers": [0]}, 96),
+        ("qwen3_5_text", {}, 75),
+        ("qwen3_next", {"mlp_only_layers": [0]}, 99),
     ],
 )
 def test_every_tap_agrees_with_transformers(tmp_path, family, overrides, taps):

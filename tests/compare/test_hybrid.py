@@ -63,8 +63,8 @@ def with_tokens(**changes):
     return fault
 
 
-def commit_all_drafts(backend, right, cache, commits):
-    right(cache, torch.tensor([[*commits[0, :2], 6, *range(2, 8)]], dtype=torch.int32))
+def commit_another_branch(backend, right, cache, commits):
+    right(cache, torch.tensor([[*commits[0, :2], 3, 2, 4, 7]], dtype=torch.int32))
 
 
 def transposing(backend, right, tokens, cache, step, **options):
@@ -93,7 +93,7 @@ FAULTS = {
         "as if the tree were a chain",
     ),
     "no commit": ("commit_drafts", lambda *_: None, "0.delta.q_conv", "lacks the accepted drafts"),
-    "no rollback": ("commit_drafts", commit_all_drafts, "0.delta.q_conv", "keeps rejected drafts"),
+    "wrong branch": ("commit_drafts", commit_another_branch, "0.delta.q_conv", "keeps rejected drafts"),
     "taps reversed": (
         "convolve",
         lambda _, f, x, w, *rest: f(x, w.flip(1), *rest),

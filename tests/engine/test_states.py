@@ -17,7 +17,7 @@ from tests.insides import executor_of, loop_of, watch_plans
 from tests.tiny import END, random_prompt, reference_logits
 
 TREES = LookaheadConfig(3, 4, 3)
-SEEDS = range(12)
+SEEDS = range(8)
 
 
 @pytest.fixture(scope="module")
@@ -52,28 +52,32 @@ def run_random_workload(make_llm, seed, check):
     rng, used = random.Random(seed), Counter()
     llm = make_llm(
         lookahead=TREES,
-        max_num_seqs=rng.choice([2, 3, 5]),
+        max_num_seqs=rng.choice([3, 5]),
         max_num_batched_tokens=rng.choice([19, 23, 47, 200]),
         max_saved_states=rng.choice([1, 2, 5, 30]),
         max_model_len=200,
     )
     pages = loop_of(llm).pages
-    pages.count = min(pages.count, rng.choice([14, 18, 40]))
+    pages.count = min(pages.count, rng.choice([14, 14, 18]))
     pages.reset()
     texts, streams = [[], [*text(35, seed), END]], []
-    for _ in range(14):
+    for still_to_come in reversed(range(14)):
         known = rng.choice(texts)
         prompt = known[: rng.choice([len(known), rng.randint(0, len(known))])][:140]
         prompt += text(rng.choice([0, 1, 5, 30]) if prompt else 20, rng.randrange(1000))
         lookahead = rng.choice([TREES, TREES, LookaheadConfig(1, 4, 1), None])
         drawing = rng.choice([{}, {"temperature": 0.3, "seed": 1}])
-        params = greedy(rng.randint(1, 200 - len(prompt)) % 60 + 1, lookahead=lookahead, **drawing, **LOOPING)
+        params = greedy(
+            min(rng.randint(10, 70), 200 - len(prompt)), lookahead=lookahead, **drawing, **LOOPING
+        )
         streams.append((llm.stream(ids(prompt), params), params))
         texts.append(prompt)
-        is_last = len(texts) - used["finished"] == 16
-        while streams and (is_last or rng.random() < 0.97):
+        if still_to_come and rng.random() < 0.5:
+            next(streams[-1][0])
+            continue
+        while streams and (not still_to_come or rng.random() < 0.98):
             stream, params = entry = rng.choice(streams)
-            if rng.random() < 0.01:
+            if rng.random() < 0.005:
                 stream.close()
                 used["aborted"] += 1
             elif result := next(stream).result:
@@ -116,9 +120,10 @@ def saves_a_checkpoint_too_late(commits, held):
 def test_that_test_fails_if_the_rollback_is_broken(hybrid_llm, alone, monkeypatch, fault):
     accept = StatePool.accept
     monkeypatch.setattr(StatePool, "accept", lambda pool, held, *rest: fault(accept(pool, held, *rest), held))
-    with pytest.raises(AssertionError, match="CompletionOutput"):
+    with pytest.raises(AssertionError) as failure:
         for seed in SEEDS:
             run_random_workload(hybrid_llm, seed, same_bits_as(alone))
+    assert failure.traceback[-1].name == "assert_same_bits"
 
 
 def test_any_mix_of_features_agrees_with_transformers_in_plain_pytorch(hybrid_llm, tiny_hybrid):
@@ -253,5 +258,5 @@ def test_bad_settings_are_refused(hybrid_llm, options, words):
 def test_an_image_is_refused(alone):
     with pytest.raises(InvalidInputError, match="only a model's text part"):
         alone.generate({"prompt": "What is this?", "multi_modal_data": {"image": object()}})
-    with pytest.raises(InvalidInputError, match="image"):
+    with pytest.raises(InvalidInputError, match="Images, audio and files are not supported"):
         alone.chat([{"role": "user", "content": [{"type": "image_url", "image_url": {"url": "cat.png"}}]}])

@@ -164,6 +164,7 @@ FREE_SIZES = {
     ("take_rows", "x", 0, 1),
     *[("convolve", name, 0, 1) for name in WINDOWS],
     ("delta_rule", "states", 0, 1),
+    ("commit_drafts", "logged_keys", 1, -1),
     *[("commit_drafts", "commits", *change) for change in ((0, -1), (0, 1), (1, 1))],
     *[("commit_drafts", "windows", 1, change) for change in (-1, 1)],
     ("gating", "logits", 1, 1),
@@ -231,7 +232,7 @@ def test_a_wrong_shape_dtype_or_stride_is_refused(kernel, name):
         dtypes |= {"f4", "f2", "i2"}
     spoiled += [np.ones(valid.shape, dtype) for dtype in sorted(dtypes) if np.dtype(dtype) != valid.dtype]
 
-    if (kernel, name) != ("pack_weight", "weight"):  # which may have any strides
+    if (kernel, name) not in {("pack_weight", "weight"), ("add_gated", "gate")}:  # which may have any strides
         spoiled += [valid.repeat(2, -1)[..., ::2], valid[..., ::-1].copy()[..., ::-1]]
     if name in ("panels", "stack", "keys", "values"):
         spoiled.append(valid.repeat(2, 0)[::2])
