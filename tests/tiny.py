@@ -34,6 +34,7 @@ HYBRID = {
     "linear_num_value_heads": 4,
     "linear_key_head_dim": 16,
     "linear_value_head_dim": 40,
+    "rms_norm_eps": 4e-3,  # so small a head often reads almost nothing, whose rounding its norm would magnify
 }
 SHARED_EXPERT = {
     "num_experts": 16,
@@ -82,7 +83,7 @@ def write_tiny(folder, model_type="qwen3_moe", *, seed=0, save=None, **overrides
             adds_one = hasattr(config, "linear_key_head_dim") and "linear_attn" not in name
             parameter.data = 0.2 * noise + ("norm" in name and not adds_one)
         else:
-            parameter.data = noise * parameter.shape[-1] ** -0.5
+            parameter.data = noise * parameter.shape[-1] ** -0.5 * (0.5 if "out_proj" in name else 1)
     model.save_pretrained(folder, **(save or {}))
     write_tokenizer(folder)
     return model

@@ -104,7 +104,7 @@ class _Stopwatch:
             "engine", [Segment(tokens, cached, pages, model.rope_for(1), size)], greedy_batch(size)
         )
         if model.has_states:  # drafts pay only if some are accepted, and those must be committed
-            plan.segments[0].runs = [Run(SPARE, SPARE, 1)]
+            plan.segments[0].runs = [Run(BLANK, SPARE, 1)]
             plan.commits = [Commit(SPARE, SPARE, [BLANK] * (size // 2))] if size > 1 else []
         start = time.perf_counter()
         self._executor.submit(plan).wait()

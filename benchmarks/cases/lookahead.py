@@ -48,8 +48,9 @@ class Run:
         self.token_ids: list[list[int]] = [[] for _ in rows]
         self.streams = {}  # the unfinished ones, by row
         for index, row in enumerate(rows):
-            params = SamplingParams(temperature=0, max_tokens=row["max_tokens"], lookahead=setting.lookahead)
-            self.streams[index] = llm.stream(row["messages"], params)
+            sampling = row.get("sampling", {"temperature": 0})
+            params = SamplingParams(max_tokens=row["max_tokens"], lookahead=setting.lookahead, **sampling)
+            self.streams[index] = llm.stream(row.get("prompt") or row["messages"], params)
         with self._window():
             self._step()
 

@@ -104,6 +104,8 @@ def convert(model: str, number_format: str) -> Path:
         StoredModel(source).check()  # downloads the weights
         draft = target.with_suffix(".partial")
         converter = [sys.executable, fetch_source() / "convert_hf_to_gguf.py", folder]
+        if not (folder / "tokenizer.json").exists():
+            converter.insert(1, Path(__file__).with_name("convert_without_tokenizer.py"))
         run_logged(
             f"Converting {model} to {number_format}",
             *converter,

@@ -31,7 +31,6 @@ class TorchBackend(Backend):
     apply_gate = staticmethod(dense.apply_gate)
     add_gated = staticmethod(dense.add_gated)
     l2_norm = staticmethod(dense.l2_norm)
-    convolve = staticmethod(states.convolve)
     delta_gates = staticmethod(delta_rule.gates)
     commit_drafts = staticmethod(states.commit_drafts)
 
@@ -91,6 +90,9 @@ class TorchBackend(Backend):
 
     def new_states(self, shape: DeltaShape, slots: int, log_rows: int) -> States:
         return States.of(shape, slots, log_rows, self.state_dtype, self.device)
+
+    def convolve(self, x: Tensor, weight: Tensor, cache: States, step: StepViews) -> Tensor:
+        return states.convolve(x, weight, cache, step)
 
     def delta_rule(
         self, tokens: DeltaTokens, cache: States, step: StepViews, *, with_updates: bool

@@ -37,7 +37,8 @@ def problem_of(backend, shapes, operator, kernel):
 
 
 def warnings(caplog):
-    return [record.getMessage() for record in caplog.records if record.levelname == "WARNING"]
+    ours = (record for record in caplog.records if not record.name.startswith("transformers"))
+    return [record.getMessage() for record in ours if record.levelname == "WARNING"]
 
 
 def run_cli(*arguments, **settings):

@@ -88,6 +88,12 @@ def test_a_step_that_commits_drafts_is_still_one_replay(real_sizes, monkeypatch,
         assert (seen.replays, seen.read_backs) == (1, 1)
 
 
+def test_timing_the_steps_for_automatic_lookahead_leaves_the_graphs_on(real_sizes, fresh_verdicts, caplog):
+    llm = open_llm(real_sizes, lookahead="auto", self_check="off", max_num_batched_tokens=8)
+    assert any(bucket.queries > 1 for bucket in executor_of(llm).runners["engine"]._graphs)
+    assert not warnings(caplog)
+
+
 def test_states_may_lie_on_two_devices(real_sizes):
     assert_right(
         open_llm(real_sizes, device_map={"npu:0": 2, "cpu": 1}, dtype="float16"), real_sizes[1], 3e-2
