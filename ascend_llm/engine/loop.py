@@ -212,7 +212,8 @@ class StepLoop:
         completion.report(finish_reason)
         if self.states and completion.state:
             emitted = accepted[: completion.cached - root_place - 1]
-            self._commits += self.states.accept(completion.state, root_place + 1, emitted)
+            commits = self.states.accept(completion.state, root_place + 1, emitted)
+            self._commits += commits[:-1] if finish_reason else commits  # then only a checkpoint is kept
         sources = slots_of(completion.pages, [root_place + node for node in accepted], self.pages.page_size)
         targets = slots_of(completion.pages, range(root_place + 1, completion.cached), self.pages.page_size)
         return [

@@ -1,4 +1,4 @@
-"""Runs llama.cpp's converter on a hybrid Qwen that has no tokenizer: CONVERTER [ITS ARGUMENTS]"""
+"""Runs llama.cpp's converter on a hybrid Qwen that has no tokenizer or MTP: CONVERTER [ITS ARGUMENTS]"""
 
 import runpy
 import sys
@@ -12,7 +12,7 @@ def only_count_the_tokens(model: Any) -> None:
 
 
 if __name__ == "__main__":
-    del sys.argv[0]
+    sys.argv[:] = [*sys.argv[1:], "--no-mtp"]
     source = Path(sys.argv[0]).parent
     sys.path[:1] = [str(source), str(source / "gguf-py")]
     from conversion import qwen

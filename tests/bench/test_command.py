@@ -4,7 +4,7 @@ import statistics
 import pytest
 
 from tests.quantized import write_quantized
-from tests.tiny import write_tiny
+from tests.tiny import wrap_in_vision_model, write_tiny
 
 QUICK = ["--prompt-length", 8, "--output-length", 4, "--rounds", 1]
 
@@ -49,6 +49,14 @@ def test_random_weights_need_only_a_config_file(bench, tiny_moe, tmp_path):
     operators = report["cases"][0]["profile"]["decode"]["operators"]
     assert [operator["calls"] for operator in operators if operator["name"] == "attention"] == [1]
     assert "in Python outside the kernels" in text
+
+
+def test_a_hybrid_model_is_cut_inside_its_wrapper_and_profiled(bench, tmp_path):
+    write_tiny(tmp_path / "model", "qwen3_5_moe_text")
+    wrap_in_vision_model(tmp_path / "model")
+    report, _ = bench(tmp_path / "model", "--random-weights", "--layers", 1, "--batch-size", 2, "--profile")
+    calls = {each["name"]: each["calls"] for each in report["cases"][0]["profile"]["decode"]["operators"]}
+    assert calls["delta_rule"] == calls["convolve"] == 1 and "attention" not in calls
 
 
 def test_a_w8a8_model_reads_fewer_bytes_and_as_many_with_random_weights(bench, tmp_path):

@@ -76,4 +76,7 @@ def test_it_has_the_same_bits_with_drafts_and_prefixes_and_passes_compare(quanti
     expected, results = one_by_one(llm, prompts, params), llm.generate(prompts, params)
     assert accepted(results) and results[0].num_cached_tokens == 32
     assert_same_bits(results, expected)
-    compare(quantized[1], backend="cpu", token_ids=list(range(20))).assert_passed()
+    report = compare(quantized[1], backend="cpu", token_ids=list(range(20)), float_model=quantized[0])
+    report.assert_passed()
+    loss = report.to_dict()["loss"]
+    assert loss["relation"] == "same" and all(0 < layer["isolated"] < ROUNDING for layer in loss["layers"])

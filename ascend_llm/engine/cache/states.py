@@ -111,7 +111,10 @@ class StatePool:
         return True
 
     def accept(self, held: HeldState, position: int, nodes: Sequence[int]) -> list[Commit]:
-        """The state is at `position`, after the root of a tree, of which these nodes were accepted."""
+        """The state is at `position`, after the root of a tree, of which these nodes were accepted.
+
+        The last commit advances the state itself. One before it makes a checkpoint.
+        """
         rows = [held.log_rows[node - 1] for node in nodes]
         if not rows:
             return []
