@@ -233,7 +233,9 @@ class GraphRunner(EagerRunner):
         captured.graph.replay(step)
         self._wait_for(captured.graph)
         logits = self._logits[: bucket.tokens]
-        difference = _largest_difference(logits, self._forward(step))
+        difference = _largest_difference(
+            logits, self.decoder.forward({self.backend: step}, self.cache.tensors)
+        )
         if bucket.sampler and captured.samples is not None:
             eager = _with_first_ranks_tokens(
                 self.decoder, bucket.sampler.run(logits, captured.buffers.inputs.tensors)

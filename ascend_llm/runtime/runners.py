@@ -1,9 +1,9 @@
 """Runs the decoder on a step's segments, directly or from a recording."""
 
-import functools
 from collections import OrderedDict
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -56,10 +56,6 @@ class EagerRunner:
         steps = {backend: self._step_on(backend, segments) for backend in self.decoder.backends}
         return self.decoder.forward(steps, self.cache.tensors)
 
-    def _forward(self, step: Step) -> Tensor:
-        """For a model on one backend."""
-        return self.decoder.forward({self.backend: step}, self.cache.tensors)
-
     def _step_on(self, backend: Backend, segments: Sequence[Segment]) -> Step:
         if backend.page_size != self.cache.page_size:
             segments = [replace(each, pages=self.cache.pages_on(backend, each.pages)) for each in segments]
@@ -88,7 +84,9 @@ class RecordingRunner(EagerRunner):
             return graph.replay(buffers.fill(segments))
 
         buffers = StepBuffers(shape, self.backend.page_size, self.backend.device)
-        graph, logits = self.backend.capture(functools.partial(self._forward, buffers.fill(segments)))
+        # The graph must not refer to this runner: that cycle would keep the weights after `close`.
+        steps = {self.backend: buffers.fill(segments)}
+        graph, logits = self.backend.capture(partial(self.decoder.forward, steps, self.cache.tensors))
         self._recordings[shape] = buffers, graph
         if len(self._recordings) > self.MAX_RECORDINGS:
             self._recordings.popitem(last=False)

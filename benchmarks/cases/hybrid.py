@@ -36,8 +36,8 @@ from benchmarks.random_checkpoint import FULL, LINEAR, write_hybrid
 MODELS = ("Qwen3.6-27B", "Qwen3.5-35B-A3B")
 OURS, LLAMA_CPP, TRANSFORMERS = "ascend-llm", "llama.cpp", "transformers"
 DECODE, PREFILL = Workload("Decode", 1, 16, 32), Workload("Prefill of 4,096", 1, LONG, 0)
-# A random model repeats itself only if it is rewarded for that.
-REWARDS = {"no repeats": 0.0, "some repeats": -1.0, "mostly repeats": -2.0}
+# A random model repeats itself only under a repetition penalty below 1, which is a reward.
+PENALTIES = {"no repeats": 1.0, "some repeats": 0.3, "mostly repeats": 0.05}
 
 
 def four_layers(name: str) -> str:
@@ -97,17 +97,19 @@ def peers(options: argparse.Namespace) -> Report:
     return {name: against_peers(name, options) for name in options.models}
 
 
+def against_plain_decoding(name: str, options: argparse.Namespace) -> Report:
+    print(name)
+    jobs = []
+    for kind, penalty in PENALTIES.items():
+        sampling = {"temperature": 0, "repetition_penalty": penalty, "ignore_eos": True}
+        jobs.append((kind, [{"prompt": random_prompt(4, 0), "max_tokens": 120, "sampling": sampling}]))
+    folder, small = four_layers(name), {"max_model_len": 512, "max_num_seqs": 1}
+    with open_llm(folder, options, **small) as first, open_llm(folder, options, **small) as second:
+        return race([first, second], jobs * options.rounds, Setting(None), Setting("auto"))
+
+
 def lookahead(options: argparse.Namespace) -> Report:
-    report, jobs = {}, []
-    for kind, reward in REWARDS.items():
-        sampling = {"temperature": 0.3, "seed": 0, "presence_penalty": reward, "ignore_eos": True}
-        jobs.append((kind, [{"prompt": random_prompt(16, 0), "max_tokens": 120, "sampling": sampling}]))
-    for name in options.models:
-        print(name)
-        folder, small = four_layers(name), {"max_model_len": 512, "max_num_seqs": 1}
-        with open_llm(folder, options, **small) as first, open_llm(folder, options, **small) as second:
-            report[name] = race([first, second], jobs * 2, Setting(None), Setting("auto"))
-    return report
+    return {name: against_plain_decoding(name, options) for name in options.models}
 
 
 def length(options: argparse.Namespace) -> Report:

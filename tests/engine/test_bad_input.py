@@ -1,6 +1,8 @@
 import dataclasses
+import gc
 import itertools
 import math
+import weakref
 
 import numpy as np
 import pytest
@@ -10,6 +12,7 @@ from safetensors.torch import load_file, save_file
 from ascend_llm import LLM, GenerationError, InvalidInputError, LookaheadConfig, SamplingParams
 from ascend_llm.api.llm import engine_of
 from tests.engine.checks import assert_idle, greedy
+from tests.insides import executor_of
 from tests.steady import write_steady
 from tests.tiny import VOCAB_SIZE, random_prompt, reference_logits
 
@@ -92,6 +95,17 @@ def test_a_closed_llm_says_so(cpu_llm):
         assert len(llm.generate("hello", greedy(2))[0].outputs[0].token_ids) == 2
     with pytest.raises(InvalidInputError, match="closed"):
         llm.generate("hello")
+
+
+def test_closing_frees_the_weights_without_waiting_for_the_garbage_collector(cpu_llm, request):
+    llm = cpu_llm(lookahead="auto")
+    llm.generate("hello", greedy(4))
+    llm.forward([[1, 2]])
+    decoder = weakref.ref(executor_of(llm).decoder)
+    request.addfinalizer(gc.enable)
+    gc.disable()
+    llm.close()
+    assert decoder() is None
 
 
 @pytest.fixture(scope="module")

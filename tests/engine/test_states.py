@@ -54,22 +54,22 @@ def run_random_workload(make_llm, seed, check):
         lookahead=TREES,
         max_num_seqs=rng.choice([3, 5]),
         max_num_batched_tokens=rng.choice([19, 23, 47, 200]),
-        max_saved_states=rng.choice([1, 4, 8, 30]),
-        max_model_len=200,
+        max_saved_states=rng.choice([1, 4, 8, 30, 30]),
+        max_model_len=144,
     )
     pages = loop_of(llm).pages
-    pages.count = min(pages.count, rng.choice([14, 14, 18]))
+    pages.count = min(pages.count, rng.choice([10, 11, 14]))
     pages.reset()
     texts, answered, streams = [[*text(35, seed), END]], [[]], []
     for still_to_come in reversed(range(14)):
-        known = rng.choice(rng.choice([texts, answered[-3:]]))
-        prompt = known[: rng.choice([len(known), len(known), rng.randint(0, len(known))])]
-        prompt = prompt if len(prompt) <= 140 else []
+        known = rng.choice(texts)
+        prompt = rng.choice([known[:], known[: rng.randint(0, len(known))], answered[-1][:], answered[-1][:]])
+        prompt = prompt if len(prompt) <= 100 else []
         prompt += text(rng.choice([0, 1, 5, 30]) if prompt else 20, rng.randrange(1000))
         lookahead = rng.choice([TREES, TREES, LookaheadConfig(1, 4, 1), None])
         drawing = rng.choice([{}, {"temperature": 0.3, "seed": 1}])
         params = greedy(
-            min(rng.randint(10, 50), 200 - len(prompt)), lookahead=lookahead, **drawing, **LOOPING
+            min(rng.randint(10, 50), 144 - len(prompt)), lookahead=lookahead, **drawing, **LOOPING
         )
         streams.append((llm.stream(ids(prompt), params), params))
         texts.append(prompt)
