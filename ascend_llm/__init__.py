@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from ascend_llm import compare, ops, quantize
     from ascend_llm.api.forward import KVCache
     from ascend_llm.api.llm import LLM
+    from ascend_llm.engine.constraints.params import StructuredOutputsParams
     from ascend_llm.engine.outputs import (
         CompletionOutput,
         Logprob,
@@ -40,6 +41,7 @@ __all__ = [
     "RequestOutput",
     "SamplingParams",
     "StreamDelta",
+    "StructuredOutputsParams",
     "compare",
     "ops",
     "quantize",
@@ -47,6 +49,7 @@ __all__ = [
 
 _HOMES = {
     "api.forward": ("KVCache",),
+    "engine.constraints.params": ("StructuredOutputsParams",),
     "engine.outputs": ("CompletionOutput", "Logprob", "RequestMetrics", "RequestOutput", "StreamDelta"),
     "engine.params": ("SamplingParams",),
     "errors": ("CheckpointError", "DeviceError", "GenerationError", "InvalidInputError"),

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import functools
+import json
 import os
 from collections import deque
 from collections.abc import Callable, Generator, Mapping, Sequence
@@ -16,10 +17,10 @@ from ascend_llm.api.forward import ForwardRunner, KVCache
 from ascend_llm.api.forward_rows import read_rows, with_padding
 from ascend_llm.backends.interface import SelfCheck
 from ascend_llm.checkpoint.generation import GenerationDefaults
-from ascend_llm.checkpoint.source import ModelSource
+from ascend_llm.checkpoint.source import ModelSource, tokenizer_folder
 from ascend_llm.checkpoint.text.conversation import Message
 from ascend_llm.checkpoint.text.prompts import PromptBuilder
-from ascend_llm.checkpoint.text.tokenizer import Tokenizer
+from ascend_llm.checkpoint.text.script_tokenizer import ScriptTokenizer
 from ascend_llm.engine.config import EngineConfig, default_step_tokens
 from ascend_llm.engine.engine import Engine
 from ascend_llm.engine.inputs import is_list
@@ -44,12 +45,14 @@ from ascend_llm.runtime.loading import LoadSettings, load
 from ascend_llm.runtime.parallel import torchrun
 from ascend_llm.runtime.parallel.executor import ParallelExecutor
 from ascend_llm.util.progress import progress_bar
+from ascend_llm.util.vllm_arguments import explains_unknown_arguments
 
 Prompt = str | Mapping[str, Any]
 Rows = torch.Tensor | Sequence[Sequence[int] | torch.Tensor]
 Params = SamplingParams | Sequence[SamplingParams] | None
 
 
+@explains_unknown_arguments
 class LLM:
     """A loaded model with its engine. Calls from several threads, and open streams, share its batches.
 
@@ -85,6 +88,11 @@ class LLM:
             Under torchrun, only rank 0 returns from this call: the others work for it and then exit.
         enable_expert_parallel: Give each rank some experts whole, in place of a slice of every expert.
         device_map: Each device's share of the layers, such as {"npu:0": 3, "cpu": 1}.
+        tokenizer: Another folder or hub name to take the tokenizer and the chat template from.
+        hf_overrides: Settings that replace those of config.json. They also reach its "text_config".
+        quantization: "ascend" insists on a ModelSlim checkpoint. One is recognised without it, too.
+        trust_remote_code: Accepted, for vLLM's scripts. No code from a checkpoint is ever run.
+        disable_log_stats: Accepted likewise. No statistics are logged.
     """
 
     def __init__(
@@ -114,6 +122,11 @@ class LLM:
         device_map: Mapping[str, int] | None = None,
         max_saved_states: int | None = None,
         mamba_ssm_cache_dtype: str | torch.dtype = "auto",
+        tokenizer: str | os.PathLike[str] | None = None,
+        hf_overrides: Mapping[str, Any] | None = None,
+        quantization: str | None = None,
+        trust_remote_code: bool = False,
+        disable_log_stats: bool = True,
     ) -> None:
         rank = Rank(
             0,
@@ -152,7 +165,15 @@ class LLM:
             max_saved_states=max_saved_states,
         )
 
-        stored = StoredModel(ModelSource.find(model, revision), rank, random_weights=load_format == "dummy")
+        if quantization is not None:
+            check_choice("quantization", quantization, ("ascend",))
+        source, overrides = ModelSource.find(model, revision), _read_overrides(hf_overrides)
+        stored = StoredModel(source, rank, random_weights=load_format == "dummy", overrides=overrides)
+        if quantization and not stored.is_quantized:
+            raise InvalidInputError(
+                f"quantization is {quantization!r}, but {model} has float weights. Drop it, or run "
+                "`ascend-llm quantize` first."
+            )
         stored.config.check_split(rank)
         settings = dataclasses.replace(
             settings,
@@ -161,6 +182,8 @@ class LLM:
         )
         folder = stored.source.folder
         self._defaults = GenerationDefaults.read(folder, stored.text_fields)
+        if tokenizer is not None and tokenizer != model:
+            folder = tokenizer_folder(tokenizer)
         self._prompt_builder = PromptBuilder(
             folder, self._defaults, stored.family.chat_format, with_tokenizer=with_tokenizer
         )
@@ -194,14 +217,19 @@ class LLM:
         """Whether `chat` knows how to format messages for this model."""
         return self._prompt_builder.can_chat
 
-    def get_tokenizer(self) -> Tokenizer:
-        """It has `encode(text)` and `decode(token_ids)`."""
+    def get_tokenizer(self) -> ScriptTokenizer:
+        """It has `encode`, `decode`, and what scripts commonly use of transformers' tokenizers."""
         return self._prompt_builder.require_tokenizer()
+
+    def reset_prefix_cache(self) -> bool:
+        """Forgets all cached prefixes. Returns False, and does nothing, while a request is open."""
+        return engine_of(self).reset_prefix_cache()
 
     def get_default_sampling_params(self) -> SamplingParams:
         """From generation_config.json: greedy unless it sets do_sample, and 1024 tokens unless it says."""
         return SamplingParams(**self._defaults.sampling)
 
+    @explains_unknown_arguments
     def generate(
         self, prompts: Prompt | Sequence[Prompt], sampling_params: Params = None, *, use_tqdm: bool = False
     ) -> list[RequestOutput]:
@@ -265,10 +293,15 @@ class LLM:
         tools: Sequence[Mapping[str, Any] | Callable[..., object]] | None = None,
         documents: Sequence[Mapping[str, Any]] | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
+        tool_choice: str | Mapping[str, Any] = "auto",
+        parallel_tool_calls: bool = True,
+        tool_call_parser: str | None = None,
+        reasoning_effort: str | None = None,
         **unknown: object,
     ) -> dict[str, Any]:
-        """Formats a conversation as a prompt for `generate` or `stream`. The options are transformers'.
+        """Formats a conversation as a prompt for `generate` or `stream`.
 
+        The options are transformers', except that the last four are those of the server.
         The prompt opens the assistant's turn, unless `continue_final_message` leaves the last message open.
         """
         return self._prompt_builder.chat_prompt(
@@ -279,6 +312,10 @@ class LLM:
             tools=tools,
             documents=documents,
             chat_template_kwargs=chat_template_kwargs,
+            tool_choice=tool_choice,
+            parallel_tool_calls=parallel_tool_calls,
+            tool_call_parser=tool_call_parser,
+            reasoning_effort=reasoning_effort,
             **unknown,
         )
 
@@ -381,6 +418,14 @@ def engine_of(llm: LLM) -> Engine:
     if llm._engine is None:
         raise InvalidInputError(CLOSED)
     return llm._engine
+
+
+def _read_overrides(given: object) -> dict[str, Any]:
+    """A copy as JSON holds it, which is how it reaches other ranks."""
+    with contextlib.suppress(TypeError, ValueError):
+        if isinstance(given, Mapping | None):
+            return dict(json.loads(json.dumps(dict(given or {}))))
+    raise InvalidInputError(f"hf_overrides must be a dict of values that JSON can hold, got {quote(given)}.")
 
 
 def _as_name(value: object) -> str:

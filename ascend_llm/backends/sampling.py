@@ -21,8 +21,20 @@ NO_PENALTIES = Penalties(np.empty(0, np.int32), np.empty(0, np.int32), np.empty(
 
 
 @dataclass(frozen=True)
+class Masks:
+    """The tokens that some rows may draw. Scores and the argmax ignore them."""
+
+    rows: NDArray[np.int32]  # ascending
+    bits: NDArray[np.int32]  # [len(rows), mask_words(vocab_size)]: bit t % 32 of word t // 32 allows token t
+
+
+def mask_words(vocab_size: int) -> int:
+    return -(-vocab_size // 32)
+
+
+@dataclass(frozen=True)
 class SamplingBatch:
-    """One draw for each row of logits: penalties, temperature, min-p, top-k, top-p, in that order.
+    """One draw for each row of logits: penalties, mask, temperature, min-p, top-k, top-p, in that order.
 
     Tokens tied with the last one kept stay in. The draw is the first token, in vocabulary order, at which
     the running share of probability exceeds the row's uniform number.
@@ -34,6 +46,7 @@ class SamplingBatch:
     top_logprobs: int | None = None  # None: no log-probabilities at all
     given_tokens: NDArray[np.int32] | None = None  # [rows]: scored in place of the draw where not negative
     return_logits: bool = False
+    masks: Masks | None = None
 
 
 @dataclass(frozen=True)

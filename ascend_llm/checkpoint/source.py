@@ -68,6 +68,13 @@ class ModelSource:
             self.repository.fetch(self.folder, list(names))
 
 
+def tokenizer_folder(name: str | os.PathLike[str]) -> Path:
+    """Unlike a model's folder, it needs no config.json."""
+    if isinstance(name, str | os.PathLike) and os.path.isdir(folder := Path(os.path.expanduser(name))):
+        return folder
+    return ModelSource.find(name).folder
+
+
 def is_hub_name(text: str) -> bool:
     return bool(re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", text, re.ASCII))
 

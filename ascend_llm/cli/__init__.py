@@ -13,6 +13,7 @@ import typer
 import ascend_llm
 from ascend_llm.backends.ascend.environment import describe_error, likely_cause
 from ascend_llm.cli import bench, chat, compare, doctor, generate, plan, quantize, serve, trace
+from ascend_llm.cli.options import ExplainingCommand
 from ascend_llm.cli.terminal import NoteHandler, note
 from ascend_llm.errors import DeviceError, GenerationError, InvalidInputError
 from ascend_llm.util.host import default_threads, is_out_of_memory, memory_advice, ulimits
@@ -20,7 +21,7 @@ from ascend_llm.util.host import default_threads, is_out_of_memory, memory_advic
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 app.command()(generate.generate)
 app.command()(chat.chat)
-app.command()(serve.serve)
+app.command(cls=ExplainingCommand)(serve.serve)
 app.command()(compare.compare)
 app.command()(trace.trace)
 app.command()(doctor.doctor)

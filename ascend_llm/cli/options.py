@@ -1,16 +1,21 @@
 """Groups of options that several commands share."""
 
+import contextlib
 import functools
 import inspect
+import json
+import re
 from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
+from typer.core import TyperCommand
 
 from ascend_llm.errors import InvalidInputError
 from ascend_llm.lookahead.config import LookaheadConfig, LookaheadSetting
 from ascend_llm.util.files import check_writable
+from ascend_llm.util.vllm_arguments import advice_for
 
 Options = dict[str, Any]  # those of a group that the user gave, by their Python names
 Group = dict[str, tuple[Any, str]]  # name: (type, help)
@@ -60,6 +65,11 @@ ENGINE_OPTIONS: Group = {
         "For an Ascend operator that fails its trial: replace, strict (fail) or off (no trials).",
     ),
     "manual_finalize": (bool, "On Ascend, combine experts' outputs without the vendor's operator."),
+    "tokenizer": (str, "Another folder or hub name with the tokenizer and the chat template."),
+    "hf_overrides": (str, "A JSON object of settings that replace those of config.json."),
+    "quantization": (str, "ascend insists on a ModelSlim checkpoint, which is recognised anyway."),
+    "trust_remote_code": (bool, "Accepted as in vLLM. No code from a checkpoint is ever run."),
+    "disable_log_stats": (bool, "Accepted as in vLLM. No statistics are logged."),
 }
 SAMPLING_OPTIONS: Group = {
     "max_tokens": (int, "Tokens to generate at most."),
@@ -95,7 +105,48 @@ def parse_device_map(text: str) -> dict[str, int]:
     return {name.strip(): int(share) for name, _, share in pairs}
 
 
-PARSERS: dict[str, Callable[[Any], Any]] = {"device_map": parse_device_map, "lookahead": parse_lookahead}
+def parse_json_object(flag: str, example: str, text: str) -> dict[str, Any]:
+    with contextlib.suppress(ValueError, RecursionError):
+        if isinstance(parsed := json.loads(text), dict):
+            return parsed
+    raise InvalidInputError(f"{flag} must be a JSON object such as '{example}', got {text!r:.60}.")
+
+
+class ExplainingCommand(TyperCommand):
+    """Takes options with underscores, as vLLM does, and says what to do about one of its others."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        ctx.token_normalize_func = lambda name: name.replace("_", "-")
+        try:
+            return super().parse_args(ctx, args)
+        except Exception as error:  # typer does not export the class for an unknown option
+            if not hasattr(error, "possibilities"):
+                raise
+            flag = vars(error)["option_name"]
+            known = [str(parameter.name) for parameter in self.params]
+            advice = advice_for(SHORT_FLAGS_OF_VLLM.get(flag) or flag.lstrip("-").replace("-", "_"), known)
+            advice = re.sub(
+                r"\w+",
+                lambda word: _flag(word[0]) if word[0] in known and "_" in word[0] else word[0],
+                advice,
+            )
+            raise InvalidInputError(f"{flag:.100} is not supported. {advice}") from None
+
+
+def _flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+PARSERS: dict[str, Callable[[Any], Any]] = {
+    "device_map": parse_device_map,
+    "lookahead": parse_lookahead,
+    "hf_overrides": functools.partial(parse_json_object, "--hf-overrides", '{"rope_theta": 1000000}'),
+}
+SHORT_FLAGS = {"tensor_parallel_size": ["-tp"], "enable_expert_parallel": ["-ep"], "quantization": ["-q"]}
+SHORT_FLAGS_OF_VLLM = {
+    "-d": "data_parallel_size",
+    "-p": "pipeline_parallel_size",
+}  # as far as -dp and -pp are read
 ON_BY_DEFAULT = ("enable_prefix_caching",)  # these also get a --no- form
 
 
@@ -117,9 +168,14 @@ def with_options(**groups: Group) -> Callable[[Callable[..., None]], Callable[..
         parameters = [p for p in inspect.signature(command).parameters.values() if p.name not in groups]
         for group_name, group in groups.items():
             for name, (kind, description) in group.items():
-                flag = "--" + name.replace("_", "-")
+                flag = _flag(name)
                 flag += f"/--no-{flag[2:]}" if name in ON_BY_DEFAULT else ""
-                option = typer.Option(flag, help=description, rich_help_panel=group_name.capitalize())
+                option = typer.Option(
+                    flag,
+                    *SHORT_FLAGS.get(name, ()),
+                    help=description,
+                    rich_help_panel=group_name.capitalize(),
+                )
                 annotation = Annotated[kind | None, option]  # type: ignore[valid-type]
                 parameters.append(
                     inspect.Parameter(

@@ -1,13 +1,12 @@
 """How the commands turn a user's text and options into a request."""
 
-import json
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 import ascend_llm
-from ascend_llm.cli.options import Options
+from ascend_llm.cli.options import Options, parse_json_object
 from ascend_llm.engine.params import over_defaults
 from ascend_llm.errors import InvalidInputError
 
@@ -37,15 +36,7 @@ class RequestOptions:
         if raw and (system or variables):
             option = "--system" if system else "--chat-template-kwargs"
             raise InvalidInputError(f"{option} needs the chat template, so it cannot go with --raw.")
-        try:
-            parsed = json.loads(variables or "{}")
-        except (ValueError, RecursionError):
-            parsed = None
-        if not isinstance(parsed, dict):
-            raise InvalidInputError(
-                f"""--chat-template-kwargs must be a JSON object such as '{{"enable_thinking": false}}', """
-                f"got {variables!r:.60}."
-            )
+        parsed = parse_json_object("--chat-template-kwargs", '{"enable_thinking": false}', variables or "{}")
         ascend_llm.SamplingParams(**sampling)
         return cls(sampling, system, raw, parsed)
 

@@ -1,19 +1,25 @@
 """ascend-llm serve"""
 
+import contextlib
 import gc
 import importlib.util
+import json
 import logging
 import os
 import sys
+from pathlib import Path
 from typing import Annotated
 
 import typer
 
 import ascend_llm
+from ascend_llm.checkpoint.fields import read_text
+from ascend_llm.checkpoint.text.calls.formats import FORMATS
+from ascend_llm.checkpoint.text.chat import check_template
 from ascend_llm.cli.options import ENGINE_OPTIONS, Model, Options, with_options
 from ascend_llm.cli.requests import RequestOptions, TemplateVariables
 from ascend_llm.cli.terminal import note
-from ascend_llm.errors import InvalidInputError
+from ascend_llm.errors import InvalidInputError, check_choice
 from ascend_llm.server.listening import is_loopback, listen
 from ascend_llm.server.settings import Settings
 
@@ -35,7 +41,25 @@ def serve(
     api_key: Annotated[
         str | None, typer.Option(help=f"Required of clients, except for /health. By default ${KEY_VARIABLE}.")
     ] = None,
+    chat_template: Annotated[
+        str | None, typer.Option(help="A Jinja template's file or text, in place of the model's.")
+    ] = None,
     chat_template_kwargs: TemplateVariables = None,
+    tool_call_parser: Annotated[
+        str | None, typer.Option(help=f"{', '.join(FORMATS)}. By default, what the template asks for.")
+    ] = None,
+    enable_auto_tool_choice: Annotated[
+        bool, typer.Option("--enable-auto-tool-choice", help="Accepted as in vLLM. It is always on.")
+    ] = False,
+    reasoning_parser: Annotated[
+        str | None, typer.Option(help="Accepted as in vLLM. Reasoning in <think> tags is always split off.")
+    ] = None,
+    allowed_origins: Annotated[
+        list[str] | None, typer.Option(help="An origin whose pages may call the server. May be repeated.")
+    ] = None,
+    seed: Annotated[
+        int | None, typer.Option(help="Seeds the requests that have no seed of their own.")
+    ] = None,
     max_body_bytes: Annotated[int, typer.Option(help="A larger body gets 413.")] = Settings.max_body_bytes,
     max_queue: Annotated[
         int, typer.Option(help="Choices that may wait beside the running ones. More get 429.")
@@ -53,11 +77,9 @@ def serve(
     engine: Options,
 ) -> None:
     """Serve a model over the OpenAI API."""
-    if missing := [name for name in EXTRA if importlib.util.find_spec(name) is None]:
-        raise InvalidInputError(
-            f"The server needs {', '.join(missing)}. In the clone, run `pip install '.[serve]'`, or use "
-            "`scripts/run serve`."
-        )
+    check_server_extra("The server")
+    if reasoning_parser is not None:
+        check_choice("--reasoning-parser", reasoning_parser, ("qwen3", "deepseek_r1"))
     settings = Settings(
         served_model_name=model if served_model_name is None else served_model_name,
         api_key=os.environ.get(KEY_VARIABLE) if api_key is None else api_key,
@@ -67,13 +89,16 @@ def serve(
         client_timeout=client_timeout,
         drain_timeout=drain_timeout,
         template_variables=RequestOptions.parse({}, None, False, chat_template_kwargs).template_variables,
+        chat_template=None if chat_template is None else _read_template(chat_template),
+        tool_call_parser=tool_call_parser,
+        allowed_origins=tuple(origin for given in allowed_origins or () for origin in _read_origins(given)),
     )
     with listen(host, port, settings.client_timeout) as listener:
         if settings.api_key is None and not is_loopback(listener):
             note(f"warning: Anyone who can reach {host} may use this server. Set {KEY_VARIABLE}.")
         from ascend_llm.server import generation, lifecycle
 
-        with ascend_llm.LLM(model, **engine) as llm:
+        with ascend_llm.LLM(model, seed=seed, **engine) as llm:
             server = lifecycle.Server(llm, settings)
             logging.getLogger("ascend_llm").addHandler(_ErrorHandler(logging.ERROR))
             logging.getLogger("uvicorn").addHandler(_ErrorHandler(logging.WARNING))
@@ -88,6 +113,29 @@ def serve(
                 gc.unfreeze()
     if server.engine.is_dead:
         raise typer.Exit(1)
+
+
+def check_server_extra(user: str) -> None:
+    if missing := [name for name in EXTRA if importlib.util.find_spec(name) is None]:
+        raise InvalidInputError(
+            f"{user} needs {', '.join(missing)}. In the clone, run `pip install '.[serve]'`, or start "
+            "`scripts/run serve` once."
+        )
+
+
+def _read_template(given: str) -> str:
+    is_text = "{" in given and not os.path.isfile(given)
+    source = given if is_text else read_text(Path(os.path.expanduser(given)))
+    check_template(source)
+    return source
+
+
+def _read_origins(given: str) -> list[str]:
+    """vLLM takes them as a JSON list."""
+    with contextlib.suppress(ValueError):
+        if isinstance(listed := json.loads(given), list):
+            return list(map(str, listed))
+    return [given]
 
 
 class _ErrorHandler(logging.Handler):

@@ -3,11 +3,12 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from ascend_llm.checkpoint.text.reasoning import CALL, END_CALL, END_THINK, THINK, ReasoningSplitter
+from ascend_llm.checkpoint.text.calls.formats import CALL_TAGS
+from ascend_llm.checkpoint.text.reasoning import END_THINK, THINK, ReasoningSplitter
 from ascend_llm.checkpoint.text.tokenizer import TokenDecoder, Tokenizer
 
 # A chat shows these even where they are special tokens: without them its parts would run together.
-CHAT_TAGS = (THINK, END_THINK, CALL, END_CALL)
+CHAT_TAGS = CALL_TAGS | {THINK, END_THINK}
 
 
 class StopMatch(NamedTuple):
@@ -51,17 +52,25 @@ class OutputText:
         stops: Sequence[str],
         skip_special: bool,
         answer_prefix: str | None = None,
+        *,
+        has_grammar: bool = False,
+        keeps_stop: bool = False,
     ) -> None:
+        self._shows_tags = has_grammar or answer_prefix is not None  # to a grammar they are text
+        self._keeps_stop = keeps_stop
+        self.finds_stops = True
         self._tokenizer = tokenizer
         self._decoder = TokenDecoder(tokenizer, prompt, skip_special)
         self._stops = [StopMatcher(stop) for stop in stops]
         self.reasoning = None if answer_prefix is None else ReasoningSplitter(answer_prefix)
+        self.reasoning_tokens = 0  # with the one that closes it
         self.text = ""
         self._offsets: list[int] = []
         self._released = 0
 
     def add(self, token: int) -> str | None:
         """Returns the stop string that this token completes, if any. The text then ends before it."""
+        self.reasoning_tokens += bool(self.reasoning and self.reasoning.in_reasoning)
         if self._decoder.skips(token):
             return self._add_skipped(token)
         leftover, piece = self._decoder.add(token)
@@ -90,12 +99,12 @@ class OutputText:
     def _add_skipped(self, token: int) -> str | None:
         """A special token has no text, but a stop string that holds its whole name still sees it."""
         name = self._tokenizer.decode_token(token)
-        if self.reasoning and name in CHAT_TAGS:
+        if self._shows_tags and name in CHAT_TAGS:
             leftover = self._decoder.flush()
             self._offsets.append(len(self.text) + len(leftover))
             return self._write(leftover + name)
-        in_reasoning = self.reasoning is not None and self.reasoning.in_reasoning
-        stops = [stop for stop in self._stops if name and name in stop.stop and not in_reasoning]
+        may_stop = self.finds_stops and not (self.reasoning and self.reasoning.in_reasoning)
+        stops = [stop for stop in self._stops if name and name in stop.stop and may_stop]
         earlier_stop = self.finish() if stops else None
         self._offsets.append(len(self.text))
         return earlier_stop or self._cut([stop.feed(name, [len(self.text)] * len(name)) for stop in stops])
@@ -103,7 +112,7 @@ class OutputText:
     def _write(self, piece: str, *, final: bool = False) -> str | None:
         self.text += piece
         answer = self.reasoning.feed(piece, final=final)[1] if self.reasoning else piece
-        if not self._stops:
+        if not self._stops or not self.finds_stops:
             return None
         end, matches = len(self.text), []
         for stop in self._stops:
@@ -115,5 +124,5 @@ class OutputText:
         match = min(filter(None, matches), default=None)
         if match is None:
             return None
-        self.text = self.text[: match.first]
+        self.text = self.text[: match.last + 1 if self._keeps_stop else match.first]
         return match.stop

@@ -131,6 +131,14 @@ class Engine:
                     completion.fail(f"This request made its step fail: {error!r}")
             self._restore_batch_size()
 
+    def reset_prefix_cache(self) -> bool:
+        """Returns whether it could, which is only while no request is open."""
+        with self.exclusive():
+            self._update_queue()
+            if not self.has_work:
+                self._loop.restart()
+            return not self.has_work
+
     def ping(self) -> None:
         """Raises if a worker is lost."""
         with self.exclusive():

@@ -1,6 +1,7 @@
 """Checks a request, and turns it into the completions that the engine runs."""
 
 import dataclasses
+import logging
 import random
 from collections.abc import Mapping, Sequence
 from numbers import Integral
@@ -8,6 +9,7 @@ from typing import Any, TypeGuard
 
 from ascend_llm.checkpoint.text.prompts import PromptBuilder
 from ascend_llm.engine.config import EngineConfig
+from ascend_llm.engine.constraints.rules import RuleMaker
 from ascend_llm.engine.detokenizer import OutputText
 from ascend_llm.engine.memory_budget import MemoryBudget
 from ascend_llm.engine.params import SamplingParams
@@ -15,6 +17,8 @@ from ascend_llm.engine.request import Completion, Request
 from ascend_llm.errors import InvalidInputError, PromptTooLongError, quote
 from ascend_llm.models.config import ModelConfig
 from ascend_llm.util.host import host_memory
+
+logger = logging.getLogger(__name__)
 
 LEAST_MEMORY_LIMIT = 256 << 20
 
@@ -29,6 +33,8 @@ class InputProcessor:
         self.prompt_builder, self.tokenizer = prompt_builder, prompt_builder.tokenizer
         prompt_builder.context_length = max_model_len
         self.memory_limit = max(LEAST_MEMORY_LIMIT, host_memory()[0] // 2)
+        self.rule_maker = RuleMaker(prompt_builder, model.vocab_size)
+        self._has_warned_of_copies = False
         # The system's generator has no state for a forked child to inherit.
         self._seeds = random.SystemRandom() if config.seed is None else random.Random(config.seed)
 
@@ -55,8 +61,9 @@ class InputProcessor:
                 "For messages, use chat()."
             )
         token_ids = self._read_token_ids(given_ids)
-        self._check_vocabulary(token_ids, None)
-        self._check_vocabulary(params.stop_token_ids or [0], "stop_token_ids")
+        self.check_vocabulary(token_ids, None)
+        for name in ("stop_token_ids", "allowed_token_ids", "logit_bias"):
+            self.check_vocabulary(list(getattr(params, name) or [0]), name)
         if params.stop and not self.tokenizer:
             raise InvalidInputError(
                 "Stop strings need the tokenizer. Use stop_token_ids, or drop skip_tokenizer_init."
@@ -68,18 +75,26 @@ class InputProcessor:
         room = self.max_model_len - len(token_ids)
         characters = len(text) if isinstance(text, str) else 0
         max_tokens = budget.add(characters, len(token_ids), params, room, self.model.vocab_size)
+        rules = self.rule_maker.rules(fields, params)
+        model_ends = () if params.ignore_eos else self.prompt_builder.end_tokens
+        if params.n > 1 and params.temperature == 0 and not self._has_warned_of_copies:
+            self._has_warned_of_copies = True
+            logger.warning(
+                "n is %d, but decoding is greedy, so the answers are identical. Set a temperature.", params.n
+            )
         request = Request(
             text,
             token_ids,
             params,
             seed=self._seeds.getrandbits(64) if params.seed is None else params.seed,
             rope=self.model.rope_for(len(token_ids)),
-            end_tokens=frozenset(params.stop_token_ids or ()).union(
-                () if params.ignore_eos else self.prompt_builder.end_tokens
-            ),
+            end_tokens=rules.end_tokens
+            if rules
+            else frozenset(params.stop_token_ids or ()).union(model_ends),
             max_length=len(token_ids) + max_tokens,
             lookahead=self.config.request_lookahead(params.lookahead),
             answer_prefix=answer_prefix,
+            rules=rules,
         )
         return [Completion(request, index, self._new_text(request)) for index in range(params.n)]
 
@@ -99,7 +114,7 @@ class InputProcessor:
             raise InvalidInputError("The prompt is empty. Give it at least one token.")
         return list(map(int, token_ids))
 
-    def _check_vocabulary(self, tokens: Sequence[int], argument: str | None) -> None:
+    def check_vocabulary(self, tokens: Sequence[int], argument: str | None) -> None:
         for token in (min(tokens), max(tokens)):
             if not 0 <= token < self.model.vocab_size:
                 raise InvalidInputError(
@@ -113,7 +128,13 @@ class InputProcessor:
             return None
         params, prompt = request.params, request.prompt_token_ids
         return OutputText(
-            self.tokenizer, prompt, params.stop or (), params.skip_special_tokens, request.answer_prefix
+            self.tokenizer,
+            prompt,
+            params.stop or (),
+            params.skip_special_tokens,
+            request.answer_prefix,
+            has_grammar=bool(request.rules and request.rules.grammar),
+            keeps_stop=params.include_stop_str_in_output,
         )
 
 

@@ -163,8 +163,7 @@ class StepLoop:
         completion, count, tree = work
         start, pages, rope = completion.cached, completion.pages, completion.request.rope
         if tree is not None:
-            for path in tree.paths():
-                rows.add_draw(completion, path)
+            rows.add_draws(completion, tree)
             offsets, mask = (tree.offsets, tree.mask()) if work.branches else (None, None)
             return Segment(tree.tokens, start, pages, rope, len(tree), offsets, mask)
         wanted = range(max(start, completion.first_logits_position), start + count)
@@ -172,7 +171,7 @@ class StepLoop:
             if position + 1 < len(completion.tokens):
                 rows.add_prompt_token(completion, completion.tokens[position + 1])
             else:
-                rows.add_draw(completion)
+                rows.add_draws(completion, None)
         return Segment(completion.tokens[start : start + count], start, pages, rope, len(wanted))
 
     def _accept(self, completion: Completion, count: int, sampled: Sampled, rows: range) -> None:
@@ -222,6 +221,8 @@ class StepLoop:
 
     def _emit(self, completion: Completion, sampled: Sampled, row: int) -> FinishReason | None:
         params, token = completion.params, sampled.tokens[row]
+        if completion.constraint and (objection := completion.constraint.objection_to(token)):
+            return completion.note_error(objection)
         if params.logprobs is not None:
             completion.logprobs.append(self._logprobs(sampled, row, token, params.logprobs))
         if params.output_logits:
@@ -266,13 +267,14 @@ def _with_state(segment: Segment, completion: Completion) -> Segment:
 
 
 def _can_run_ahead(completion: Completion) -> bool:
-    """Penalties and drafts need the token that is still being drawn, and logits last only one step."""
+    """Penalties, masks and drafts need the token that is still being drawn, and logits last only one step."""
     params, proposer = completion.params, completion.proposer
     return (
         completion.is_decoding
         and not completion.finish_reason
         and completion.draft_depth > 0
         and completion.token_counts is None
+        and completion.constraint is None
         and (proposer is None or proposer.resting_steps > 0)
         and not params.output_logits
         and (params.logprobs or 0) <= MAX_LOGPROBS_AHEAD

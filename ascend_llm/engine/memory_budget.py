@@ -40,6 +40,8 @@ class MemoryBudget:
         echo_bytes = characters + length * _logprob_bytes(params.prompt_logprobs, vocab_size)
         echoes = params.n if self.is_reply else 1
         self.prompt_bytes += length * PROMPT_TOKEN_BYTES + params.n * completion_bytes + echoes * echo_bytes
+        self.prompt_bytes += PROMPT_TOKEN_BYTES * len(params.allowed_token_ids or ())
+        self.prompt_bytes += params.n * STOP_BYTES * len(params.logit_bias or ())
         self.token_bytes = OUTPUT_TOKEN_BYTES + _logprob_bytes(params.logprobs, vocab_size)
         if params.output_logits:
             self.token_bytes += vocab_size * LOGIT_BYTES

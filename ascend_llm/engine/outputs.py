@@ -57,6 +57,8 @@ class RequestOutput:
     outputs: list[CompletionOutput]
     metrics: RequestMetrics
     num_cached_tokens: int = 0  # of the prompt, found in the prefix cache
+    request_id: str = field(default="", compare=False)  # a number, which rises with each request
+    finished: bool = True  # a result is made only when all its completions have ended
 
 
 @dataclass

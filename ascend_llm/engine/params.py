@@ -1,26 +1,33 @@
 """How one request is sampled and ended."""
 
+import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import islice
 from typing import Any
 
+from ascend_llm.engine.constraints.params import StructuredOutputsParams, read_structured_outputs
 from ascend_llm.errors import InvalidInputError, check_flag, check_integer, check_number, quote
 from ascend_llm.lookahead.config import LookaheadSetting, check_setting
+from ascend_llm.util.vllm_arguments import explains_unknown_arguments
 
 MAX_SAMPLES = 1024
 MAX_LOGPROBS = 1024
 # The step looks for stop strings after each token, so every request in the batch waits for that.
 MAX_STOPS = 4096
 MAX_STOP_CHARACTERS = 65_536  # of all stop strings together
-MAX_STOP_TOKENS = 1 << 20  # more than any vocabulary has
+MAX_LISTED_TOKENS = 1 << 20  # more than any vocabulary has
+MAX_BIASES = 1024
+MAX_BAD_WORDS, MAX_BAD_WORD_LENGTH = 1024, 256
 
 
+@explains_unknown_arguments
 @dataclass(kw_only=True, slots=True)
 class SamplingParams:
     """Names, meanings and defaults follow vLLM. A request takes a copy, so later changes do not reach it.
 
-    Logits pass through the penalties, `temperature`, `min_p`, `top_k` and `top_p`, in that order.
+    Logits pass through the penalties, `logit_bias`, the limits on tokens, `temperature`, `min_p`, `top_k`
+    and `top_p`, in that order.
 
     Attributes:
         n: Completions for each prompt.
@@ -28,12 +35,17 @@ class SamplingParams:
         top_k: 0 or -1 keeps all tokens.
         seed: With one, a request gives the same tokens whatever runs beside it.
         max_tokens: None runs to the end of the context, or as far as the host's memory holds the results.
-        stop: Strings that end the request. The text stops before them.
+        min_tokens: No end token is drawn, and no stop string is looked for, in this many first tokens.
+        stop: Strings that end the request. The text stops before them, unless `include_stop_str_in_output`.
         stop_token_ids: Tokens that end it, also with `ignore_eos`.
         repetition_penalty: Divides positive logits and multiplies negative ones, for tokens of the prompt
             and the output; only the last `repetition_window` of them, if that is given.
         presence_penalty: Subtracted once for a token that is in the output.
         frequency_penalty: Subtracted for each time that it is.
+        logit_bias: For some token ids, a number from -100 to 100 that is added to the logit.
+        allowed_token_ids: No other token is drawn, not even an end token.
+        bad_words: Words whose last token is not drawn after their other tokens.
+        structured_outputs: A schema, pattern or grammar that the answer must follow.
         logprobs: Report each output token's log-probability, and those of this many likeliest tokens.
             They come from the raw logits, before penalties and temperature.
         prompt_logprobs: The same for the prompt's tokens.
@@ -61,6 +73,12 @@ class SamplingParams:
     output_logits: bool = False
     skip_special_tokens: bool = True
     lookahead: LookaheadSetting = "auto"
+    min_tokens: int = 0
+    include_stop_str_in_output: bool = False
+    logit_bias: Mapping[int, float] | None = None
+    allowed_token_ids: Sequence[int] | None = None
+    bad_words: Sequence[str] | None = None
+    structured_outputs: StructuredOutputsParams | None = None
 
     def __post_init__(self) -> None:
         check_setting(self.lookahead)
@@ -82,13 +100,25 @@ class SamplingParams:
         for name, limits in optional.items():
             if getattr(self, name) is not None:
                 setattr(self, name, check_integer(name, getattr(self, name), *limits))
-        for name in ("ignore_eos", "output_logits", "skip_special_tokens"):
+        for name in ("ignore_eos", "output_logits", "skip_special_tokens", "include_stop_str_in_output"):
             given = getattr(self, name)
             if check_flag(name, given) != given:  # such as "false"
                 raise InvalidInputError(f"{name} must be True or False, got {quote(given)}.", argument=name)
             setattr(self, name, bool(given))
         self.stop = _check_stops(self.stop)
-        self.stop_token_ids = _check_stop_tokens(self.stop_token_ids)
+        self.stop_token_ids = _check_tokens("stop_token_ids", self.stop_token_ids)
+        self.min_tokens = check_integer("min_tokens", self.min_tokens, 0, self.max_tokens or math.inf)
+        self.structured_outputs = read_structured_outputs(self.structured_outputs)
+        if self.logit_bias is not None:
+            self.logit_bias = _check_biases(self.logit_bias)
+        if self.bad_words is not None:
+            self.bad_words = _check_bad_words(self.bad_words)
+        if self.allowed_token_ids is not None:
+            self.allowed_token_ids = _check_tokens("allowed_token_ids", self.allowed_token_ids)
+            if not self.allowed_token_ids:
+                raise InvalidInputError(
+                    "allowed_token_ids is empty. Give some, or None.", argument="allowed_token_ids"
+                )
 
 
 def over_defaults(defaults: SamplingParams, given: Mapping[str, Any]) -> SamplingParams:
@@ -111,10 +141,32 @@ def _check_stops(given: object) -> list[str]:
     return stops
 
 
-def _check_stop_tokens(given: object) -> list[int]:
-    tokens = _as_list("stop_token_ids", given, MAX_STOP_TOKENS)
+def _check_biases(given: object) -> dict[int, float]:
+    if not isinstance(given, Mapping) or len(given) > MAX_BIASES:
+        message = f"logit_bias must map at most {MAX_BIASES} token ids to numbers, got {quote(given)}."
+        raise InvalidInputError(message, argument="logit_bias")
+    # JSON has only texts as keys.
+    tokens = [
+        int(key) if isinstance(key, str) and key.isdecimal() and len(key) < 10 else key for key in given
+    ]
+    biases = (check_number("logit_bias", bias, -100, 100) for bias in given.values())
+    return dict(zip(_check_tokens("logit_bias", tokens), biases, strict=True))
+
+
+def _check_bad_words(given: object) -> list[str]:
+    words = [given] if isinstance(given, str) else _as_list("bad_words", given, MAX_BAD_WORDS)
+    if not all(isinstance(word, str) and word.strip() and len(word) <= MAX_BAD_WORD_LENGTH for word in words):
+        message = (
+            f"Each of bad_words must be text of 1 to {MAX_BAD_WORD_LENGTH} characters; got {quote(words)}."
+        )
+        raise InvalidInputError(message, argument="bad_words")
+    return words
+
+
+def _check_tokens(name: str, given: object) -> list[int]:
+    tokens = _as_list(name, given, MAX_LISTED_TOKENS)
     try:
-        return [check_integer("stop_token_ids", token, 0) for token in tokens]
+        return [check_integer(name, token, 0) for token in tokens]
     except InvalidInputError as error:
         raise InvalidInputError(f"Each of {error}", argument=error.argument) from None
 

@@ -11,6 +11,13 @@ from ascend_llm.engine.params import SamplingParams
 TOKEN, IN_WINDOW, IN_OUTPUT = range(3)
 
 
+def has_penalties(params: SamplingParams) -> bool:
+    """A `logit_bias` reaches the sampler as one."""
+    return params.repetition_penalty != 1 or bool(
+        params.presence_penalty or params.frequency_penalty or params.logit_bias
+    )
+
+
 class TokenCounts:
     """Updated token by token, so that a row costs a few array operations however long the text is."""
 
@@ -20,6 +27,8 @@ class TokenCounts:
         self._columns: dict[int, int] = {}
         self._table = np.zeros((3, 0), np.int32)  # a column for each distinct token
         self._counted = 0
+        self._add_columns(list(params.logit_bias or ()))  # so the first columns are theirs
+        self._biases = np.array(list((params.logit_bias or {}).values()))
 
     def penalties(self, draft: Sequence[int], row: int) -> Penalties:
         """For the token that follows the text and then `draft`."""
@@ -34,6 +43,7 @@ class TokenCounts:
         subtracted = (
             params.presence_penalty * (table[IN_OUTPUT] > 0) + params.frequency_penalty * table[IN_OUTPUT]
         )
+        subtracted[: len(self._biases)] -= self._biases
         used = (factors != 1) | (subtracted != 0)
         amounts = np.stack([factors[used], subtracted[used]], 1).astype(np.float32)
         return Penalties(np.full(len(amounts), row, np.int32), table[TOKEN, used], amounts)

@@ -1,5 +1,6 @@
 """A request, and the state of each of its completions."""
 
+import itertools
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -10,6 +11,7 @@ from numpy.typing import NDArray
 
 from ascend_llm.engine.cache.pages import PageList
 from ascend_llm.engine.cache.states import HeldState
+from ascend_llm.engine.constraints.constraint import Constraint, Rules
 from ascend_llm.engine.detokenizer import OutputText
 from ascend_llm.engine.outputs import (
     CompletionOutput,
@@ -20,10 +22,12 @@ from ascend_llm.engine.outputs import (
     TokenLogprobs,
 )
 from ascend_llm.engine.params import SamplingParams
-from ascend_llm.engine.penalties import TokenCounts
+from ascend_llm.engine.penalties import TokenCounts, has_penalties
 from ascend_llm.lookahead.config import LookaheadSetting
 from ascend_llm.lookahead.proposers import new_proposer
 from ascend_llm.models.rope import Rope
+
+_request_ids = itertools.count()
 
 
 @dataclass(eq=False)
@@ -37,6 +41,8 @@ class Request:
     max_length: int  # of prompt and output together
     lookahead: LookaheadSetting
     answer_prefix: str | None = None  # in a chat, what the prompt holds of the assistant's turn
+    rules: Rules | None = None
+    id: int = field(default_factory=_request_ids.__next__)
     on_delta: Callable[[StreamDelta], None] | None = None  # called by the thread that runs the step
     client: object = None  # in the queue, different clients take turns
     arrival: float = field(default_factory=time.perf_counter)
@@ -54,12 +60,14 @@ class Completion:
         self.pages = PageList(request.rope)
         self.state: HeldState | None = None  # while it runs, if the model has recurrent layers
         self.reused_tokens = 0
-        self.proposer = new_proposer(request.lookahead, self.tokens)
+        self.constraint = request.rules and Constraint(request.rules, self.tokens)
+        self.proposer = new_proposer(request.lookahead, self.tokens, self.constraint)
         # The tokens that the scheduler sets aside for it in every step.
         self.step_tokens = (self.proposer and self.proposer.reserved_tokens) or 1
         params = request.params
-        penalized = params.repetition_penalty != 1 or params.presence_penalty or params.frequency_penalty
-        self.token_counts = TokenCounts(params, self.tokens, self.prompt_length) if penalized else None
+        self.token_counts = (
+            TokenCounts(params, self.tokens, self.prompt_length) if has_penalties(params) else None
+        )
         self.finish_reason: FinishReason | None = None
         self.stop_reason: int | str | None = None
         self.error: str | None = None
@@ -100,7 +108,10 @@ class Completion:
         is_end_token = token in self.request.end_tokens
         is_full = len(self.tokens) >= self.request.max_length
         if self.text:
-            if not is_end_token:
+            self.text.finds_stops = self.generated > self.params.min_tokens
+            if not is_end_token or (
+                self.params.include_stop_str_in_output and token in (self.params.stop_token_ids or ())
+            ):
                 self.stop_reason = self.text.add(token)
             if self.stop_reason is None and (is_end_token or is_full):
                 self.stop_reason = self.text.finish()
@@ -137,13 +148,17 @@ class Completion:
 
     def drop_working_state(self) -> None:
         """A call keeps its finished completions until the last one ends."""
-        self.proposer = self.token_counts = None
+        self.proposer = self.token_counts = self.constraint = None
 
     def fail(self, error: str) -> None:
+        self.report(self.note_error(error))
+
+    def note_error(self, error: str) -> FinishReason:
+        """Like `append`, it leaves the report to the caller."""
         self.error = error
         if self.text and self.stop_reason is None:
             self.text.finish()
-        self.report("error")
+        return "error"
 
     def output(self) -> CompletionOutput:
         assert self.finish_reason is not None
@@ -165,5 +180,11 @@ def request_output(completions: list[Completion]) -> RequestOutput:
     outputs = [completion.output() for completion in completions]
     prompt, token_ids = first.request.prompt, first.request.prompt_token_ids
     return RequestOutput(
-        prompt, token_ids, first.prompt_logprobs, outputs, first.metrics, first.reused_tokens
+        prompt,
+        token_ids,
+        first.prompt_logprobs,
+        outputs,
+        first.metrics,
+        first.reused_tokens,
+        str(first.request.id),
     )

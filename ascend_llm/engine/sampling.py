@@ -5,8 +5,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ascend_llm.backends.sampling import NO_PENALTIES, Penalties, SamplingBatch
+from ascend_llm.backends.sampling import NO_PENALTIES, Masks, Penalties, SamplingBatch
+from ascend_llm.engine.constraints.constraint import Mask
 from ascend_llm.engine.request import Completion
+from ascend_llm.lookahead.tree import DraftTree
 
 COLDEST = 1e-5  # lower temperatures are greedy, as in vLLM
 GREEDY = (0.0, 0.0, 1.0, 0.0, 0.0)
@@ -31,6 +33,7 @@ class SamplingRows:
         self._settings: list[tuple[float, ...]] = []
         self._given_tokens: list[int] = []
         self._penalties: list[Penalties] = []
+        self._masks: dict[int, Mask] = {}  # by row
         self._top_logprobs: list[int] = []
         self._return_logits = False
 
@@ -39,8 +42,18 @@ class SamplingRows:
         self._given_tokens.append(token)
         self._top_logprobs.append(completion.params.prompt_logprobs or 0)
 
+    def add_draws(self, completion: Completion, tree: DraftTree | None) -> None:
+        """For the completion's next token, or for what follows each node of its draft."""
+        if completion.constraint:
+            masks = completion.constraint.masks(tree or DraftTree(completion.tokens[-1]))
+            self._masks |= {
+                row: mask for row, mask in enumerate(masks, len(self._settings)) if mask is not None
+            }
+        for path in tree.paths() if tree else [()]:
+            self.add_draw(completion, path)
+
     def add_draw(self, completion: Completion, draft: Sequence[int] = ()) -> None:
-        """For the token that follows the completion's own and then `draft`."""
+        """For the token that follows the completion's own and then `draft`, without a mask."""
         params = completion.params
         if completion.token_counts:
             self._penalties.append(completion.token_counts.penalties(draft, len(self._settings)))
@@ -71,4 +84,7 @@ class SamplingRows:
             min(max(self._top_logprobs), self._vocab_size) if self._top_logprobs else None,
             np.array(self._given_tokens, np.int32) if max(self._given_tokens) >= 0 else None,
             self._return_logits,
+            Masks(np.array(list(self._masks), np.int32), np.stack(list(self._masks.values())))
+            if self._masks
+            else None,
         )

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 from ascend_llm.lookahead.config import LookaheadConfig, LookaheadSetting
 from ascend_llm.lookahead.jacobi import JacobiDrafter
@@ -23,6 +23,15 @@ class Offer(NamedTuple):
 
     gain: float  # accepted tokens to expect for each of them
     tokens: int
+
+
+class Guide(Protocol):
+    """What a request's grammar knows of its next tokens."""
+
+    def forced_tokens(self, limit: int) -> tuple[list[int], list[float]]:
+        """With the chance that each is accepted."""
+
+    def count_possible(self, chain: list[int]) -> int: ...
 
 
 class Proposer(ABC):
@@ -47,23 +56,31 @@ class Proposer(ABC):
         """After the step: the accepted nodes, and the model's likeliest token after each node."""
 
 
-def new_proposer(setting: LookaheadSetting, text: Sequence[int]) -> Proposer | None:
+def new_proposer(
+    setting: LookaheadSetting, text: Sequence[int], guide: Guide | None = None
+) -> Proposer | None:
     """text: the request's own list of tokens, which grows."""
     if isinstance(setting, LookaheadConfig):
-        return JacobiProposer(setting, text)
-    return AutoProposer(text) if setting else None
+        return JacobiProposer(setting, text, guide)
+    return AutoProposer(text, guide) if setting else None
 
 
 class JacobiProposer(Proposer):
-    """The whole lookahead window and every candidate n-gram, in every step."""
+    """The whole lookahead window and every candidate n-gram, in every step in which no token is forced."""
 
-    def __init__(self, config: LookaheadConfig, text: Sequence[int]) -> None:
+    def __init__(self, config: LookaheadConfig, text: Sequence[int], guide: Guide | None = None) -> None:
+        self._guide, self._forced = guide, list[int]()
         self.reserved_tokens = config.max_tokens_per_step
         self.max_accepted = config.max_accepted_draft_len
         self._config, self._text, self._fed = config, text, 0
         self._jacobi: JacobiDrafter | None = None
 
     def propose(self, tree: DraftTree, taken: int = 0) -> None:
+        if self._guide:
+            self._forced, _ = self._guide.forced_tokens(self._config.max_accepted_draft_len)
+        if self._forced:
+            tree.add_branch(self._forced)
+            return
         if self._jacobi is None:
             self._jacobi = JacobiDrafter(self._config, self._text)
         else:
@@ -73,22 +90,22 @@ class JacobiProposer(Proposer):
         self._jacobi.add_candidates(tree)
 
     def learn(self, tree: DraftTree, accepted: Sequence[int], argmax: Sequence[int]) -> None:
-        if self._jacobi:
+        if self._jacobi and not self._forced:
             self._jacobi.advance_window(tree, argmax)
 
 
 class AutoProposer(Proposer):
-    """Offers a chain found by n-gram lookup, token by token, and a small lookahead window."""
+    """Offers a chain, forced or found by n-gram lookup, token by token, and a small lookahead window."""
 
-    def __init__(self, text: Sequence[int]) -> None:
-        self.lookup = Lookup(text)
+    def __init__(self, text: Sequence[int], guide: Guide | None = None) -> None:
+        self.lookup, self._guide = Lookup(text), guide
         self._window = JacobiProposer(AUTO_WINDOW, text)
         self._window_steps = self._window_accepted = 0
         self._first_window_node: int | None = None
         self._offered: list[int | None] = []  # a token of the chain, or None for the window
 
     def offers(self, depth: int, least_gain: float) -> list[Offer]:
-        chain, chances = self.lookup.draft(min(depth, LONGEST_CHAIN), max(LEAST_CHANCE, least_gain))
+        chain, chances = self._chain(min(depth, LONGEST_CHAIN), max(LEAST_CHANCE, least_gain))
         offers = [Offer(chance, 1) for chance in chances]
         self._offered = [*chain]
         earned = self._window_accepted + PRIOR_WINDOW_GAIN * PRIOR_WINDOW_STEPS
@@ -98,6 +115,13 @@ class AutoProposer(Proposer):
             offers.insert(place, Offer(window_gain, WINDOW_TOKENS))
             self._offered.insert(place, None)
         return offers
+
+    def _chain(self, limit: int, least_chance: float) -> tuple[list[int], list[float]]:
+        if self._guide and (forced := self._guide.forced_tokens(limit))[0]:
+            return forced
+        chain, chances = self.lookup.draft(limit, least_chance)
+        count = self._guide.count_possible(chain) if self._guide else len(chain)
+        return chain[:count], chances[:count]
 
     def propose(self, tree: DraftTree, taken: int) -> None:
         chosen = self._offered[:taken]

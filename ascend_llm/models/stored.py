@@ -24,13 +24,36 @@ from ascend_llm.models.rank import Rank
 from ascend_llm.models.sizes import WeightBytes, weight_bytes
 from ascend_llm.models.weights import load_weights
 
+WHOLE = Rank()
+
+
+def _overridden(config: Fields, overrides: dict[str, Any]) -> Fields:
+    """A wrapper's text model gets them too, since its own settings would win over the wrapper's."""
+    if not overrides:
+        return config
+    values = config.values | overrides
+    if config.has("text_config"):
+        shared = {key: value for key, value in overrides.items() if key != "text_config"}
+        own = Fields(overrides, "hf_overrides").section("text_config").values
+        values["text_config"] = config.section("text_config").values | shared | own
+    return Fields(values, f"{config.origin} with hf_overrides")
+
 
 class StoredModel:
     """Making one reads only config.json and, of a quantised model, its description."""
 
-    def __init__(self, source: ModelSource, rank: Rank = Rank(), *, random_weights: bool = False) -> None:  # noqa: B008
+    def __init__(
+        self,
+        source: ModelSource,
+        rank: Rank = WHOLE,
+        *,
+        random_weights: bool = False,
+        overrides: dict[str, Any] | None = None,
+    ) -> None:
+        """`overrides` replace settings of config.json."""
         self.source, self.rank, self.random_weights = source, rank, random_weights
-        self.fields = Fields.read(source.folder / "config.json")
+        self.overrides = overrides or {}
+        self.fields = _overridden(Fields.read(source.folder / "config.json"), self.overrides)
         self.family = family_of(self.fields)
         self.quant_config = read_quant_config(self.fields, source.folder)
         self.is_quantized = self.quant_config is not UNQUANTIZED

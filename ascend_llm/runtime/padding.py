@@ -61,7 +61,7 @@ def padded_sampler(needed: Sampler, vocab_size: int) -> Sampler:
     top_logprobs = needed.top_logprobs
     if top_logprobs > 0:
         top_logprobs = min(_grown_to(top_logprobs, FEWEST_TOP_LOGPROBS), vocab_size)
-    return Sampler(needed.method, penalties, top_logprobs)
+    return needed._replace(penalties=penalties, top_logprobs=top_logprobs)
 
 
 def _padded_queries(longest: int) -> int:

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from ascend_llm.backends.interface import Backend
-from ascend_llm.backends.sampling import SamplingBatch
+from ascend_llm.backends.sampling import Masks, SamplingBatch, mask_words
 from ascend_llm.backends.torch_ops.sampler import ROWS_AT_ONCE
 from ascend_llm.backends.torch_ops.states import COPIES_OF_STATES, RUNS_AT_ONCE
 from ascend_llm.models.cache import LayerSpec, StateSpec
@@ -48,7 +48,8 @@ def workspace_bytes(decoder: Decoder, backend: Backend, tokens: int, logit_rows:
     peak += state_workspace((layer.cache_spec for layer in layers), tokens)
     if backend is decoder.backend:  # the logits come after the layers have freed their memory
         device.reset_peak_memory_stats(backend.device)
-        batch = SamplingBatch(np.array([COSTLIEST_DRAW] * rows, np.float32))
+        masks = Masks(np.zeros(1, np.int32), np.full((1, mask_words(model.vocab_size)), -1, np.int32))
+        batch = SamplingBatch(np.array([COSTLIEST_DRAW] * rows, np.float32), masks=masks)
         backend.sample(decoder.ends.logits(hidden, step), batch)
         unmeasured = (logit_rows - rows) * model.vocab_size * 4 * COPIES_OF_LOGITS
         peak = max(peak, device.max_memory_allocated(backend.device) + unmeasured)

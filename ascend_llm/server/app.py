@@ -7,21 +7,21 @@ from fastapi import FastAPI, Request, Response
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
+from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from ascend_llm.server.admission import Admission
 from ascend_llm.server.async_engine import AsyncEngine, EngineStoppedError
-from ascend_llm.server.chat import Chat
-from ascend_llm.server.completions import Completions
 from ascend_llm.server.encoding import json_response
 from ascend_llm.server.endpoint import check_model
 from ascend_llm.server.errors import ApiError
 from ascend_llm.server.generation import GenerationRoute
 from ascend_llm.server.metrics import Metrics
+from ascend_llm.server.routes import ENDPOINTS
 from ascend_llm.server.settings import Settings
 from ascend_llm.server.sharing import SharedCpu
 
-ROUTES = "POST /v1/chat/completions and /v1/completions, and GET /v1/models, /health and /metrics"
+ROUTES = f"POST {', '.join(ENDPOINTS)}, and GET /v1/models, /health and /metrics"
 
 
 def create_app(engine: AsyncEngine, settings: Settings) -> ASGIApp:
@@ -29,8 +29,8 @@ def create_app(engine: AsyncEngine, settings: Settings) -> ASGIApp:
     places = engine.engine.config.max_num_seqs + settings.max_queue
     admission = Admission(places, max(settings.max_queue_bytes, settings.max_body_bytes))
     metrics, cpu = Metrics(engine, admission), SharedCpu()
-    for path, kind in (("/v1/chat/completions", Chat), ("/v1/completions", Completions)):
-        route = GenerationRoute(kind(engine, settings), engine, admission, cpu, metrics, settings)
+    for path, kind in ENDPOINTS.items():
+        route = GenerationRoute(kind(engine.llm, settings), engine, admission, cpu, metrics, settings)
         app.router.add_route(path, route, ["POST"])  # type: ignore[arg-type]
     card = {
         "id": settings.served_model_name,
@@ -72,7 +72,13 @@ def create_app(engine: AsyncEngine, settings: Settings) -> ASGIApp:
         response.headers.update(error.headers or {})
         return response
 
-    return app if settings.api_key is None else _behind_key(app, settings.api_key)
+    guarded = app if settings.api_key is None else _behind_key(app, settings.api_key)
+    if not settings.allowed_origins:
+        return guarded
+    # Outside the guard, because a browser's preflight request has no key.
+    return CORSMiddleware(
+        guarded, settings.allowed_origins, allow_methods=["GET", "POST"], allow_headers=["*"]
+    )
 
 
 def _behind_key(app: ASGIApp, key: str) -> ASGIApp:

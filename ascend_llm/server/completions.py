@@ -12,15 +12,12 @@ from ascend_llm.errors import InvalidInputError
 from ascend_llm.server import logprobs
 from ascend_llm.server.encoding import Json
 from ascend_llm.server.endpoint import Endpoint
-from ascend_llm.server.reply import Reply
+from ascend_llm.server.reply import ChoicesReply, Reply
 from ascend_llm.server.schema import CompletionBody
 
 
 class Completions(Endpoint[CompletionBody]):
     BODY, PROMPT_FIELD = CompletionBody, "prompt"
-
-    def count_choices(self, body: CompletionBody) -> int:
-        return body.n * len(body.prompt)
 
     def _open_reply(self, body: CompletionBody, budget: MemoryBudget) -> Reply:
         # The step that reads a prompt yields a token in any case. For max_tokens 0, the reply drops it.
@@ -64,7 +61,7 @@ class TokenPlaces:
         return placed
 
 
-class CompletionReply(Reply):
+class CompletionReply(ChoicesReply):
     ID_PREFIX, OBJECT, CHUNK_OBJECT = "cmpl", "text_completion", "text_completion"
 
     def __init__(
@@ -84,14 +81,17 @@ class CompletionReply(Reply):
         if not self._generates:
             delta.text, delta.token_ids, delta.finish_reason = "", [], "length"
             delta.logprobs = delta.logprobs and []
-        index, echoes = delta.index, self._echoes and delta.index not in self._started
+        index, begins = delta.index, delta.index not in self._started
+        echoes = self._echoes and begins
         self._started.add(index)
         text = self._echoed[index // self._n] + delta.text if echoes else delta.text
         placed = [] if delta.logprobs is None else self._places[index].take(delta)
-        if not (text or placed or echoes or delta.finish_reason):
+        if not (text or placed or echoes or delta.finish_reason or self._returns_ids):
             return []
         scores = None if delta.logprobs is None else self._logprobs(index, placed, echoes)
         choice = {"index": index, "text": text, "logprobs": scores, "finish_reason": delta.finish_reason}
+        if self._returns_ids and begins:
+            choice["prompt_token_ids"] = self.completions[index].request.prompt_token_ids
         return [choice | self._prompt_logprobs(index)]
 
     def _logprobs(self, index: int, placed: list[tuple[int, TokenLogprobs, int]], echoes: bool) -> Json:

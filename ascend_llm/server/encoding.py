@@ -52,7 +52,7 @@ def json_pieces(value: object, encode: Callable[[object], str] = _readable) -> I
 def event_pieces(values: Iterable[Json], *, last: bool) -> Iterator[str]:
     """Server-sent events. They are ASCII because some clients also end a line at U+0085 or U+2028."""
     for value in values:
-        yield "data: "
+        yield f"event: {value['type']}\ndata: " if "type" in value else "data: "
         yield from json_pieces(value, _ascii)
         yield "\n\n"
     if last:

@@ -1,4 +1,4 @@
-"""One generation request, from its first byte to its last."""
+"""One request with a body, from its first byte to its last."""
 
 import logging
 import time
@@ -13,6 +13,7 @@ from ascend_llm.engine.outputs import StreamDelta
 from ascend_llm.server.admission import Admission, Ticket
 from ascend_llm.server.async_engine import AsyncEngine, EngineStoppedError, Subscription
 from ascend_llm.server.client import Client
+from ascend_llm.server.encoding import Json
 from ascend_llm.server.endpoint import Endpoint, check_model
 from ascend_llm.server.errors import ApiError
 from ascend_llm.server.metrics import Metrics
@@ -61,18 +62,23 @@ class GenerationRoute:
         except Exception as error:
             refusal = _as_api_error(error)
         else:
+            if reply is None:
+                return 200, "nothing to generate"
             self.metrics.count_answer(reply, time.perf_counter() - arrival)
             return 200, f"{reply.id}, {reply.prompt_tokens} prompt tokens, {reply.completion_tokens} new"
         await client.refuse(refusal)
         cause = refusal.code or refusal.body()["error"]["type"]
         return refusal.status, f"{cause} in {refusal.param!a:.80}" if refusal.param else cause
 
-    async def _answer(self, client: Client, ticket: Ticket, raw: bytearray) -> Reply:
+    async def _answer(self, client: Client, ticket: Ticket, raw: bytearray) -> Reply | None:
         budget = MemoryBudget(self.settings.max_queue_bytes, is_reply=True)
         try:
             reply = await self.cpu.prepare(len(raw), lambda: self._open_reply(raw, budget))
         finally:
             raw.clear()  # work that was cancelled stays in its thread's queue for a while
+        if not isinstance(reply, Reply):
+            await client.send_json(reply)
+            return None
         ticket.hold_places(len(reply.completions))
         ticket.hold_input(budget.prompt_bytes)
 
@@ -86,11 +92,11 @@ class GenerationRoute:
                 await client.send_json(reply.whole(await _take(reply, subscription)))
         return reply
 
-    def _open_reply(self, raw: bytearray, budget: MemoryBudget) -> Reply:
+    def _open_reply(self, raw: bytearray, budget: MemoryBudget) -> Reply | Json:
         """Runs in a thread. Only it holds the parsed body, which is many times the size of the raw one."""
         body = read_body(self.endpoint.BODY, raw, self.settings.max_body_bytes)
         check_model(body.model, self.settings)
-        self.admission.check_choices(self.endpoint.count_choices(body))
+        self.admission.check_choices(body.choices)
         return self.endpoint.open_reply(body, budget)
 
 

@@ -7,7 +7,7 @@ from types import FrameType
 
 import uvicorn
 
-from ascend_llm.api.llm import LLM
+from ascend_llm.api.llm import LLM, engine_of
 from ascend_llm.server.app import create_app
 from ascend_llm.server.async_engine import AsyncEngine
 from ascend_llm.server.listening import BACKLOG, url_of
@@ -25,6 +25,7 @@ class Server(uvicorn.Server):
 
     def __init__(self, llm: LLM, settings: Settings) -> None:
         self.engine, self._settings = AsyncEngine(llm), settings
+        engine_of(llm).inputs.rule_maker.warm_up()
         config = uvicorn.Config(
             create_app(self.engine, settings),
             http="h11",  # httptools has no limit on the size of headers

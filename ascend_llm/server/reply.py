@@ -1,4 +1,4 @@
-"""What the replies of both endpoints share: the envelope, the usage, and whole or streamed delivery."""
+"""What replies share: whole or streamed delivery, and for those with `choices` the envelope and the usage."""
 
 import time
 import uuid
@@ -14,23 +14,43 @@ from ascend_llm.server.schema import Body
 
 
 class Reply(ABC):
-    """A choice's index is its place in `completions`: each prompt's n lie together."""
+    """Turns the deltas of its completions into JSON. Each prompt's n completions lie together."""
+
+    def __init__(self, id_prefix: str, body: Body, completions: list[Completion]) -> None:
+        self.completions, self.streams = completions, body.stream
+        self.id = f"{id_prefix}{uuid.uuid4().hex}"
+        self._firsts = completions[:: body.n]
+        self.prompt_tokens = sum(first.prompt_length for first in self._firsts)
+        self.completion_tokens = 0
+
+    @property
+    def cached_tokens(self) -> int:
+        return sum(first.reused_tokens for first in self._firsts)
+
+    @abstractmethod
+    def whole(self, deltas: Sequence[StreamDelta]) -> Json:
+        """For `json_pieces`, from one delta for each completion."""
+
+    @abstractmethod
+    def chunks(self, deltas: Sequence[StreamDelta], *, last: bool) -> Iterator[Json]: ...
+
+
+class ChoicesReply(Reply):
+    """A choice's index is its place in `completions`."""
 
     ID_PREFIX: ClassVar[str]
     OBJECT: ClassVar[str]
     CHUNK_OBJECT: ClassVar[str]
 
     def __init__(self, model: str, body: Body, completions: list[Completion]) -> None:
-        self.completions, self.streams = completions, body.stream
-        self.id = f"{self.ID_PREFIX}-{uuid.uuid4().hex}"
-        self.prompt_tokens = sum(first.prompt_length for first in completions[:: body.n])
-        self.completion_tokens = 0
+        super().__init__(f"{self.ID_PREFIX}-", body, completions)
         self._n, self._options, self._prompt_top = body.n, body.stream_options, body.prompt_logprobs
+        self._returns_ids = body.return_token_ids
         kind = self.CHUNK_OBJECT if body.stream else self.OBJECT
         self._envelope = {"id": self.id, "object": kind, "created": int(time.time()), "model": model}
 
     def whole(self, deltas: Sequence[StreamDelta]) -> Json:
-        """For `json_pieces`, which makes the choices as it gets to them, and then the usage."""
+        """The choices are made as they are sent, and then the usage."""
         choices = (choice for delta in deltas for choice in self._counted_choices(delta))
         return {**self._envelope, "choices": choices, "usage": self._usage}
 
@@ -51,6 +71,8 @@ class Reply(ABC):
     def _counted_choices(self, delta: StreamDelta) -> list[Json]:
         choices = self._choices(delta)
         self.completion_tokens += len(delta.token_ids)
+        if self._returns_ids:
+            choices[-1]["token_ids"] = delta.token_ids
         if delta.finish_reason:
             choices[-1]["stop_reason"] = (
                 self.completions[delta.index].stop_reason if delta.token_ids else None
@@ -68,10 +90,9 @@ class Reply(ABC):
         return {"prompt_logprobs": logprobs.for_vllm(entries, self._prompt_top)}
 
     def _usage(self) -> Json:
-        cached = sum(first.reused_tokens for first in self.completions[:: self._n])
         return {
             "prompt_tokens": self.prompt_tokens,
             "completion_tokens": self.completion_tokens,
             "total_tokens": self.prompt_tokens + self.completion_tokens,
-            "prompt_tokens_details": {"cached_tokens": cached},
+            "prompt_tokens_details": {"cached_tokens": self.cached_tokens},
         }

@@ -9,7 +9,8 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationEr
 
 from ascend_llm.checkpoint.text.conversation import REASONING_KEYS
 from ascend_llm.checkpoint.text.limits import count_json
-from ascend_llm.engine.params import SamplingParams
+from ascend_llm.engine.constraints.params import read_response_format
+from ascend_llm.engine.params import MAX_BAD_WORDS, MAX_BIASES, SamplingParams
 from ascend_llm.errors import InvalidInputError, check_integer
 from ascend_llm.server.encoding import Json, parse_json
 from ascend_llm.server.errors import ApiError, unsupported
@@ -22,8 +23,9 @@ from ascend_llm.server.settings import (
     MAX_TOP_LOGPROBS,
     Settings,
 )
+from ascend_llm.util.vllm_arguments import advice_for
 
-B = TypeVar("B", bound="Body")
+B = TypeVar("B", bound="RequestBody")
 
 ROLES = ("system", "developer", "user", "assistant", "tool")
 MESSAGE_KEYS = {
@@ -93,6 +95,12 @@ class Sampling(StrictFields):
     repetition_window: int | None = None
     skip_special_tokens: bool = True
     prompt_logprobs: TopCount | None = None
+    min_tokens: int = 0
+    include_stop_str_in_output: bool = False
+    logit_bias: dict[str, Any] = Field({}, max_length=MAX_BIASES)
+    allowed_token_ids: list[int] = Field([], fail_fast=True)
+    bad_words: list[str] = Field([], max_length=MAX_BAD_WORDS, fail_fast=True)
+    structured_outputs: Json | None = None
 
 
 class StreamOptions(StrictFields):
@@ -102,13 +110,28 @@ class StreamOptions(StrictFields):
     continuous_usage_stats: bool = False
 
 
-class Body(Sampling):
-    IGNORED = (
+class RequestBody(StrictFields):
+    IGNORED: ClassVar[tuple[str, ...]] = (
         *("user", "safety_identifier", "metadata", "store", "service_tier", "prediction", "request_id"),
         *("prompt_cache_key", "prompt_cache_retention", "prompt_cache_options"),
     )
+
+    model: str = ""
+
+    @property
+    def choices(self) -> int:
+        return 1
+
+    def check(self) -> None:
+        """What the fields' types do not say."""
+
+    def field_for(self, argument: str | None) -> str | None:
+        """The field through which the client gave one of the library's arguments."""
+        return argument
+
+
+class Body(RequestBody, Sampling):
     NEUTRAL: ClassVar[Mapping[str, list[Any]]] = {
-        "logit_bias": [{}],
         "response_format": [{"type": "text"}],
         "modalities": [["text"]],
         "suffix": [""],
@@ -117,31 +140,42 @@ class Body(Sampling):
         "verbosity": ["medium"],
         "echo": [False],
         # vLLM's
-        "bad_words": [[]],
         "continue_final_message": [False],
-        "include_stop_str_in_output": [False],
         "length_penalty": [1],
-        "min_tokens": [0],
         "priority": [0],
-        "return_token_ids": [False],
         "use_beam_search": [False],
     }
 
-    model: str = ""
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
     best_of: int | None = None
+    response_format: Json | None = None
+    return_token_ids: bool = False
+
+    @property
+    def choices(self) -> int:
+        return self.n
 
     def sampling(self) -> Json:
         """Those that the client set."""
-        return {name: getattr(self, name) for name in self.model_fields_set & Sampling.model_fields.keys()}
+        given = {name: getattr(self, name) for name in self.model_fields_set & Sampling.model_fields.keys()}
+        if self.response_format is not None and (structure := read_response_format(self.response_format)):
+            if self.structured_outputs is not None:
+                raise InvalidInputError(
+                    "Give response_format or structured_outputs, not both.", argument="structured_outputs"
+                )
+            given["structured_outputs"] = structure
+        return given
+
+    def field_for(self, argument: str | None) -> str | None:
+        return "response_format" if argument == "structured_outputs" and self.response_format else argument
 
     def check(self) -> None:
         try:
             check_integer("n", self.n, 1, MAX_CHOICES)
-            SamplingParams(**self.sampling())
+            SamplingParams(**self.sampling(), max_tokens=None)
         except InvalidInputError as error:
-            raise ApiError(400, str(error), error.argument) from None
+            raise ApiError(400, str(error), self.field_for(error.argument)) from None
         if self.best_of not in (None, self.n):
             raise unsupported("best_of", "Leave it out, or make it equal to n.")
         if self.stream and self.prompt_logprobs is not None:
@@ -154,6 +188,10 @@ class CompletionBody(Body):
     echo: bool = False
     logprobs: Annotated[TopCount | None, BeforeValidator(lambda v: None if v is False else v)] = None
     add_special_tokens: bool = True
+
+    @property
+    def choices(self) -> int:
+        return self.n * len(self.prompt)
 
 
 def _refuse_unknown(message: Json, param: str) -> None:
@@ -179,6 +217,7 @@ class ChatBody(Body):
     add_generation_prompt: bool | None = None
     continue_final_message: bool | str = False
     chat_template_kwargs: Json = Field({})
+    reasoning_effort: str | None = None
 
     def check(self) -> None:
         super().check()
@@ -186,18 +225,11 @@ class ChatBody(Body):
             _refuse_unknown(message, f"messages[{index}]")
         if self.top_logprobs and not self.logprobs:
             raise ApiError(400, "top_logprobs needs logprobs to be true.", "top_logprobs")
-        free = "Decoding is not constrained, so"
-        if self.tool_choice not in ("auto", "none"):
-            advice = f'{free} a call cannot be forced. Set tool_choice to "auto" or "none".'
-            raise ApiError(400, advice, "tool_choice", "unsupported_value")
         for index, tool in enumerate(self.tools):
             function = tool.get("function") if tool.get("type") == "function" else None
             if not isinstance(function, dict) or not isinstance(function.get("name"), str):
                 example = '{"type": "function", "function": {"name": ..., "parameters": ...}}'
                 raise ApiError(400, f"A tool must be like {example}.", f"tools[{index}]")
-            if function.get("strict") and self.tool_choice == "auto":
-                advice = f"{free} arguments may not fit the schema. Set it to false."
-                raise unsupported(f"tools[{index}].function.strict", advice)
 
 
 def read_body(kind: type[B], raw: bytes | bytearray, max_body_bytes: int) -> B:
@@ -207,13 +239,17 @@ def read_body(kind: type[B], raw: bytes | bytearray, max_body_bytes: int) -> B:
         given = parse_json(text)
     except ValueError as error:
         raise ApiError(400, f"The body is not valid JSON: {error}.") from None
+    return check_body(kind, given)
+
+
+def check_body(kind: type[B], given: object) -> B:
     try:
         body = kind.model_validate(given)
     except ValidationError as error:
         first = error.errors(include_url=False, include_input=False)[0]
         param = "".join(f"[{at}]" if isinstance(at, int) else f".{at}" for at in first["loc"])[1:]
         if first["type"] == "extra_forbidden":
-            raise unsupported(param) from None
+            raise unsupported(param, advice_for(param, kind.model_fields)) from None
         if first["type"] == "missing":
             raise ApiError(400, f"{param} is required.", param) from None
         cause = first["msg"].removeprefix("Value error, ")

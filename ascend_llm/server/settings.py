@@ -1,9 +1,11 @@
 """The server's limits."""
 
+import re
 from dataclasses import dataclass, field
 from typing import Any
 
-from ascend_llm.errors import InvalidInputError, check_integer, check_number
+from ascend_llm.checkpoint.text.calls.formats import FORMATS
+from ascend_llm.errors import InvalidInputError, check_choice, check_integer, check_number
 
 MAX_CHOICES = 128  # `n`
 MAX_TOP_LOGPROBS = 20
@@ -25,6 +27,9 @@ class Settings:
     client_timeout: float = 60
     drain_timeout: float = 30
     template_variables: dict[str, Any] = field(default_factory=dict)
+    chat_template: str | None = None
+    tool_call_parser: str | None = None
+    allowed_origins: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
         check_integer("--max-body-bytes", self.max_body_bytes, 1)
@@ -34,6 +39,13 @@ class Settings:
         check_number("--drain-timeout", self.drain_timeout, 0)
         if not self.served_model_name:
             raise InvalidInputError("--served-model-name is empty. Give a name, or leave the option out.")
+        if self.tool_call_parser is not None:
+            check_choice("--tool-call-parser", self.tool_call_parser, FORMATS)
+        for origin in self.allowed_origins:
+            if not re.fullmatch(r"\*|[a-z][a-z0-9+.-]*://[^/\s]+", origin):
+                raise InvalidInputError(
+                    f"--allowed-origins has {origin!r:.80}. Write an origin without a path, like https://example.com."
+                )
         key = self.api_key
         if key is not None and not (key and key.isascii() and key.isprintable() and key == key.strip()):
             raise InvalidInputError(

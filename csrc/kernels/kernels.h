@@ -125,10 +125,11 @@ void commit_drafts(Context&, Tensor commits, Output windows, Tensor logged_input
 // ---- sampling.cpp
 
 // settings: [rows, 5] of temperature, top_k, top_p, min_p and a uniform number in [0, 1).
+// masks: for each of mask_rows, bit t % 32 of word t / 32 allows token t.
 // Penalty i turns logit penalty_tokens[i] of row penalty_rows[i] (ascending) by penalty_amounts[i]: a
 // repetition factor, then a subtrahend. tokens: [rows, 2], the draw and the raw argmax; -1 if not finite.
 void sample(Context&, Tensor logits, Tensor settings, Tensor penalty_rows, Tensor penalty_tokens,
-            Tensor penalty_amounts, Output tokens);
+            Tensor penalty_amounts, Tensor mask_rows, Tensor masks, Output tokens);
 
 // Column 0 of logprobs and ids is for tokens[row]: its log-probability and its rank, from 1.
 // The other columns are the likeliest tokens, in order.

@@ -124,6 +124,15 @@ int32_t draw(const Arithmetic& math, const float* logits, int64_t vocab_size, fl
   return candidates.draw(settings.uniform);
 }
 
+void apply_mask(const int32_t* words, int64_t vocab_size, float* logits) {
+  for (int64_t first = 0; first < vocab_size; first += 32) {
+    const uint32_t word = words[first / 32], count = std::min<int64_t>(32, vocab_size - first);
+    if (word == ~0u) continue;
+    float* own = logits + first;
+    for (uint32_t bit = 0; bit < count; ++bit) own[bit] = word >> bit & 1 ? own[bit] : -FLT_MAX;
+  }
+}
+
 void expect_logits(const Tensor& logits) {
   logits.expect("logits", DType::kFloat32, {kAny, kAny});
   require(logits.shape[1] > 0, "logits must have a column");
@@ -132,7 +141,7 @@ void expect_logits(const Tensor& logits) {
 }  // namespace
 
 void sample(Context& context, Tensor logits, Tensor settings, Tensor penalty_rows, Tensor penalty_tokens,
-            Tensor penalty_amounts, Output tokens) {
+            Tensor penalty_amounts, Tensor mask_rows, Tensor masks, Output tokens) {
   expect_logits(logits);
   const int64_t rows = logits.shape[0], vocab_size = logits.shape[1];
   settings.expect("settings", DType::kFloat32, {rows, sizeof(Settings) / sizeof(float)});
@@ -152,6 +161,10 @@ void sample(Context& context, Tensor logits, Tensor settings, Tensor penalty_row
     require(amounts[0] > 0 && std::isfinite(amounts[0]) && std::isfinite(amounts[1]),
             "penalty_amounts must be finite, and the factor positive");
   }
+  const int32_t* masked = mask_rows.expect_indices("mask_rows", kAny, 0, rows);
+  const int32_t* masked_end = masked + mask_rows.shape[0];
+  require(std::is_sorted(masked, masked_end), "mask_rows must ascend");
+  masks.expect("masks", DType::kInt32, {mask_rows.shape[0], ceil_div(vocab_size, 32)});
   tokens.expect("tokens", DType::kInt32, {rows, 2});
 
   const int64_t threads = context.pool.threads();
@@ -165,7 +178,8 @@ void sample(Context& context, Tensor logits, Tensor settings, Tensor penalty_row
     if (std::isnan(peak)) return;
 
     const auto [first, end] = std::equal_range(row_of, row_of + penalties, row);
-    if (first != end) {
+    const auto [mask, no_mask] = std::equal_range(masked, masked_end, row);
+    if (first != end || mask != no_mask) {
       std::copy_n(values, vocab_size, weights);
       for (int64_t i = first - row_of; i < end - row_of; ++i) {
         const float* amounts = penalty_amounts.at(i);
@@ -173,6 +187,7 @@ void sample(Context& context, Tensor logits, Tensor settings, Tensor penalty_row
         logit =
             std::clamp((logit > 0 ? logit / amounts[0] : logit * amounts[0]) - amounts[1], -FLT_MAX, FLT_MAX);
       }
+      if (mask != no_mask) apply_mask(masks.at<int32_t>(mask - masked), vocab_size, weights);
       values = weights;
       peak = context.math.finite_max(values, vocab_size);
       result[0] = first_equal(values, vocab_size, peak);

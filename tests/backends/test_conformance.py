@@ -8,7 +8,7 @@ import torch
 from torch.nn import functional
 from transformers.models.llama.modeling_llama import rotate_half
 
-from ascend_llm.backends.sampling import NOT_FINITE, Penalties, SamplingBatch
+from ascend_llm.backends.sampling import NOT_FINITE, Masks, Penalties, SamplingBatch
 from ascend_llm.backends.shapes import OperatorShapes
 from ascend_llm.lookahead.tree import DraftTree
 from ascend_llm.models.rope import Rope, base_frequencies
@@ -243,3 +243,16 @@ def test_sampling_draws_by_the_uniform_number(target):
     assert sampled.argmax[:-2] == [1] * (len(cases) + 1)
     assert sampled.scores.ids[2].tolist() == [3, 1, 3]
     assert np.exp(sampled.scores.logprobs[2]) == pytest.approx([0.2, 0.4, 0.3], abs=1e-5)
+
+
+def test_a_mask_limits_the_draw_and_leaves_the_scores_raw(target):
+    backend, logits = target.backend(), torch.linspace(0, 7, 70).repeat(4, 1)
+    settings = np.array(
+        [(0, 0, 1, 0, 0), (0, 0, 1, 0, 0), (1, 0, 1, 0, 0), (9, 2, 0.99, 0, 0.01)], np.float32
+    )
+    tokens_5_31_and_33 = np.array([1 << 5 | 1 << 31, 1 << 1, 0], np.uint32).view(np.int32)
+    masks = Masks(np.array([1, 2, 3], np.int32), np.stack([tokens_5_31_and_33] * 3))
+    sampled = backend.sample(logits.to(backend.device), SamplingBatch(settings, top_logprobs=1, masks=masks))
+    assert (sampled.tokens, sampled.argmax) == ([69, 33, 5, 31], [69] * 4)
+    assert sampled.scores.ids[1].tolist() == [37, 69]
+    assert sampled.scores.logprobs[1] == pytest.approx(logits[1].log_softmax(0)[[33, 69]].numpy(), abs=1e-5)

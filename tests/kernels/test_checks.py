@@ -129,6 +129,8 @@ CALLS = {
             "penalty_rows": ints([0, 1, 1]),
             "penalty_tokens": ints([0, 8, 2]),
             "penalty_amounts": ones(3, 2),
+            "mask_rows": ints([0, 1]),
+            "masks": ints([[5], [-1]]),
         },
         {"tokens": unset(2, 2)},
     ),
@@ -232,7 +234,11 @@ def test_a_wrong_shape_dtype_or_stride_is_refused(kernel, name):
         dtypes |= {"f4", "f2", "i2"}
     spoiled += [np.ones(valid.shape, dtype) for dtype in sorted(dtypes) if np.dtype(dtype) != valid.dtype]
 
-    if (kernel, name) not in {("pack_weight", "weight"), ("add_gated", "gate")}:  # which may have any strides
+    if (kernel, name) not in {
+        ("pack_weight", "weight"),
+        ("add_gated", "gate"),
+        ("sample", "masks"),
+    }:  # which may have any strides
         spoiled += [valid.repeat(2, -1)[..., ::2], valid[..., ::-1].copy()[..., ::-1]]
     if name in ("panels", "stack", "keys", "values"):
         spoiled.append(valid.repeat(2, 0)[::2])
@@ -277,6 +283,7 @@ def test_an_output_that_is_read_only_or_overlaps_itself_is_refused(kernel, name)
         ("commit_drafts", "commits", 6),
         ("sample", "penalty_rows", 2),
         ("sample", "penalty_tokens", 9),
+        ("sample", "mask_rows", 2),
         ("score", "tokens", 3),
     ],
 )
@@ -324,6 +331,7 @@ def test_an_index_out_of_range_is_refused_wherever_it_lies(kernel, name, end):
         *[("attention", "scale", {"scale": scale}) for scale in (0.0, -1.0, np.nan, np.inf)],
         ("sample", "a column", {"logits": ones(2, 0)}),
         ("sample", "ascend", {"penalty_rows": ints([1, 0, 1])}),
+        ("sample", "ascend", {"mask_rows": ints([1, 0])}),
         ("sample", "min_p", {"settings": np.float32([[1, 0, 1, 1.5, 0]] * 2)}),
         *[("sample", "settings", {"settings": ones(2, 5) * fault}) for fault in (-1, np.nan, np.inf)],
         *[

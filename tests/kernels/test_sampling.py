@@ -7,13 +7,21 @@ from tests.kernels.arrays import ROUNDING, assert_within, ints, nans, normal, so
 VOCAB_SIZES = [1, 3, 16, 64, 65, 275, 3001]
 
 
-def sample(kernels, logits, temperature=1.0, top_k=0, top_p=1.0, min_p=0.0, uniform=0.5, penalties=()):
-    """Returns the draws and the raw argmaxes. A penalty is (row, token, factor, subtrahend)."""
+def sample(
+    kernels, logits, temperature=1.0, top_k=0, top_p=1.0, min_p=0.0, uniform=0.5, penalties=(), allowed=None
+):
+    """Returns the draws and the raw argmaxes. A penalty is (row, token, factor, subtrahend).
+
+    allowed: for some rows, a flag for each token.
+    """
     settings, tokens = nans(len(logits), 5), unset(len(logits), 2)
     for column, values in enumerate([temperature, top_k, top_p, min_p, uniform]):
         settings[:, column] = values
     entries = np.float32(penalties).reshape(-1, 4)
-    kernels.sample(logits, settings, ints(entries[:, 0]), ints(entries[:, 1]), entries[:, 2:], tokens)
+    flags = np.array(list((allowed or {}).values()), bool).reshape(-1, logits.shape[1])
+    masks = np.packbits(np.pad(flags, [(0, 0), (0, -logits.shape[1] % 32)]), 1, "little").view(np.int32)
+    changes = ints(entries[:, 0]), ints(entries[:, 1]), entries[:, 2:], ints(list(allowed or ())), masks
+    kernels.sample(logits, settings, *changes, tokens)
     return tokens.T
 
 
@@ -128,3 +136,22 @@ def test_a_logit_that_is_not_finite_marks_its_row_wherever_it_lies(kernels, rng,
     logprobs, _ = score(kernels, logits, np.zeros(38, np.int32), 2)
     assert np.isnan(logprobs[:-1]).all()
     assert np.isfinite(logprobs[-1]).all()
+
+
+@pytest.mark.parametrize(
+    "settings", [{"temperature": 0}, {"temperature": 1e6}, {"top_k": 5}, {"top_p": 0.9}], ids=str
+)
+def test_a_masked_row_draws_as_if_the_other_tokens_did_not_exist(kernels, rng, settings):
+    for vocab_size in VOCAB_SIZES:
+        logits, uniforms = 3 * normal(rng, 12, vocab_size), np.float32([0, 0, 1 - 2**-24, *rng.random(9)])
+        allowed = {row: rng.random(vocab_size) < row / 10 for row in range(1, 12)}
+        for flags in allowed.values():
+            flags[rng.integers(vocab_size)] = True
+        drawn, argmax = sample(kernels, logits, uniform=uniforms, allowed=allowed, **settings)
+        for row in range(12):
+            left = np.flatnonzero(allowed.get(row, np.ones(vocab_size)))
+            assert (
+                drawn[row]
+                == left[sample(kernels, logits[row, left][None], uniform=uniforms[row], **settings)[0, 0]]
+            )
+        assert (argmax == logits.argmax(1)).all()

@@ -60,7 +60,7 @@ def finish(connection):
     if "event-stream" in response.headers["content-type"]:
         *events, done, rest = text.split("\n\n")
         assert (done, rest) == ("data: [DONE]", "")
-        response.data = [json.loads(event.removeprefix("data: ")) for event in events]
+        response.data = [json.loads(event.partition("data: ")[2]) for event in events]
     elif "json" in response.headers["content-type"]:
         response.data = json.loads(text)
     return response

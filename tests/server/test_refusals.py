@@ -30,8 +30,13 @@ TOOL = {"type": "function", "function": {"name": "f"}}
                 ("stop_token_ids", [-1]),
                 ("best_of", 2),
                 ("suffix", "end"),
-                ("logit_bias", {"5": 10}),
-                ("min_tokens", 3),
+                ("logit_bias", {"5": 101}),
+                ("logit_bias", {"999": 1}),
+                ("allowed_token_ids", []),
+                ("bad_words", [""]),
+                ("structured_outputs", {"regex": "a(?=b)"}),
+                ("structured_outputs", {"regex": "a", "json_object": True}),
+                ("min_tokens", 17),
                 ("guided_regex", "a+"),
                 ("temprature", 0),
             ]
@@ -49,8 +54,9 @@ TOOL = {"type": "function", "function": {"name": "f"}}
                 ("messages", [{"role": "assistant", "tool_calls": [TOOL]}]),
                 ("max_completion_tokens", 0),
                 ("top_logprobs", 2),
-                ("response_format", {"type": "json_object"}),
-                ("reasoning_effort", "high"),
+                ("response_format", {"type": "json_schema"}),
+                ("response_format", {"type": "json_schema", "json_schema": {"schema": {"not": {}}}}),
+                ("reasoning_effort", "some"),
                 ("echo", True),
                 ("chat_template", "{{ 1 }}"),
                 ("tool_choice", "required"),
@@ -63,12 +69,29 @@ TOOL = {"type": "function", "function": {"name": "f"}}
         (CHAT, {"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "messages[0].content"),
         (CHAT, {"messages": [HELLO[0] | {"prefix": True}]}, "messages[0].prefix"),
         (CHAT, {"tools": [{"type": "web_search"}]}, "tools[0]"),
-        (CHAT, {"tools": [TOOL | {"function": {"name": "f", "strict": True}}]}, "tools[0].function.strict"),
+        *(
+            ("/v1/responses", {name: value}, param or name)
+            for name, value, param in [
+                ("previous_response_id", "resp_1", None),
+                ("input", [], None),
+                ("input", [{"type": "item_reference", "id": "a"}], "input[0].type"),
+                ("input", [{"role": "user", "content": [{"type": "input_image"}]}], None),
+                ("input", [{"role": "robot", "content": "a"}], None),
+                ("tools", [{"type": "web_search"}], "tools[0]"),
+                ("text", {"format": {"type": "json_schema", "schema": {"not": {}}}}, None),
+                ("reasoning", {"effort": "some"}, None),
+                ("temperature", -1, None),
+            ]
+        ),
+        ("/tokenize", {"messages": HELLO}, "prompt"),
+        ("/detokenize", {"tokens": [275]}, "tokens"),
     ],
     ids=lambda value: ascii(value)[:40],
 )
 def test_a_field_is_refused_by_name(remote, path, fields, param):
-    valid = {"messages": HELLO} if path == CHAT else {"prompt": "Hi"}
+    valid = {CHAT: {"messages": HELLO}, "/v1/responses": {"input": "Hi"}, "/detokenize": {}}.get(
+        path, {"prompt": "Hi"}
+    )
     assert refusal(remote.call(path, valid | fields)) == (400, param)
 
 

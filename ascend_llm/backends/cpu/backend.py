@@ -18,7 +18,7 @@ from ascend_llm.backends.cpu.memory import BlockPool, WeightArena, as_array, map
 from ascend_llm.backends.cpu.packing import FORMATS, PANEL, Packed
 from ascend_llm.backends.cpu.states import StripStates
 from ascend_llm.backends.interface import Backend, DeltaTokens, Experts, Graph
-from ascend_llm.backends.sampling import Sampled, SamplingBatch, Scores
+from ascend_llm.backends.sampling import Masks, Sampled, SamplingBatch, Scores, mask_words
 from ascend_llm.backends.shapes import DeltaShape
 from ascend_llm.backends.step import BareStep, Step
 from ascend_llm.errors import check_choice
@@ -260,9 +260,11 @@ class CpuBackend(Backend):
     def sample(self, logits: Tensor, batch: SamplingBatch) -> Sampled:
         values, penalties = logits.numpy(), batch.penalties
         chosen = np.empty((len(values), 2), np.int32)
-        self.kernels.sample(
-            values, batch.settings, penalties.rows, penalties.tokens, penalties.amounts, chosen
+        masks = batch.masks or Masks(
+            np.empty(0, np.int32), np.empty((0, mask_words(values.shape[1])), np.int32)
         )
+        changes = penalties.rows, penalties.tokens, penalties.amounts, masks.rows, masks.bits
+        self.kernels.sample(values, batch.settings, *changes, chosen)
         scores = None
         if batch.top_logprobs is not None:
             scored = np.maximum(chosen[:, 0], 0)

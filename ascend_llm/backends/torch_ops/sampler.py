@@ -1,6 +1,7 @@
 """Sampling in plain PyTorch, on the logits' device. Its inputs are tensors, so a graph can hold it."""
 
 from collections.abc import Mapping
+from functools import cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -24,6 +25,7 @@ class Sampler(NamedTuple):
     method: int
     penalties: int  # room for this many
     top_logprobs: int  # or NO_SCORES
+    mask_words: int = 0  # of each row's mask, if there are any
 
     @classmethod
     def of(cls, batch: SamplingBatch) -> "Sampler":
@@ -32,7 +34,9 @@ class Sampler(NamedTuple):
         if temperature.any():
             method = SORTED_DRAW if top_k.any() or (top_p < 1).any() else DRAW
         top_logprobs = NO_SCORES if batch.top_logprobs is None else batch.top_logprobs
-        return cls(method, len(batch.penalties.rows), top_logprobs)
+        return cls(
+            method, len(batch.penalties.rows), top_logprobs, batch.masks.bits.shape[1] if batch.masks else 0
+        )
 
     @property
     def columns(self) -> int:
@@ -44,6 +48,7 @@ class Sampler(NamedTuple):
             "given_tokens": (torch.int32, (rows,)),
             "penalty_places": (torch.int32, (2, self.penalties)),
             "penalty_amounts": (torch.float32, (self.penalties, 2)),
+            "masks": (torch.int32, (rows, self.mask_words)),
         }
 
     def write(self, batch: SamplingBatch, host: Mapping[str, NDArray[Any]]) -> None:
@@ -60,6 +65,9 @@ class Sampler(NamedTuple):
         amounts[:count] = penalties.amounts
         places[:, count:] = places[:, :1] if count else 0
         amounts[count:] = amounts[:1] if count else (1, 0)
+        host["masks"][:] = -1
+        if batch.masks:
+            host["masks"][batch.masks.rows] = batch.masks.bits
 
     def run(self, logits: Tensor, inputs: Mapping[str, Tensor]) -> Tensor:
         """Returns float32 [rows, columns], which holds token ids exactly, so that one copy brings it back."""
@@ -85,7 +93,9 @@ class Sampler(NamedTuple):
 
     def _choose(self, logits: Tensor, penalized: Tensor, inputs: Mapping[str, Tensor], rows: slice) -> Tensor:
         argmax = logits.argmax(-1, keepdim=True)
-        tokens = penalized.argmax(-1, keepdim=True) if self.penalties else argmax
+        if self.mask_words:
+            penalized = _apply_masks(penalized, inputs["masks"][rows])
+        tokens = penalized.argmax(-1, keepdim=True) if self.penalties or self.mask_words else argmax
         if self.method != GREEDY:
             tokens = _draw(penalized, tokens, inputs["settings"][rows], sorts=self.method == SORTED_DRAW)
         columns = [tokens, argmax, (logits - logits).sum(-1, keepdim=True)]
@@ -97,7 +107,7 @@ class Sampler(NamedTuple):
 
 
 def run_eagerly(sampler: Sampler, logits: Tensor, batch: SamplingBatch) -> Tensor:
-    if sampler == (GREEDY, 0, NO_SCORES):  # it reads no input
+    if sampler == Sampler(GREEDY, 0, NO_SCORES):  # it reads no input
         return sampler.run(logits, {})
     inputs = DeviceInputs(sampler.input_specs(len(logits)), logits.device)
     sampler.write(batch, inputs.host)
@@ -118,6 +128,16 @@ def _penalize(logits: Tensor, rows_and_tokens: Tensor, amounts: Tensor) -> Tenso
     after = torch.where(before > 0, before / factor, before * factor) - subtrahend
     largest = torch.finfo(torch.float32).max
     return logits.flatten().scatter(0, places, after.clamp(-largest, largest)).view_as(logits)
+
+
+def _apply_masks(logits: Tensor, masks: Tensor) -> Tensor:
+    bits = (masks[..., None] & _single_bits(masks.device)).flatten(1)[:, : logits.shape[1]]
+    return logits.masked_fill(bits == 0, torch.finfo(torch.float32).min)
+
+
+@cache
+def _single_bits(device: torch.device) -> Tensor:
+    return torch.from_numpy(np.left_shift(1, np.arange(32), dtype=np.int32)).to(device)
 
 
 def _draw(logits: Tensor, greedy: Tensor, settings: Tensor, *, sorts: bool) -> Tensor:

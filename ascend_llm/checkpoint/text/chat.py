@@ -16,6 +16,7 @@ from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from ascend_llm.checkpoint.fields import Fields, read_text
+from ascend_llm.checkpoint.text.calls.formats import CallFormat, format_asked_by
 from ascend_llm.checkpoint.text.conversation import REASONING_KEYS, Conversation
 from ascend_llm.errors import CheckpointError, InvalidInputError, quote
 
@@ -32,8 +33,11 @@ class ChatFormat:
 
     def render(self, conversation: Conversation, template: str | None) -> str:
         """`template` is a template's text, or the name of one of the model's."""
-        source = self._choose(template, has_tools=conversation.tools is not None)
+        source = self.source(template, has_tools=conversation.tools is not None)
         messages = conversation.messages_for(source)
+        if conversation.has_tool_calls and "tool_calls" not in source:  # Granite's
+            form = call_format_of(source)
+            messages = [_with_calls_as_content(message, form) for message in messages]
         if conversation.continued_key:
             messages[-1] = _mark_continuation(messages[-1], conversation.continued_key)
         context = {**self._special_tokens, **conversation.variables, "messages": messages}
@@ -49,7 +53,7 @@ class ChatFormat:
         self._check_nothing_is_dropped(source, context)
         return _cut_at_continuation(text) if conversation.continued_key else text
 
-    def _choose(self, template: str | None, *, has_tools: bool) -> str:
+    def source(self, template: str | None, *, has_tools: bool) -> str:
         name = template or ("tool_use" if has_tools and "tool_use" in self.templates else "default")
         source = self.templates.get(name, template)
         if not source:
@@ -100,14 +104,45 @@ class ChatFormat:
             logger.warning("%s", warning)
 
 
-def _render(source: str, context: dict[str, Any]) -> str:
+@functools.lru_cache(maxsize=8)
+def call_format_of(source: str) -> CallFormat | None:
+    """The format in which a template asks the model to call tools."""
+    function = {"name": "f", "description": "", "parameters": {"type": "object", "properties": {}}}
+    messages, tools = [{"role": "user", "content": "Hi"}], [{"type": "function", "function": function}]
+    context = {
+        "messages": messages,
+        "tools": tools,
+        "add_generation_prompt": True,
+        "bos_token": "",
+        "eos_token": "",
+    }
+    return format_asked_by(_try_render(source, context) or "")
+
+
+def _with_calls_as_content(message: dict[str, Any], form: CallFormat | None) -> dict[str, Any]:
+    if "tool_calls" not in message or not form or not form.separator:
+        return message
+    message = dict(message)
+    calls = [call.get("function", call) for call in message.pop("tool_calls")]
+    return message | {"content": message["content"] + form.write_json(calls)}
+
+
+def check_template(source: str) -> None:
     try:
-        return _compile(source).render(context)
+        _compile(source)
+    except RecursionError:
+        raise CheckpointError("The chat template is nested too deeply. Pass another chat_template.") from None
     except jinja2.TemplateSyntaxError as error:
         raise CheckpointError(
             f"The chat template is broken at line {error.lineno} ({error.message}). Fix "
             "chat_template.jinja or tokenizer_config.json, or pass another chat_template."
         ) from None
+
+
+def _render(source: str, context: dict[str, Any]) -> str:
+    check_template(source)
+    try:
+        return _compile(source).render(context)
     except Exception as error:  # a template is a program, and can fail as any expression can
         raise InvalidInputError(f"The chat template cannot format these messages: {error}") from None
 

@@ -1,16 +1,19 @@
 """A model's conventions for text: its tokenizer, its chat format and the tokens that end an answer."""
 
+import dataclasses
 import sys
 from pathlib import Path
 from typing import Any
 
 from ascend_llm.checkpoint.generation import GenerationDefaults
 from ascend_llm.checkpoint.text import limits, qwen_chat
-from ascend_llm.checkpoint.text.chat import ChatFormat
+from ascend_llm.checkpoint.text.calls.formats import FORMATS, CallFormat
+from ascend_llm.checkpoint.text.calls.tool_use import read_tool_use
+from ascend_llm.checkpoint.text.chat import call_format_of
 from ascend_llm.checkpoint.text.conversation import REASONING_KEYS, Conversation, read_conversation
-from ascend_llm.checkpoint.text.reasoning import THINK
-from ascend_llm.checkpoint.text.tokenizer import Tokenizer
-from ascend_llm.errors import InvalidInputError, quote
+from ascend_llm.checkpoint.text.reasoning import END_THINK, THINK, effort_variables
+from ascend_llm.checkpoint.text.script_tokenizer import ScriptTokenizer
+from ascend_llm.errors import InvalidInputError, check_choice, check_flag, quote
 
 
 class PromptBuilder:
@@ -24,10 +27,10 @@ class PromptBuilder:
         *,
         with_tokenizer: bool,
     ) -> None:
-        self.tokenizer = Tokenizer(folder) if with_tokenizer else None
+        self.tokenizer = ScriptTokenizer(folder) if with_tokenizer else None
         self.context_length = sys.maxsize  # the engine lowers it, once it has sized its cache
         self.end_tokens = defaults.end_token_ids
-        self._templates = ChatFormat(folder, self.tokenizer.special_tokens) if self.tokenizer else None
+        self._templates = self.tokenizer.chat_format if self.tokenizer else None
         self._format, self._window = None, qwen_chat.DEFAULT_WINDOW
         if built_in_format:
             fields = defaults.fields
@@ -44,7 +47,7 @@ class PromptBuilder:
     def can_chat(self) -> bool:
         return bool(self._templates and (self._templates.templates or self._format))
 
-    def require_tokenizer(self) -> Tokenizer:
+    def require_tokenizer(self) -> ScriptTokenizer:
         if self.tokenizer is None:
             raise InvalidInputError(
                 'Text needs the tokenizer. Pass {"prompt_token_ids": [...]}, or drop skip_tokenizer_init.'
@@ -57,10 +60,27 @@ class PromptBuilder:
         limits.check_text(text, tokenizer, self.context_length)
         return tokenizer.encode(text, add_special_tokens=add_special_tokens)
 
+    def call_format(self, chat_template: str | None, tool_call_parser: str | None) -> CallFormat | None:
+        """The one that is named, or else the one that the template asks for."""
+        if tool_call_parser is not None:
+            check_choice("tool_call_parser", tool_call_parser, FORMATS)
+            return FORMATS[tool_call_parser]
+        if not self._templates or not (chat_template or self._templates.templates):
+            return None
+        return call_format_of(self._templates.source(chat_template, has_tools=True))
+
     def chat_prompt(
-        self, messages: object, chat_template: object = None, **options: object
+        self,
+        messages: object,
+        chat_template: object = None,
+        *,
+        tool_choice: object = "auto",
+        parallel_tool_calls: object = True,
+        tool_call_parser: str | None = None,
+        reasoning_effort: object = None,
+        **options: object,
     ) -> dict[str, Any]:
-        """`options` are those of `read_conversation`."""
+        """The other `options` are those of `read_conversation`."""
         tokenizer = self.require_tokenizer()
         assert self._templates is not None
         if not isinstance(chat_template, str | None):
@@ -69,20 +89,33 @@ class PromptBuilder:
             )
         limits.check_template_inputs([messages, options], self.context_length)
         conversation = read_conversation(messages, **options)
+        variables = effort_variables(reasoning_effort) | conversation.variables
+        tools = None if tool_choice == "none" else conversation.tools
+        conversation = dataclasses.replace(conversation, variables=variables, tools=tools)
         # Again, now that the caller's objects have become lists and dicts.
         limits.check_template_inputs(vars(conversation), self.context_length)
         name = chat_template or (None if self._templates.templates else self._format)
-        if self._format and name in qwen_chat.STOP_TOKENS:
+        is_built_in = self._format and name in qwen_chat.STOP_TOKENS
+        form = self.call_format(chat_template, tool_call_parser) if tools and not is_built_in else None
+        tool_use = read_tool_use(
+            tools, tool_choice, check_flag("parallel_tool_calls", parallel_tool_calls), form
+        )
+        if is_built_in:
+            assert name is not None
             contents = [message["content"] for message in conversation.messages]
             for text in ["".join(contents)] if name == "raw" else contents:  # chatml drops old turns itself
                 limits.check_text(text, tokenizer, self.context_length)
             return qwen_chat.format_prompt(name, tokenizer, conversation, self._window)
         text = self._templates.render(conversation, chat_template)
-        return {
+        prompt: dict[str, Any] = {
             "prompt": text,
             "prompt_token_ids": self.encode(text, add_special_tokens=False),
             "answer_prefix": _answer_prefix(conversation, text),
         }
+        knows_reasoning = THINK in self._templates.source(chat_template, has_tools=tools is not None)
+        if knows_reasoning and not prompt["answer_prefix"] and not text.rstrip().endswith(END_THINK):
+            prompt["may_reason"] = True  # if the model opens its reasoning itself
+        return prompt | {"tool_use": tool_use} if tool_use else prompt
 
 
 def _answer_prefix(conversation: Conversation, prompt: str) -> str:

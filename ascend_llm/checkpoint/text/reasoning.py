@@ -2,8 +2,20 @@
 
 from typing import Literal
 
+from ascend_llm.errors import InvalidInputError, quote
+
 THINK, END_THINK = "<think>", "</think>"
-CALL, END_CALL = "<tool_call>", "</tool_call>"
+EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
+
+
+def effort_variables(effort: object) -> dict[str, object]:
+    """What OpenAI's reasoning_effort means to a chat template. Most have only a switch."""
+    if effort is None:
+        return {}
+    if effort not in EFFORTS:
+        message = f"reasoning_effort must be one of {', '.join(EFFORTS)}; got {quote(effort)}."
+        raise InvalidInputError(message, argument="reasoning_effort")
+    return {"reasoning_effort": effort, "enable_thinking": effort not in ("none", "minimal")}
 
 
 class TagScanner:

@@ -80,6 +80,9 @@ class Tokenizer:
             self._bytes[token, first] = self._vocabulary.token_bytes(token, first)
         return self._bytes[token, first]
 
+    def all_token_bytes(self, vocab_size: int) -> list[bytes]:
+        return [self._vocabulary.token_bytes(token, False) for token in range(vocab_size)]
+
     def is_skipped(self, token: int) -> bool:
         """Whether `skip_special_tokens` leaves it out."""
         if token not in self._skipped:

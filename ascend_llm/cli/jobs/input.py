@@ -20,6 +20,7 @@ FORMATS = ("auto", "text", "jsonl", "json")
 JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
 OTHER_SUFFIXES = (".csv", ".tsv", ".xls", ".xlsx", ".docx", ".parquet", ".arrow", ".gz", ".zip", ".zst")
 PROMPT_KEYS = ("prompt", "messages", "prompt_token_ids")
+OPENAI_KEYS = ("custom_id", "body")  # of a row in OpenAI's batch files, which also has a url
 MAX_DEPTH = 500  # near Python's recursion limit, a row could be read in one place and fail in another
 TOO_LONG = f"This row has more than {MAX_ROW_SIZE:,} characters. Shorten it, or split it into several."
 _START_OF_JSON = re.compile(r'\{\s*"|\[\s*(\[\s*)?[{"]')  # and not of a text such as "[INST] Hi"
@@ -126,7 +127,7 @@ class JobInput:
         for row in self._array(scanner):
             fields = row.value if isinstance(row.value, dict) else {}
             has_message = has_message or "role" in fields
-            has_prompt = any(fields.get(key) is not None for key in PROMPT_KEYS)
+            has_prompt = any(fields.get(key) is not None for key in (*PROMPT_KEYS, *OPENAI_KEYS))
             if has_prompt or not (has_message or row.error):
                 return "array"
         if scanner.line == first_line and scanner.skip_space() and scanner.line > first_line:

@@ -5,20 +5,21 @@ import json
 import os
 import time
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from rich.progress import MofNCompleteColumn
 
-from ascend_llm import LLM, StreamDelta
+from ascend_llm import LLM
 from ascend_llm.api.llm import engine_of
 from ascend_llm.cli.jobs.input import TOO_LONG, InputRow, JobInput
 from ascend_llm.cli.jobs.output import JobOutput
-from ascend_llm.cli.jobs.rows import copied_fields, describe_unknown, result_fields, start_row, unknown_keys
+from ascend_llm.cli.jobs.rows import copied_fields, describe_unknown, is_openai_row, start_row, unknown_keys
 from ascend_llm.cli.options import Options
 from ascend_llm.cli.requests import RequestOptions
+from ascend_llm.cli.serve import check_server_extra
 from ascend_llm.cli.terminal import note
-from ascend_llm.errors import GenerationError, InvalidInputError
+from ascend_llm.errors import InvalidInputError
 from ascend_llm.util.progress import progress_bar
 
 # Rows begun and not yet written. Far more than run at once, so that the batch stays full behind a long row.
@@ -29,7 +30,8 @@ MAX_ERROR_LENGTH = 1000  # a message may quote a value of any size
 MAX_KEY_WARNINGS = 10
 SECONDS_BETWEEN_NOTES = 10  # where there is no terminal for a bar
 
-Begun = Iterator[StreamDelta] | str  # a row's stream, or what is wrong with the row
+# Waits for a row's result, which has the count of its "new_tokens" too. Or else what is wrong with the row.
+Begun = Callable[[], dict[str, Any]] | str
 
 
 class Job:
@@ -47,6 +49,7 @@ class Job:
             options.system,
             options.raw,
             options.template_variables,
+            *([name, engine[name]] for name in ("tokenizer", "hf_overrides") if name in engine),
         ]
 
     def run(self, *, overwrite: bool) -> bool:
@@ -79,9 +82,12 @@ class Job:
         return not self._failed
 
     def _count_rows(self) -> int:
-        total, warned = 0, set[str]()
+        total, warned, has_openai_rows = 0, set[str](), False
         for row in self._source:
             total += 1
+            if is_openai_row(row.value) and not has_openai_rows:
+                has_openai_rows = True
+                check_server_extra("A row in OpenAI's format")
             for key in unknown_keys(row.value):
                 if key not in warned and len(warned) < MAX_KEY_WARNINGS:
                     warned.add(key)
@@ -103,7 +109,7 @@ class Job:
                     "model or options"
                 )
             self._done += 1
-            self._failed += "error" in record
+            self._failed += record.get("error") is not None
 
     def _fingerprint(self, row: InputRow) -> str:
         text = json.dumps([self._settings, row.value], sort_keys=True)
@@ -114,8 +120,8 @@ class Job:
         # A bar would tear the results apart if they went to the same terminal.
         with progress_bar(MofNCompleteColumn(), shown=self._output.resumable or not os.isatty(1)) as bar:
             task = bar.add_task("Generating", total=total, completed=self._done)
-            for row, stream in self._begun_ahead(llm, rows):
-                self._finish(row, stream)
+            for row, begun in self._begun_ahead(llm, rows):
+                self._finish(row, begun)
                 bar.advance(task)
                 if bar.disable and time.monotonic() - last_note >= SECONDS_BETWEEN_NOTES:
                     note(f"{self._done} of {total} rows")
@@ -137,28 +143,26 @@ class Job:
             yield open_rows.popleft()
 
     def _begin(self, llm: LLM, row: InputRow) -> Begun:
+        if not row.error and is_openai_row(row.value):
+            from ascend_llm.cli.jobs.openai_rows import start_openai_row  # it needs the server's packages
+
+            return start_openai_row(llm, self._model, row.value, self._options)
         try:
             return row.error or start_row(llm, row.value, self._options)
         except InvalidInputError as error:
             return str(error)[:MAX_ERROR_LENGTH]
 
-    def _finish(self, row: InputRow, stream: Begun) -> None:
-        outcome = {"error": stream} if isinstance(stream, str) else self._wait_for(stream)
+    def _finish(self, row: InputRow, begun: Begun) -> None:
+        outcome: dict[str, Any] = {"error": begun} if isinstance(begun, str) else begun()
+        self._tokens += outcome.pop("new_tokens", 0)
+        error = outcome.get("error")
         place = {"index": self._done, "line": row.line, "fingerprint": self._fingerprint(row)}
         copied = {} if row.error else copied_fields(row.value)
-        if "error" in outcome and row.size > MAX_ECHO:
+        if error and row.size > MAX_ECHO:
             copied = {key: value for key, value in copied.items() if len(str(value)) <= MAX_ECHO}
         self._output.write(place | copied | outcome)
         self._done += 1
-        if "error" in outcome:
+        if error:
             self._failed += 1
-            note(f"error: {self._source.name}, line {row.line}: {outcome['error']}")
-
-    def _wait_for(self, stream: Iterator[StreamDelta]) -> dict[str, Any]:
-        try:
-            result = deque(stream, maxlen=1)[0].result
-        except GenerationError as error:
-            return {"error": str(error)}
-        assert result is not None
-        self._tokens += sum(len(output.token_ids) for output in result.outputs)
-        return result_fields(result)
+            message = error if isinstance(error, str) else error["message"]
+            note(f"error: {self._source.name}, line {row.line}: {message}")

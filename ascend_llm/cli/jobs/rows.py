@@ -3,26 +3,50 @@
 import dataclasses
 import difflib
 import json
-from collections.abc import Generator
-from typing import Any
+from collections import deque
+from collections.abc import Callable
+from typing import Any, TypeGuard
 
-from ascend_llm import LLM, CompletionOutput, LookaheadConfig, RequestOutput, SamplingParams, StreamDelta
-from ascend_llm.cli.jobs.input import PROMPT_KEYS
+from ascend_llm import LLM, CompletionOutput, LookaheadConfig, RequestOutput, SamplingParams
+from ascend_llm.checkpoint.text.calls.answer_parser import Answer, AnswerParser
+from ascend_llm.cli.jobs.input import OPENAI_KEYS, PROMPT_KEYS
 from ascend_llm.cli.options import parse_lookahead
 from ascend_llm.cli.requests import RequestOptions
+from ascend_llm.engine.constraints.params import read_response_format
 from ascend_llm.engine.outputs import TokenLogprobs
-from ascend_llm.errors import InvalidInputError
+from ascend_llm.errors import GenerationError, InvalidInputError
 
-CHAT_OPTIONS = ("tools", "add_generation_prompt", "continue_final_message")
+CHAT_OPTIONS = (
+    *("tools", "add_generation_prompt", "continue_final_message"),
+    *("tool_choice", "parallel_tool_calls", "reasoning_effort"),
+)
 CHAT_KEYS = (*CHAT_OPTIONS, "chat_template_kwargs")
 PARAMETERS = tuple(field.name for field in dataclasses.fields(SamplingParams))
 ALIASES = {"max_new_tokens": "max_tokens", "max_completion_tokens": "max_tokens"}
-KNOWN_KEYS = (*PROMPT_KEYS, *CHAT_KEYS, *PARAMETERS, *ALIASES, "id", "system", "raw", "sampling_params")
+KNOWN_KEYS = (
+    *PROMPT_KEYS,
+    *CHAT_KEYS,
+    *PARAMETERS,
+    *ALIASES,
+    "id",
+    "system",
+    "raw",
+    "sampling_params",
+    "response_format",
+    "return_token_ids",
+)
 LOWEST_LOGPROB = -9999.0  # JSON has no -inf
+
+
+def is_openai_row(value: object) -> TypeGuard[dict[str, Any]]:
+    given = {key for key, item in value.items() if item is not None} if isinstance(value, dict) else set()
+    return given.isdisjoint(PROMPT_KEYS) and not given.isdisjoint(OPENAI_KEYS)
 
 
 def copied_fields(value: object) -> dict[str, Any]:
     """What passes from a row to its result. Keys that mean nothing here go under "extra"."""
+    if is_openai_row(value):
+        return {}
     if not isinstance(value, dict):
         value = {"messages" if isinstance(value, list) else "prompt": value}
     copied = {key: value[key] for key in ("id", "prompt", "messages") if value.get(key) is not None}
@@ -32,7 +56,9 @@ def copied_fields(value: object) -> dict[str, Any]:
 
 
 def unknown_keys(value: object) -> list[str]:
-    return [key for key in value if key not in KNOWN_KEYS] if isinstance(value, dict) else []
+    if not isinstance(value, dict) or is_openai_row(value):
+        return []
+    return [key for key in value if key not in KNOWN_KEYS]
 
 
 def describe_unknown(key: str) -> str:
@@ -41,7 +67,8 @@ def describe_unknown(key: str) -> str:
     return f'the key {key!r:.60} has no effect, and is copied to "extra".{hint}'
 
 
-def start_row(llm: LLM, value: object, options: RequestOptions) -> Generator[StreamDelta, None, None]:
+def start_row(llm: LLM, value: object, options: RequestOptions) -> Callable[[], dict[str, Any]]:
+    """Returns a function that waits for the result."""
     fields = _fields(value)
     if not isinstance(fields.get("raw", False), bool):
         raise InvalidInputError(f"raw must be true or false, got {fields['raw']!r:.60}.")
@@ -71,7 +98,21 @@ def start_row(llm: LLM, value: object, options: RequestOptions) -> Generator[Str
         prompt = options.chat_prompt(llm, fields["messages"])
     else:
         prompt = {"prompt_token_ids": fields["prompt_token_ids"]}
-    return llm.stream(prompt, options.params(llm))
+    stream = llm.stream(prompt, options.params(llm))
+    # Without the prompt's tokens, which a thousand open rows would hold twice.
+    parsing = {key: prompt[key] for key in ("answer_prefix", "tool_use")} if "tool_use" in prompt else None
+
+    def wait() -> dict[str, Any]:
+        try:
+            result = deque(stream, maxlen=1)[0].result
+        except GenerationError as error:
+            return {"error": str(error)}
+        assert result is not None
+        ids = {"prompt_token_ids": result.prompt_token_ids} if fields.get("return_token_ids") else {}
+        new_tokens = sum(len(output.token_ids) for output in result.outputs)
+        return ids | _result_fields(result, parsing) | {"new_tokens": new_tokens}
+
+    return wait
 
 
 def _fields(value: object) -> dict[str, Any]:
@@ -102,6 +143,10 @@ def _parameters(fields: dict[str, Any]) -> dict[str, Any]:
         elif name in PARAMETERS and item is not None:
             # A column of integers with gaps is exported as floats.
             chosen[name] = int(item) if isinstance(item, float) and item.is_integer() else item
+    if "response_format" in fields and (structure := read_response_format(fields["response_format"])):
+        if "structured_outputs" in chosen:
+            raise InvalidInputError("Give response_format or structured_outputs, not both.")
+        chosen["structured_outputs"] = structure
     if isinstance(chosen.get("stop"), dict):
         raise InvalidInputError(f"stop must be a string or a list of strings, got {chosen['stop']!r:.60}.")
     if chosen.get("output_logits"):
@@ -125,8 +170,8 @@ def _lookahead(value: object) -> object:
     )
 
 
-def result_fields(result: RequestOutput) -> dict[str, Any]:
-    first, *others = map(_completion_fields, result.outputs)
+def _result_fields(result: RequestOutput, parsing: dict[str, Any] | None) -> dict[str, Any]:
+    first, *others = (_completion_fields(output, parsing) for output in result.outputs)
     fields = {"prompt_tokens": len(result.prompt_token_ids), **first}
     if others:
         fields["outputs"] = [first, *others]
@@ -135,12 +180,17 @@ def result_fields(result: RequestOutput) -> dict[str, Any]:
     return fields
 
 
-def _completion_fields(output: CompletionOutput) -> dict[str, Any]:
+def _completion_fields(output: CompletionOutput, parsing: dict[str, Any] | None) -> dict[str, Any]:
     fields: dict[str, Any] = {
         "text": output.text,
         "finish_reason": output.finish_reason,
         "token_ids": output.token_ids,
     }
+    if parsing:
+        parts = AnswerParser.after(parsing).feed(
+            output.text, final=True, truncated=output.finish_reason == "length"
+        )
+        fields["tool_calls"] = list(map(vars, Answer.of(parts).calls))
     if output.logprobs is not None:
         fields["logprobs"] = list(map(_logprob_fields, output.logprobs))
     return fields

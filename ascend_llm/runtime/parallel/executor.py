@@ -84,7 +84,9 @@ class ParallelExecutor:
         )
         try:
             workers.on_progress = on_layer
-            workers.call("find", source, splits_experts, stored.random_weights, limit=LOAD_VARIABLE)
+            workers.call(
+                "find", source, splits_experts, stored.random_weights, stored.overrides, limit=LOAD_VARIABLE
+            )
             traits = [ExecutorTraits(**own) for own in workers.call("load", settings, limit=LOAD_VARIABLE)]
             connect_ranks(workers, [own.description for own in traits])
         except BaseException:
@@ -115,9 +117,13 @@ class ParallelExecutor:
 
 
 class Service(RankService):
-    def find(self, source: list[Any], splits_experts: bool, random_weights: bool) -> None:
+    def find(
+        self, source: list[Any], splits_experts: bool, random_weights: bool, overrides: dict[str, Any]
+    ) -> None:
         rank = Rank(self.place.rank, self.place.size, splits_experts)
-        self._stored = StoredModel(ModelSource.find(*source), rank, random_weights=random_weights)
+        self._stored = StoredModel(
+            ModelSource.find(*source), rank, random_weights=random_weights, overrides=overrides
+        )
         self._codec = PlanCodec(self._stored.config)
 
     def load(self, fields: dict[str, Any]) -> ExecutorTraits:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ascend_llm.backends.interface import Experts
-from ascend_llm.backends.sampling import Penalties, SamplingBatch
+from ascend_llm.backends.sampling import Masks, Penalties, SamplingBatch
 from ascend_llm.backends.shapes import OperatorShapes
 from ascend_llm.backends.step import Step
 from ascend_llm.backends.torch_ops.attention import PagedCache, StepViews
@@ -52,7 +52,8 @@ class Probes:
         penalties = Penalties(
             np.zeros(250, np.int32), np.arange(250, dtype=np.int32), np.full((250, 2), 2, np.float32)
         )
-        sampled = self.backend.sample(logits, SamplingBatch(settings, penalties, top_logprobs=3))
+        masks = Masks(np.array([0, 2], np.int32), np.full((2, 16), 0xA5C3_0F90, np.uint32).view(np.int32))
+        sampled = self.backend.sample(logits, SamplingBatch(settings, penalties, top_logprobs=3, masks=masks))
         assert sampled.scores is not None
         return [torch.tensor(part) for part in (sampled.tokens, sampled.scores.ids, sampled.scores.logprobs)]
 

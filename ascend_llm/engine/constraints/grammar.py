@@ -1,0 +1,195 @@
+"""Writes the grammar of a whole answer for llguidance: any reasoning, and then tool calls or the text."""
+
+import json
+import re
+from collections.abc import Mapping
+from typing import Any, Literal
+
+import llguidance
+from llguidance.gbnf_to_lark import any_to_lark
+
+from ascend_llm.checkpoint.text.calls import formats
+from ascend_llm.checkpoint.text.calls.formats import FORMATS, CallFormat
+from ascend_llm.checkpoint.text.calls.parameters import ANNOTATIONS, DEFINITIONS, Parameter
+from ascend_llm.checkpoint.text.calls.tool_use import ToolUse
+from ascend_llm.checkpoint.text.reasoning import END_THINK, THINK
+from ascend_llm.engine.constraints.limits import LIMITS, check_size, describe
+from ascend_llm.engine.constraints.params import StructuredOutputsParams, refusal
+from ascend_llm.errors import InvalidInputError
+
+Reasoning = Literal["open", "optional", "none"]
+Schema = Mapping[str, Any]
+
+ANY_TEXT, ANY_OBJECT = "/(?s:.*)/", {"type": "object"}
+NEWLINE = r'"\n"'
+GAP = r"/\n{1,2}/?"  # after the reasoning
+NO_ARGUMENTS = {"type": "object", "properties": {}, "additionalProperties": False}
+# Fixed spacing makes more tokens certain, and keeps a model from writing blanks for ever.
+SPACING = {"item_separator": ", ", "key_separator": ": ", "whitespace_flexible": False}
+WHOLLY_ENFORCED = {"lenient": False, "coerce_one_of": False}
+KEYWORDS_OF_TAGGED_CALLS = {
+    "type",
+    "properties",
+    "required",
+    "additionalProperties",
+    *DEFINITIONS,
+    *ANNOTATIONS,
+}
+
+
+def constrains_calls(tools: ToolUse) -> bool:
+    return tools["is_required"] or any(function.get("strict") for function in tools["functions"].values())
+
+
+def answer_grammar(
+    structure: StructuredOutputsParams | None, tools: ToolUse | None, reasoning: Reasoning
+) -> str:
+    """Raises for a tool's schema that cannot be enforced. Other faults show when the result is compiled."""
+    writer, answers = _Writer(), []
+    if tools:
+        form = FORMATS[tools["format"]]
+        answers.append(writer.calls(form, tools, after_text=not (structure or tools["is_required"])))
+    if tools and not tools["is_required"] and not structure:
+        answers.append(writer.text_without_calls(form))
+    elif structure and not (tools and tools["is_required"]):
+        answers.append(writer.structure(structure))
+    start = writer.rule(" | ".join(answers))
+    if reasoning != "none":
+        opening = _quoted(THINK) if reasoning == "optional" else ""
+        thought = writer.rule(f"{opening} {ANY_TEXT} {_quoted(END_THINK)}", lazy=True)
+        start = f"({thought} {GAP}){'?' if opening else ''} {start}"
+    return writer.finish(start)
+
+
+class _Writer:
+    """Each method returns an expression in Lark's syntax. Users' schemas and grammars stay separate parts,
+    so that their names and references cannot clash."""
+
+    def __init__(self) -> None:
+        self._rules: list[str] = []
+        self._parts: list[dict[str, Any]] = []
+
+    def finish(self, start: str) -> str:
+        return json.dumps(
+            {"grammars": [{"lark_grammar": "\n".join([f"start: {start}", *self._rules])}, *self._parts]}
+        )
+
+    def rule(self, body: str, *, lazy: bool = False) -> str:
+        """A lazy rule ends where it first matches."""
+        name = f"rule{len(self._rules)}"
+        self._rules.append(f"{name}{'[lazy]' if lazy else ''}: {body}")
+        return name
+
+    def structure(self, given: StructuredOutputsParams) -> str:
+        check_size([given.json, given.regex, given.choice, given.grammar, given.whitespace_pattern], refusal)
+        if given.regex is not None:
+            return self._part(lark_grammar=f"start: /{llguidance.regex_to_lark(given.regex, 'dw')}/")
+        if given.choice is not None:
+            return self._part(lark_grammar=f"start: {' | '.join(map(_quoted, given.choice))}")
+        if given.grammar is not None:
+            try:
+                return self._part(lark_grammar=any_to_lark(given.grammar.removeprefix("\ufeff")))
+            except Exception as error:  # the converter raises nothing narrower
+                raise refusal(f"The grammar is neither Lark nor GBNF: {error!s:.300}") from None
+        return self._json(ANY_OBJECT if given.json is None else given.json, given.whitespace_pattern)
+
+    def calls(self, form: CallFormat, tools: ToolUse, *, after_text: bool) -> str:
+        check_size([function.get("parameters") for function in tools["functions"].values()], _tools_refusal)
+        call = self.rule(
+            " | ".join(self._call(form, *each, tools["is_required"]) for each in tools["functions"].items())
+        )
+        # Llama's template refuses a turn with several calls.
+        is_parallel = tools["is_parallel"] and not form.is_bare
+        more = f"({_quoted(form.separator)} {call})*" if is_parallel and form.separator else ""
+        rest = self.rule(f"{_quoted(form.start)} {call} {more} {_quoted(form.end)}")
+        first = opener = f"({' | '.join(map(_quoted, form.openers))})"
+        if form.is_bare:
+            first += "?"
+        elif after_text:
+            first = self.rule(f"{ANY_TEXT} {opener}", lazy=True)
+        return f"{first} {rest}" + (
+            f" ({NEWLINE} {opener} {rest})*" if is_parallel and not form.separator else ""
+        )
+
+    def text_without_calls(self, form: CallFormat) -> str:
+        if not form.is_bare:  # the lazy rule that ends in an opener wins over this
+            return ANY_TEXT
+        starts = "|".join(map(re.escape, (*form.openers, "{")))
+        self._rules.append(f"PLAIN: {ANY_TEXT} & ~/\\s*({starts})(?s:.*)/")
+        return "PLAIN"
+
+    def _call(self, form: CallFormat, name: str, function: Schema, is_required: bool) -> str:
+        """A tool that is not strict follows its schema in a required call, if that can be enforced."""
+        schema = function.get("parameters") or NO_ARGUMENTS
+        if function.get("strict") or is_required:
+            problem = _problem_with(form, schema)
+            if problem is None:
+                return self._call_with(form, name, schema)
+            if function.get("strict"):
+                raise _tools_refusal(f"The strict tool {name!r:.80} cannot be enforced. {problem}")
+        return self._call_with(form, name, None)
+
+    def _call_with(self, form: CallFormat, name: str, schema: Schema | None) -> str:
+        if form.arguments_key:
+            head = json.dumps({"name": name, form.arguments_key: 0}, ensure_ascii=False).removesuffix("0}")
+            return f'{_quoted(head)} {self._json(ANY_OBJECT | dict(schema or {}))} "}}"'
+        if schema is None:
+            parameters = f'({_quoted(formats.PARAMETER)} /[^<>\\n]+/ ">\\n" {self._any_value()})*'
+        else:
+            parameters = " ".join(self._parameter(schema, key) for key in schema.get("properties", ()))
+        opening = _quoted(f"{formats.FUNCTION}{name}>\n")
+        return f"{opening} {parameters} {_quoted(formats.END_FUNCTION)}"
+
+    def _parameter(self, schema: Schema, key: str) -> str:
+        parameter, end = Parameter(schema, key), _quoted(f"\n{formats.END_PARAMETER}\n")
+        if not parameter.is_text:
+            definitions = {name: schema[name] for name in DEFINITIONS if name in schema}
+            value = f"{self._json({**definitions, 'allOf': [parameter.schema]})} {end}"
+        elif parameter.choices:
+            choices = [*parameter.choices, *["null"] * ("null" in parameter.types)]
+            value = f"({' | '.join(map(_quoted, choices))}) {end}"
+        else:
+            value = self._any_value()
+        opening = _quoted(f"{formats.PARAMETER}{key}>\n")
+        return f"({opening} {value})" + ("" if key in schema.get("required", ()) else "?")
+
+    def _any_value(self) -> str:
+        return self.rule(f"{ANY_TEXT} {_quoted(formats.END_PARAMETER)}", lazy=True) + f" {NEWLINE}"
+
+    def _json(self, schema: Schema, whitespace_pattern: str | None = None) -> str:
+        spacing = SPACING if whitespace_pattern is None else {"whitespace_pattern": whitespace_pattern}
+        return self._part(json_schema={**schema, "x-guidance": spacing | WHOLLY_ENFORCED})
+
+    def _part(self, **definition: object) -> str:
+        name = f"part{len(self._parts)}"
+        self._parts.append({"name": name, **definition})
+        return f"@{name}"
+
+
+def _problem_with(form: CallFormat, schema: object) -> str | None:
+    """Why a tool's parameters cannot be enforced in this format."""
+    if not isinstance(schema, Mapping) or schema.get("type", "object") != "object":
+        return 'Its parameters must be a schema of "type": "object".'
+    writer = _Writer()
+    problem = _compile_problem(writer.finish(writer._json(schema)))
+    if problem or form.arguments_key:
+        return problem
+    if other := schema.keys() - KEYWORDS_OF_TAGGED_CALLS:
+        return f"This model writes a tag for each argument, so {min(other)!r:.60} cannot be at the top."
+    if missing := set(schema.get("required", ())) - set(schema.get("properties", ())):
+        return f'"required" has {min(missing)!r:.60}, which "properties" lacks.'
+    writer = _Writer()
+    return _compile_problem(writer.finish(writer._call_with(form, "f", schema)))
+
+
+def _compile_problem(grammar: str) -> str | None:
+    is_error, messages = llguidance.LLMatcher.validate_grammar_with_warnings(grammar, limits=LIMITS)
+    return describe(messages[0]) if is_error else None
+
+
+def _tools_refusal(message: str) -> InvalidInputError:
+    return InvalidInputError(message, argument="tools")
+
+
+def _quoted(text: str) -> str:
+    return json.dumps(text, ensure_ascii=False)

@@ -1,0 +1,1 @@
+"""/v1/responses, without stored state: each request brings its whole conversation."""

@@ -1,0 +1,37 @@
+"""Small chat templates that ask for each format of tool call, with the words by which the real ones do."""
+
+import shutil
+
+from tokenizers import Tokenizer
+
+from tests.tiny import edit_json
+
+TURNS = (
+    "{% for m in messages %}<|start|>{{ m.role }} {{ m.content }}CALLS<|end|>{% endfor %}<|start|>assistant "
+    "{{ '<think>\n' if enable_thinking else '<think>\n\n</think>\n\n' if enable_thinking is false }}"
+)
+CALLS = "{% for c in m.tool_calls %}{{ c.function.name }}{{ c.function.arguments | tojson }}{% endfor %}"
+ASKS = {
+    "hermes": '<tool_call>\n{"name": ...}</tool_call>',
+    "granite": "<|tool_call|> and a list",
+    "llama3_json": '{"name": function name, "parameters": dictionary of arguments}',
+    "qwen3_coder": "<tool_call>\n<function=name>",
+}
+TEMPLATES = {
+    form: "{% if tools %}{{ tools | length }} tools: "
+    + ask
+    + "{% endif %}"
+    + TURNS.replace("CALLS", "" if form == "granite" else CALLS)
+    for form, ask in ASKS.items()
+}
+
+
+def copy_with_tools(model, folder, form):
+    """Its reasoning tags are ordinary added tokens, and the tags of calls special ones."""
+    shutil.copytree(model, folder)
+    edit_json(folder / "tokenizer_config.json", chat_template=TEMPLATES[form])
+    tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
+    tokenizer.add_tokens(["<think>", "</think>", "</parameter>"])
+    tokenizer.add_special_tokens(["<tool_call>", "</tool_call>", "<|tool_call|>", "<|python_tag|>"])
+    tokenizer.save(str(folder / "tokenizer.json"))
+    return folder
