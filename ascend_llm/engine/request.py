@@ -60,7 +60,7 @@ class Completion:
         self.pages = PageList(request.rope)
         self.state: HeldState | None = None  # while it runs, if the model has recurrent layers
         self.reused_tokens = 0
-        self.constraint = request.rules and Constraint(request.rules, self.tokens)
+        self.constraint = Constraint(request.rules, self.tokens) if request.rules else None
         self.proposer = new_proposer(request.lookahead, self.tokens, self.constraint)
         # The tokens that the scheduler sets aside for it in every step.
         self.step_tokens = (self.proposer and self.proposer.reserved_tokens) or 1

@@ -47,10 +47,10 @@ FIELDS = {
 }
 ORDER = {"type": "object", "properties": FIELDS, "required": list(FIELDS), "additionalProperties": False}
 TEXTS = [  # invented
-    "Order 4471: Mara Lind (mara@example.com) paid 59.90 euros by card for 2 desk lamps. Send them to Malmo soon.",
-    "Li Wei of Chengdu, li.wei@example.com, wants 12 tea cups at 300 yuan in all, cash. No hurry. Order 90210.",
-    "Urgent! Order 18 for a road bike, 1250 dollars by bank transfer. Ship to Tom Reed in Denver, tom@example.org.",
-    "ana@example.net ordered 3 wool blankets to Porto for 140 EUR with her card. Her name is Ana Costa, order 733.",
+    "Order 4471: Mara Lind (mara@example.com) paid 59.90 euros by card for 2 lamps. Rush them to Malmo.",
+    "Li Wei of Chengdu, li.wei@example.com, wants 12 tea cups for 300 yuan, cash. No hurry. Order 90210.",
+    "Urgent! Order 18 for a road bike, 1250 dollars by transfer. For Tom Reed in Denver, tom@example.org.",
+    "ana@example.net ordered 3 wool blankets to Porto for 140 EUR by card. She is Ana Costa, order 733.",
 ]
 
 

@@ -3,6 +3,7 @@ import random
 import re
 
 import pytest
+
 from ascend_llm.checkpoint.text.calls.answer_parser import Answer, AnswerParser
 from ascend_llm.checkpoint.text.calls.reading import HELD_CHARACTERS
 from ascend_llm.checkpoint.text.calls.tool_use import ToolUse

@@ -85,8 +85,9 @@ def test_serve_takes_the_flags_of_vllm_ascends_tutorials(cli, tiny_moe, tmp_path
     template.write_text(TEMPLATES["hermes"], "utf-8-sig")
     monkeypatch.setattr(Server, "run", lambda server, _: servers.append(server))
     flags = (
-        "-tp 1 --trust-remote-code --enable-auto-tool-choice --tool-call-parser qwen3_xml --reasoning-parser qwen3 "
-        "--seed 1024 --max_model_len 99 --no-enable-prefix-caching --disable-log-stats --lookahead off --port 0"
+        "-tp 1 --trust-remote-code --enable-auto-tool-choice --tool-call-parser qwen3_xml "
+        "--reasoning-parser qwen3 --seed 1024 --max_model_len 99 --no-enable-prefix-caching "
+        "--disable-log-stats --lookahead off --port 0"
     )
     others = (
         "--chat-template",

@@ -8,7 +8,7 @@ import numpy as np
 from llguidance import LLMatcher, LLTokenizer, TokenizerWrapper
 
 from ascend_llm.checkpoint.text.tokenizer import Tokenizer
-from ascend_llm.engine.constraints.limits import LIMITS, describe
+from ascend_llm.engine.constraints.limits import LIMITS, cost_problem, describe
 from ascend_llm.engine.detokenizer import CHAT_TAGS
 from ascend_llm.errors import InvalidInputError
 
@@ -42,13 +42,16 @@ class GrammarCompiler:
 
     def _new_matcher(self, grammar: str, argument: str) -> LLMatcher:
         """Takes one token and takes it back, because some faults show only then."""
-        matcher = LLMatcher(self.vocabulary(), grammar, log_level=0, limits=LIMITS)
-        allowed = np.unpackbits(np.frombuffer(matcher.compute_bitmask(), np.uint8), bitorder="little")
-        trial = matcher.deep_copy()
-        if not (trial.consume_token(int(allowed.argmax())) and trial.rollback(1)):
-            message = f"The schema or grammar cannot be enforced: {describe(trial.get_error())}"
-            raise InvalidInputError(f"{message} Change or drop that part.", argument=argument)
-        return matcher
+        problem = cost_problem(grammar)
+        if problem is None:
+            matcher = LLMatcher(self.vocabulary(), grammar, log_level=0, limits=LIMITS)
+            allowed = np.unpackbits(np.frombuffer(matcher.compute_bitmask(), np.uint8), bitorder="little")
+            copy = matcher.deep_copy()
+            if copy.consume_token(int(allowed.argmax())) and copy.rollback(1):
+                return matcher
+            problem = describe(copy.get_error())
+        message = f"The schema or grammar cannot be enforced: {problem} Change or drop that part."
+        raise InvalidInputError(message, argument=argument)
 
 
 class _Vocabulary:

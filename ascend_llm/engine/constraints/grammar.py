@@ -13,7 +13,7 @@ from ascend_llm.checkpoint.text.calls.formats import FORMATS, CallFormat
 from ascend_llm.checkpoint.text.calls.parameters import ANNOTATIONS, DEFINITIONS, Parameter
 from ascend_llm.checkpoint.text.calls.tool_use import ToolUse
 from ascend_llm.checkpoint.text.reasoning import END_THINK, THINK
-from ascend_llm.engine.constraints.limits import LIMITS, check_size, describe
+from ascend_llm.engine.constraints.limits import LIMITS, check_size, cost_problem, describe
 from ascend_llm.engine.constraints.params import StructuredOutputsParams, refusal
 from ascend_llm.errors import InvalidInputError
 
@@ -183,6 +183,8 @@ def _problem_with(form: CallFormat, schema: object) -> str | None:
 
 
 def _compile_problem(grammar: str) -> str | None:
+    if problem := cost_problem(grammar):
+        return problem
     is_error, messages = llguidance.LLMatcher.validate_grammar_with_warnings(grammar, limits=LIMITS)
     return describe(messages[0]) if is_error else None
 

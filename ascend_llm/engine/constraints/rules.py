@@ -19,9 +19,10 @@ class RuleMaker:
     """Any thread may call it."""
 
     def __init__(self, prompt_builder: PromptBuilder, vocab_size: int) -> None:
-        self._tokenizer, self._end_tokens = prompt_builder.tokenizer, prompt_builder.end_tokens
+        tokenizer, end_tokens = prompt_builder.tokenizer, prompt_builder.end_tokens
+        self._tokenizer, self._end_tokens = tokenizer, end_tokens
         self._vocab_size = vocab_size
-        self._compiler = self._tokenizer and GrammarCompiler(self._tokenizer, vocab_size, self._end_tokens)
+        self._compiler = GrammarCompiler(tokenizer, vocab_size, end_tokens) if tokenizer else None
 
     def warm_up(self) -> None:
         """Reading the vocabulary holds the GIL, and so would delay running requests."""
@@ -57,9 +58,8 @@ class RuleMaker:
         if ReasoningSplitter(prompt.get("answer_prefix") or "").in_reasoning:
             reasoning = "open"
         grammar = answer_grammar(structure, tools, reasoning)
-        return self._compiler.compile(
-            grammar, "structured_outputs" if structure else "tools"
-        ), self._compiler.vocabulary()
+        matcher = self._compiler.compile(grammar, "structured_outputs" if structure else "tools")
+        return matcher, self._compiler.vocabulary()
 
     def _bad_words(self, params: SamplingParams) -> list[list[int]]:
         """Each as it is spelled at the start of a text, and after a space."""

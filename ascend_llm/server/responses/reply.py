@@ -38,15 +38,12 @@ class Item:
         self._status = "in_progress"
 
     def to_json(self) -> Json:
-        fields = {"id": self._id, "type": self.kind.type, "status": self._status}
+        fields: Json = {"id": self._id, "type": self.kind.type, "status": self._status}
         if self.kind is CALL:
             return fields | {"call_id": self._call_id, "name": self._name, "arguments": "".join(self._pieces)}
         content = [] if self._status == "in_progress" else [self._part()]
-        return (
-            fields
-            | {"content": content}
-            | ({"role": "assistant"} if self.kind is MESSAGE else {"summary": []})
-        )
+        own: Json = {"role": "assistant"} if self.kind is MESSAGE else {"summary": []}
+        return fields | {"content": content} | own
 
     def open(self) -> Iterator[Json]:
         yield {"type": "response.output_item.added", "output_index": self._index, "item": self.to_json()}
@@ -73,14 +70,11 @@ class Item:
     def _logprobs(self) -> Json:
         return {"logprobs": []} if self.kind is MESSAGE else {}
 
-    def _event(self, name: str, **fields: object) -> Json:
+    def _event(self, event: str, **fields: object) -> Json:
         place: Json = {"item_id": self._id, "output_index": self._index}
-        return {
-            "type": f"response.{name}",
-            **place,
-            **({} if self.kind is CALL else {"content_index": 0}),
-            **fields,
-        }
+        if self.kind is not CALL:
+            place["content_index"] = 0
+        return {"type": f"response.{event}", **place, **fields}
 
 
 class ResponseReply(Reply):

@@ -36,7 +36,7 @@ SAME_IN_A_CHAT = {
 class TextOptions(StrictFields):
     NEUTRAL: ClassVar[Mapping[str, list[Any]]] = {"verbosity": ["medium"]}
 
-    format: Json = Field({"type": "text"})
+    format: Json = Field(default={"type": "text"})
 
 
 class ReasoningOptions(StrictFields):
