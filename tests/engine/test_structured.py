@@ -34,7 +34,7 @@ SCHEMA = {
     "required": ["name", "年齢", "kind"],
     "additionalProperties": False,
 }
-CLOSING = {ord('"'): 4, ord("}"): 6, ord("]"): 4, ord(","): 2, END: 4}  # so that free JSON ends soon
+CLOSING = {ord('"'): 4, ord("}"): 4, ord("]"): 4, ord(","): 2, END: 4}  # so that free JSON ends soon
 
 
 def fits_schema(text):
@@ -63,7 +63,7 @@ STRUCTURES = {
 
 def structured(name, **options):
     defaults = {"temperature": 1, "seed": 0, "logit_bias": CLOSING, "structured_outputs": STRUCTURES[name][0]}
-    return greedy(400, **defaults | options)
+    return greedy(210, **defaults | options)
 
 
 def assert_fit(name, results):
@@ -92,9 +92,9 @@ def test_forced_text_is_spelled_right_by_every_kind_of_tokenizer(tiny_moe, tmp_p
 
 @pytest.mark.parametrize("lookahead", [TREES, "auto"])
 def test_a_mixed_batch_has_the_same_bits_with_drafts_prefixes_and_preemption(cpu_llm, plain, lookahead):
-    rng, llm = random.Random(0), cpu_llm(lookahead=lookahead, max_num_batched_tokens=96, max_model_len=440)
+    rng, llm = random.Random(0), cpu_llm(lookahead=lookahead, max_num_batched_tokens=96, max_model_len=256)
     pages = loop_of(llm).pages
-    pages.count = 28
+    pages.count = 17
     pages.reset()
     if lookahead == "auto":
         loop_of(llm).budget.costs = FLAT_COSTS
@@ -110,9 +110,10 @@ def test_a_mixed_batch_has_the_same_bits_with_drafts_prefixes_and_preemption(cpu
         for seed, name in enumerate([*STRUCTURES] * 2)
     ]
     params += [
-        greedy(30, **LOOPING),
-        greedy(30, allowed_token_ids=[1, 2, 3], bad_words=["\x01\x02"], **LOOPING),
+        *[greedy(150, **LOOPING)] * 2,
+        greedy(150, allowed_token_ids=[1, 2, 3], bad_words=["\x01\x02"], **LOOPING),
     ]
+    rng.shuffle(params)
     prompts = [random_prompt(rng.choice([5, 39]), rng.randrange(9)) for _ in params]
     results = llm.generate(prompts, params)
     assert_same_bits(results, one_by_one(plain, prompts, params))

@@ -6,8 +6,10 @@ import jsonschema
 import openai
 import pydantic
 import pytest
+from llguidance import LLMatcher, LLTokenizer
 
 from ascend_llm import LLM, LookaheadConfig
+from ascend_llm.engine.constraints.grammar import answer_grammar
 from tests.server.harness import CHAT, HELLO, client_of, running
 from tests.tiny import END
 from tests.tool_templates import TEMPLATES, copy_with_tools
@@ -93,7 +95,7 @@ def checked_calls(messages):
 
 
 def test_a_required_call_is_made_and_fits_its_schema(ask, form):
-    messages = ask(tool_choice="required", n=16, reasoning_effort="none")
+    messages = ask({"\n": 1, ",": 1, "<|end|>": 0}, tool_choice="required", n=32, reasoning_effort="none")
     names = checked_calls(messages)
     assert len(messages) > 8 and all(names) and not any(message["content"] for message in messages)
     assert {name for own in names for name in own} == set(FUNCTIONS)
@@ -109,13 +111,13 @@ def test_a_named_tool_is_called_once_after_the_reasoning(ask):
 
 def test_a_strict_tool_may_be_left_alone_but_not_called_wrongly(ask, form):
     opener = "<|python_tag|>" if form == "llama3_json" else "<tool_call>"
-    messages = ask({opener: 5, "<|end|>": 4}, n=16, parallel_tool_calls=False)
+    messages = ask({opener: 6, "<|end|>": 4, "<think>": 4}, n=32, parallel_tool_calls=False)
     assert {len(names) for names in checked_calls(messages)} == {0, 1}
     assert form == "llama3_json" or not any(opener in (message["content"] or "") for message in messages)
 
 
 def test_with_tools_and_a_format_the_answer_is_a_call_or_has_that_format(ask):
-    messages = ask({"<think>": 1}, response_format=FORMAT, n=24)
+    messages = ask({"<think>": 1, "o": 2}, response_format=FORMAT, n=24)
     for message, names in zip(messages, checked_calls(messages), strict=True):
         assert (
             not message["content"]
@@ -124,6 +126,12 @@ def test_with_tools_and_a_format_the_answer_is_a_call_or_has_that_format(ask):
         )
     assert {bool(message["content"]) for message in messages} == {True, False}
     assert {"reasoning" in message for message in messages} == {True, False}  # which the model opened itself
+
+
+def test_the_model_may_think_of_a_call_without_making_it(form):
+    tools = {"format": form, "functions": FUNCTIONS, "is_required": False, "is_parallel": True}
+    matcher = LLMatcher(LLTokenizer("byte"), answer_grammar(None, tools, "optional"))
+    assert matcher.consume_tokens(list(b"<think><tool_call>? No.</think>\n\nHi")) and matcher.is_accepting()
 
 
 def test_only_a_strict_tool_is_refused_for_its_schema(remote, ask):
@@ -205,7 +213,7 @@ def test_every_event_fits_the_clients_own_types(remote):
     }
     kinds = set()
     for choice in ("required", "none"):
-        events = remote.ok("/v1/responses", body | {"tool_choice": choice, "seed": 1})
+        events = remote.ok("/v1/responses", body | {"tool_choice": choice, "seed": 1, "min_tokens": 60})
         assert [event["sequence_number"] for event in events] == list(range(len(events)))
         kinds |= {type(adapter.validate_python(event)) for event in events}
     assert len(kinds) == 13

@@ -123,7 +123,12 @@ def test_a_call_ends_reasoning_that_was_not_closed_unless_the_limit_cut_it(llm, 
         assert (choice["finish_reason"], len(message["tool_calls"])) == ("tool_calls", 2)
     assert whole["message"]["reasoning_content"] == "Ask."
     (cut,) = remote.ok(CHAT, body | {"max_tokens": len(llm.get_tokenizer().encode(text))})["choices"]
-    assert cut["message"] == {"role": "assistant", "content": "", "reasoning_content": text}
+    assert cut["message"] == {
+        "role": "assistant",
+        "content": "",
+        "reasoning_content": text,
+        "reasoning": text,
+    }
 
 
 def test_the_library_keeps_the_tags_of_a_chat(llm, dictate):

@@ -106,17 +106,20 @@ class _Writer:
         if form.is_bare:
             first += "?"
         elif after_text:
-            first = self.rule(f"{ANY_TEXT} {opener}", lazy=True)
+            first = self.rule(f"{self._text_without(THINK)} {opener}", lazy=True)
         return f"{first} {rest}" + (
             f" ({NEWLINE} {opener} {rest})*" if is_parallel and not form.separator else ""
         )
 
     def text_without_calls(self, form: CallFormat) -> str:
-        if not form.is_bare:  # the lazy rule that ends in an opener wins over this
-            return ANY_TEXT
-        starts = "|".join(map(re.escape, (*form.openers, "{")))
-        self._rules.append(f"PLAIN: {ANY_TEXT} & ~/\\s*({starts})(?s:.*)/")
-        return "PLAIN"
+        """Where a call may follow text, the lazy rule that ends in its opener wins over this."""
+        return self._text_without(THINK, *((*form.openers, "{") if form.is_bare else ()))
+
+    def _text_without(self, *starts: str) -> str:
+        """Any text that begins with none of these."""
+        name, pattern = f"TEXT{len(self._rules)}", "|".join(map(re.escape, starts))
+        self._rules.append(f"{name}: {ANY_TEXT} & ~/\\s*({pattern})(?s:.*)/")
+        return name
 
     def _call(self, form: CallFormat, name: str, function: Schema, is_required: bool) -> str:
         """A tool that is not strict follows its schema in a required call, if that can be enforced."""
@@ -131,8 +134,10 @@ class _Writer:
 
     def _call_with(self, form: CallFormat, name: str, schema: Schema | None) -> str:
         if form.arguments_key:
-            head = json.dumps({"name": name, form.arguments_key: 0}, ensure_ascii=False).removesuffix("0}")
-            return f'{_quoted(head)} {self._json(ANY_OBJECT | dict(schema or {}))} "}}"'
+            # The lexer never backs up, so these must end where those of an answer in JSON would.
+            lexemes = ("{", '"name"', ": ", _quoted(name), ", ", _quoted(form.arguments_key), ": ")
+            head = " ".join(map(_quoted, lexemes))
+            return f'{head} {self._json(ANY_OBJECT | dict(schema or {}))} "}}"'
         if schema is None:
             parameters = f'({_quoted(formats.PARAMETER)} /[^<>\\n]+/ ">\\n" {self._any_value()})*'
         else:
