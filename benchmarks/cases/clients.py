@@ -16,16 +16,13 @@ from benchmarks.measuring import GRANITE, MODEL_HELP, Report, add_parts, failed,
 from benchmarks.serving import serve
 
 NAME, KEY = "model", "none"
-ASK_WEATHER, ASK_CITY = (
-    "What is the weather in Paris?",
-    "Which city is the capital of France, and in which country?",
-)
+ASK_WEATHER, ASK_CITY = "What is the weather in Paris?", "In which city and country is the Eiffel Tower?"
 WEATHER = "Sunny, and 23 degrees."
 cities_asked: list[str] = []
 
 
 class City(pydantic.BaseModel):
-    name: str
+    city: str
     country: str
 
 
@@ -112,13 +109,13 @@ CLIENTS = {
 
 def problem_of(client: Callable[[str], tuple[str, City]], url: str) -> str | None:
     cities_asked.clear()
-    answer, city = client(url)
+    answer, typed = client(url)
     print(
-        f"  {client.__name__}: asked for {cities_asked}, answered {answer!r}, and typed {city!r}", flush=True
+        f"  {client.__name__}: asked for {cities_asked}, answered {answer!r}, and typed {typed!r}", flush=True
     )
     if not cities_asked or "Paris" not in cities_asked[0] or "23" not in (answer or ""):
         return "The tool's result did not reach the answer."
-    return None if "Paris" in city.name else "The typed answer is wrong."
+    return None if "Paris" in typed.city else "The typed answer is wrong."
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

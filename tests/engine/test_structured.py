@@ -170,7 +170,7 @@ def chained(length):
         ({"json": {"type": "array", "uniqueItems": True}}, "uniqueItems"),
         ({"json": {"properties": {"a": {"not": {"type": "null"}}}}}, '"not"'),
         ({"json": {"type": "array", "contains": {}, "x-guidance": {"lenient": True}}}, "contains"),
-        ({"json": {"oneOf": [{"type": "integer"}, {"minimum": 1}]}}, "oneOf"),
+        ({"json": {"oneOf": [{"type": "integer"}, {"minimum": 1}]}}, "oneOf .* Use anyOf"),
         ({"json": {"type": "string", "format": "isbn"}}, "format"),
         ({"json": {"$ref": "other.json"}}, "other.json"),
         ({"json": {"type": "integer", "minimum": 2, "maximum": 1}}, "minimum"),

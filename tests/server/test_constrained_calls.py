@@ -22,6 +22,7 @@ PARAMETERS = {
         "note": {"anyOf": [{"type": "string"}, {"type": "null"}]},
         "zip": {"type": "string", "pattern": "^[0-9]{3}$"},
         "days": {"type": "array", "items": {"type": "integer", "minimum": 1, "maximum": 7}, "maxItems": 2},
+        "hourly": {"type": "boolean"},
         "unit": {"$ref": "#/$defs/unit"},
     },
     "required": ["city", "zip", "unit"],

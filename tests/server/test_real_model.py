@@ -4,7 +4,8 @@ from pathlib import Path
 import pytest
 
 from ascend_llm import LLM
-from tests.conftest import SMOLLM
+from benchmarks.cases import clients
+from tests.conftest import GRANITE, SMOLLM
 from tests.server.harness import running
 
 pytestmark = pytest.mark.real_model
@@ -44,6 +45,16 @@ def test_the_openai_client_completes_with_offsets_into_the_text(client):
 
 def test_the_example_of_the_manual_runs(remote, capsys):
     page = (Path(__file__).parents[2] / "docs/serve.md").read_text()
-    (code,) = re.findall(r"```python\n(.*?)```", page, re.DOTALL)
+    code = "".join(re.findall(r"```python\n(.*?)```", page, re.DOTALL))
     exec(code.replace(":8000", f":{remote.port}"), {})
-    assert "Paris" in capsys.readouterr().out
+    answer, typed = capsys.readouterr().out.splitlines()
+    assert "Paris" in answer and typed.startswith("city=")
+
+
+def test_granite_finishes_a_tool_round_trip_and_a_typed_answer_on_both_routes():
+    with (
+        LLM(GRANITE, backend="cpu", lookahead=None) as llm,
+        running(llm, served_model_name=clients.NAME) as remote,
+    ):
+        for client in (clients.openai_chat, clients.openai_responses):
+            assert clients.problem_of(client, f"http://127.0.0.1:{remote.port}/v1") is None

@@ -149,7 +149,8 @@ class _Writer:
         parameter, end = Parameter(schema, key), _quoted(f"\n{formats.END_PARAMETER}\n")
         if not parameter.is_text:
             definitions = {name: schema[name] for name in DEFINITIONS if name in schema}
-            value = f"{self._json({**definitions, 'allOf': [parameter.schema]})} {end}"
+            as_in_python = ' | "True" | "False"' if parameter.is_flag else ""  # as Qwen's templates print it
+            value = f"({self._json({**definitions, 'allOf': [parameter.schema]})}{as_in_python}) {end}"
         elif parameter.choices:
             choices = [*parameter.choices, *["null"] * ("null" in parameter.types)]
             value = f"({' | '.join(map(_quoted, choices))}) {end}"

@@ -40,6 +40,7 @@ class Parameter:
         # Whether it is written without quotes. A grammar can enforce a pattern or a length only in JSON.
         is_simple = all(branch.keys() <= {"type", "enum", "const"} for branch in branches)
         self.is_text = is_simple and self.types - {"null"} == {"string"}
+        self.is_flag = {"type": "boolean"} in branches
         listed = [_listed(branch) for branch in branches if "string" in _types(branch)]
         self.choices = (
             [each for own in listed for each in own if isinstance(each, str)] if all(listed) else []
