@@ -52,7 +52,7 @@ def cost_problem(grammar: str) -> str | None:
 
 
 def describe(error: str) -> str:
-    """llguidance's message on one line, without its excerpt of our own grammar, or options that users lack."""
+    """llguidance's message on one line, without our own grammar, or options that users lack."""
     lines = (line.strip() for line in error.splitlines() if not re.match(r"\s*(\d+ )?\||<non-verbose", line))
     message = re.sub(r"Enable 'coerce_one_of'.*", "Use anyOf", " ".join(filter(None, lines)))
     return message[:400].rstrip(".") + "."
