@@ -42,7 +42,7 @@ BAD_BODIES = [
     (400, b'{"prompt": "\\ud800"}'),
     (400, b'{"prompt": [1, 99999999]}'),
     (400, b'{"prompt": "a", "temperature": -1}'),
-    (400, b'{"prompt": "a", "logit_bias": {"5": 1}}'),
+    (400, b'{"prompt": "a", "logit_bias": {"5": 1000}}'),
     (404, b'{"prompt": "a", "model": "another"}'),
     (413, b" " * (BODY_LIMIT + 1)),
 ]

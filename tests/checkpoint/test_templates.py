@@ -124,6 +124,9 @@ def test_published_templates_give_the_same_prompts(name, monkeypatch):
     with_tools = [(MESSAGES, TOOLS)] if name == GRANITE else []
     for messages, tools in [(MESSAGES[1:2], None), (MESSAGES[:4], None), *with_tools]:
         ours = prompt_builder.chat_prompt(messages, tools=tools)
+        if tools:  # Granite's template drops tool_calls, so we write them as the model did
+            call = f"<|tool_call|>{json.dumps([CALL['function']], ensure_ascii=False)}"
+            messages = [*messages[:4], {"role": "assistant", "content": call}, messages[5]]
         assert_same_prompt(ours, reference, messages, tools=tools, add_generation_prompt=True)
     if name == SMOLLM:
         with pytest.raises(InvalidInputError, match="no place for tools"):
