@@ -71,7 +71,7 @@ class OneRank:
         backend.choose_kernels(stored.operator_shapes(), "off")
         self.weight_bytes, self._memory = 0, {}
         stored.shards.read = lambda piece: torch.empty(piece.sliced_shape, device="meta")
-        backend.load_vector = lambda weight: self._weight(*weight.shape)
+        backend.load_vector = lambda weight, wide: self._weight(*weight.shape)
         backend.load_matrix = lambda parts, bias: Linear(self._weight(*self._joined(parts)), bias)
         backend.load_experts = lambda count, stack: self._weight(count, *self._joined(next(stack))[::-1])
         self.group = CountingGroup(rank)

@@ -193,7 +193,8 @@ def test_ranges_of_experts_add_up_to_the_whole_fused_or_observed(target, int8_mo
     def block(rank):
         stored, backend = StoredModel(ModelSource(int8_moe[0]), rank), target.backend()
         backend.choose_kernels(stored.operator_shapes(), "off")
-        return Layer(stored, layer, backend, ALONE).feed_forward
+        loaded = Layer(stored, layer, backend, ALONE)
+        return lambda x, tap: loaded.blocks[1].forward(x, loaded.loaded, tap)
 
     whole = block(Rank())
     x = torch.randn(9, StoredModel(ModelSource(int8_moe[0])).config.hidden_size).half().npu()
