@@ -127,19 +127,20 @@ class ExplainingCommand(TyperCommand):
             advice = advice_for(SHORT_FLAGS_OF_VLLM.get(flag) or flag.lstrip("-").replace("-", "_"), known)
             advice = re.sub(
                 r"\w+",
-                lambda word: _flag(word[0]) if word[0] in known and "_" in word[0] else word[0],
+                lambda word: flag_of(word[0]) if word[0] in known and "_" in word[0] else word[0],
                 advice,
             )
             raise InvalidInputError(f"{flag:.100} is not supported. {advice}") from None
 
 
-def _flag(name: str) -> str:
+def flag_of(name: str) -> str:
     return "--" + name.replace("_", "-")
 
 
 PARSERS: dict[str, Callable[[Any], Any]] = {
     "device_map": parse_device_map,
     "lookahead": parse_lookahead,
+    "names": functools.partial(parse_json_object, "--names", '{"head": "logits"}'),
     "hf_overrides": functools.partial(parse_json_object, "--hf-overrides", '{"rope_theta": 1000000}'),
 }
 SHORT_FLAGS = {"tensor_parallel_size": ["-tp"], "enable_expert_parallel": ["-ep"], "quantization": ["-q"]}
@@ -168,7 +169,7 @@ def with_options(**groups: Group) -> Callable[[Callable[..., None]], Callable[..
         parameters = [p for p in inspect.signature(command).parameters.values() if p.name not in groups]
         for group_name, group in groups.items():
             for name, (kind, description) in group.items():
-                flag = _flag(name)
+                flag = flag_of(name)
                 flag += f"/--no-{flag[2:]}" if name in ON_BY_DEFAULT else ""
                 option = typer.Option(
                     flag,

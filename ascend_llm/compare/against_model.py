@@ -1,5 +1,9 @@
 """Runs a backend against a reference, a section at a time."""
 
+import shlex
+
+import torch
+
 from ascend_llm.compare.explain.moe import check_stacks, diagnose
 from ascend_llm.compare.explain.ranks import RankOutputs
 from ascend_llm.compare.judge.rounding import Baseline, Precision, coarsest
@@ -33,6 +37,13 @@ def compare_with_reference(model: ModelUnderTest, reference: Reference, toleranc
             except StageError as error:
                 comparison.judge.add_error(section, error)
                 break
+    more = f"For batches, graphs and sampling, run `ascend-llm compare {shlex.quote(model.name)} --engine`."
+    if tolerance is not None:
+        more = f"For smaller errors, leave out --tolerance. {more}"
+    elif coarsest(runner.dtype, reference.dtype) != torch.float32:
+        sides = "" if reference.dtype == torch.float32 else " on both sides"
+        more = f"For smaller errors, use --dtype float32{sides}. {more}"
+    comparison.judge.finish(more)
     noise = [NOISE_NOTE] if rounds_activations(model.stored) else []
     findings.notes = reference.notes + noise + findings.notes
     return findings

@@ -1,4 +1,4 @@
-"""The two public calls. All that can be refused is refused before any weights are read."""
+"""The public calls for our own operators. All that can be refused is refused before any weights are read."""
 
 import logging
 import os

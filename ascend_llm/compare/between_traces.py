@@ -1,6 +1,7 @@
 """Compares two traces. With no model there is no isolated error, and no routing can be replayed."""
 
 import functools
+import shlex
 
 import torch
 from torch import Tensor
@@ -26,7 +27,7 @@ def compare_traces(tested: Trace, reference: Trace, layer: int | None, tolerance
     sections = reference.sections[: reference.sections.index(judged[-1]) + 1]
     tested.check_files(sections)
     reference.check_files(reference.sections)
-    findings = Findings(tested.model, tested.description, reference.description, {}, tolerance)
+    findings = Findings(tested.model, tested.description, reference.description, tested.facts, tolerance)
     findings.notes = reference.notes
     judge = Judge(findings, workload, Precision(coarsest(tested.dtype, reference.dtype)), None, EXACT)
     rerouted = torch.zeros(len(workload), dtype=torch.bool)
@@ -45,6 +46,8 @@ def compare_traces(tested: Trace, reference: Trace, layer: int | None, tolerance
             judge.add(seen, ranks_of if len(sharding.ranks) > 1 else None)
         if EXPERT_IDS in own:
             rerouted |= routing.differs(own[EXPERT_IDS], expected[EXPERT_IDS])
+    command = shlex.join(["ascend-llm", "compare", reference.model, "--dump", str(tested.folder)])
+    judge.finish(f"`{command}` judges each operator by itself, and so sees smaller errors.")
     if rerouted.any():
         findings.notes.append(
             f"{int(rerouted.sum())} of {len(workload)} tokens took other experts in some layer, and from "

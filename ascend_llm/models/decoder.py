@@ -147,7 +147,7 @@ class Decoder:
     ) -> None:
         """`backend` has the ends and, unless `layer_backends` says otherwise, the layers."""
         self.config, self.backend, self.group = stored.config, backend, group
-        self.layout = stored.layout
+        self.layout, self.is_quantized = stored.layout, stored.is_quantized
         self.backends = list(dict.fromkeys([backend, *layer_backends]))
         backend.activate()
         # First, so that its large mapping comes before the layers.

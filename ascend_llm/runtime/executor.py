@@ -33,6 +33,7 @@ class ExecutorTraits:
     description: dict[str, Any]  # what speed and rounding depend on
     state_bytes: int = 0  # of one request's recurrent state, on one rank
     log_row_bytes: int = 0
+    is_quantized: bool = False
 
     @property
     def cache_bytes(self) -> CacheBytes:
@@ -84,6 +85,7 @@ class LocalExecutor:
         kept = CacheBytes(*map(sum, zip(*map(self._cache_bytes, decoder.backends), strict=True)))
         self.traits = ExecutorTraits(
             backend=self.backend.name,
+            is_quantized=decoder.is_quantized,
             device=str(self.backend.device),
             dtype=str(description["dtype"]),
             page_size=page_size_of(decoder.layers),

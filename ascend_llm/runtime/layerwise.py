@@ -15,6 +15,7 @@ from ascend_llm.backends.step import Step
 from ascend_llm.models.config import ModelConfig
 from ascend_llm.models.decoder import EmbeddingAndHead, Hidden, Layer
 from ascend_llm.models.pieces import Pieces
+from ascend_llm.models.rope import Rope
 from ascend_llm.models.stored import StoredModel
 from ascend_llm.models.taps import Observer, Product, Split, TapSpec
 from ascend_llm.runtime.cache import Cache
@@ -93,13 +94,15 @@ class LayerwiseModel:
     def unload(self) -> None:
         self.module = None
 
-    def each_layer(self, verb: str, batches: Sequence["Prefill"]) -> Iterator[Section]:
+    def each_layer(
+        self, verb: str, batches: Sequence["Prefill"], *, logged: bool = True
+    ) -> Iterator[Section]:
         """Embeds the batches, and then loads each layer in turn for the caller to advance them through."""
         embed, *layers, _ = sections_of(self.stored.config)
         self.load(embed)
         for batch in batches:
             batch.advance(self)
-        for section in with_progress(verb, layers, logged=True):
+        for section in with_progress(verb, layers, logged=logged):
             self.load(section)
             yield section
 
@@ -136,19 +139,21 @@ class LayerwiseModel:
 
 
 class Prefill:
-    """One step with whole sequences of equal length, and its residual stream so far."""
+    """One step with whole sequences, and its residual stream so far."""
 
-    def __init__(self, model: LayerwiseModel, sequences: list[list[int]], *, scored: bool) -> None:
+    def __init__(
+        self, model: LayerwiseModel, sequences: list[list[int]], *, scored: bool, ropes: Sequence[Rope] = ()
+    ) -> None:
         """scored: whether every token gets logits, or only each sequence's last."""
-        backend, length = model.backend, len(sequences[0])
-        each, rope = math.ceil(length / backend.page_size), model.stored.config.rope_for(length)
-        rows, runs = length if scored else 1, unkept_runs(model.stored.config, length)
-        segments = [
-            Segment(tokens, 0, list(range(row * each, (row + 1) * each)), rope, rows, runs=runs)
-            for row, tokens in enumerate(sequences)
-        ]
+        backend, config, segments, self.pages = model.backend, model.stored.config, [], 0
+        for row, tokens in enumerate(sequences):
+            length, first = len(tokens), self.pages
+            self.pages += math.ceil(length / backend.page_size)
+            rope, runs = ropes[row] if ropes else config.rope_for(length), unkept_runs(config, length)
+            pages = list(range(first, self.pages))
+            segments.append(Segment(tokens, 0, pages, rope, length if scored else 1, runs=runs))
         self.step = build_step(segments, backend.page_size, backend.device)
-        self.prepared, self.pages = backend.prepare(self.step), each * len(sequences)
+        self.prepared = backend.prepare(self.step)
         self.hidden: Hidden | None = None
 
     def advance(self, model: LayerwiseModel, stages: Collection[str] = ()) -> dict[str, Tensor]:

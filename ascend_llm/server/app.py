@@ -38,6 +38,7 @@ def create_app(engine: AsyncEngine, settings: Settings) -> ASGIApp:
         "created": int(time.time()),
         "owned_by": "ascend-llm",
         "max_model_len": engine.llm.max_model_len,
+        "quantized": engine.engine.executor.traits.is_quantized,
     }
 
     @app.get("/v1/models")

@@ -6,22 +6,20 @@ only their classes and functions are executed, unchanged.
 
 import ast
 import base64
-import fcntl
 import functools
 import importlib.util
 import json
 import math
 import shutil
-import subprocess
-import sys
 import typing
 import unicodedata
-from pathlib import Path
 from types import SimpleNamespace
 
 import tiktoken
 import torch
 from safetensors.torch import save_file
+
+from tests.vendor import installed
 
 PACKAGES = ("modelscope==1.40.3", "modelscope-hub==0.5.1", "qwen-agent==0.0.34", "einops==0.8.2")
 TRAINING_LENGTH = 16
@@ -61,20 +59,8 @@ AUGUST_NAMES = {
 }
 
 
-@functools.cache
 def packages():
-    cache = Path(__file__).resolve().parents[2] / ".vendor_cache"
-    folder, partial = cache / "+".join(PACKAGES).replace("==", "-"), cache / "partial"
-    cache.mkdir(exist_ok=True)
-    with open(cache / "lock", "w") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
-        if not folder.exists():
-            shutil.rmtree(partial, ignore_errors=True)
-            install = [sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", "--no-compile"]
-            subprocess.run([*install, "--target", str(partial), *PACKAGES], check=True)
-            partial.rename(folder)
-    sys.path.append(str(folder))  # for einops
-    return folder
+    return installed(*PACKAGES)
 
 
 def _execute(path, names, **scope):

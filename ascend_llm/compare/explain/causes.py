@@ -3,6 +3,7 @@
 Mistakes are known by their stage's name. A stage of a new block gets those of any stage and any product.
 """
 
+import dataclasses
 import itertools
 from collections.abc import Callable
 
@@ -10,50 +11,46 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from ascend_llm.compare.explain.evidence import Evidence, Mistakes
+from ascend_llm.compare.explain.differences import differences, weight_names
+from ascend_llm.compare.explain.evidence import MOST_UNEXPLAINED, NORMS, Evidence, Mistakes
 from ascend_llm.compare.explain.products import in_products
 from ascend_llm.compare.explain.recurrence import in_convolution, in_delta_rule
+from ascend_llm.compare.explain.rope import in_rope
 from ascend_llm.compare.judge import routing
-from ascend_llm.compare.judge.metrics import row_errors
 from ascend_llm.compare.run.widening import ExpertsOnDisk
 from ascend_llm.compare.stages import EXPERT_IDS, EXPERT_ROWS, EXPERT_WEIGHTS, ROUTER_LOGITS, finalize_stage
 from ascend_llm.models.stored import StoredModel
 
-# A mistake is named if, on the faulty rows, it leaves less than this share of the error unexplained.
-MOST_UNEXPLAINED = 0.4
-# The input of each norm, and the role of its weight.
-NORMS = {
-    "attn_norm": ("input", "attention_norm"),
-    "ffn_norm": ("ffn_input", "ffn_norm"),
-    "final_norm": ("final_input", "final_norm"),
-    "attn.q_norm": ("attn.q", "query_norm"),
-    "attn.k_norm": ("attn.k", "key_norm"),
-    "delta.norm": ("delta.context", "delta_norm"),
-}
 GATED = {"attn.gated": ("attn.context", "attn.gate"), "delta.gated": ("delta.norm", "delta.z")}
 
 
 def likely_cause(evidence: Evidence, stored: StoredModel | None) -> str | None:
     if cause := _not_finite(evidence):
         return cause
-    errors = row_errors(evidence.stage, evidence.expected, evidence.got)
+    if stored and evidence.exact is not None and evidence.unexplained(evidence.exact) < MOST_UNEXPLAINED:
+        return _other_model(evidence, evidence.exact, stored)
+    return _known_mistake(evidence, stored)
 
-    def unexplained(output: Tensor) -> float:
-        remaining = row_errors(evidence.stage, output, evidence.got) / errors
-        return float(remaining[evidence.wrong].nan_to_num(1).clamp(max=1).mean())
 
-    if evidence.exact is not None and unexplained(evidence.exact) < MOST_UNEXPLAINED:
-        return (
-            "Plain float32 on this checkpoint agrees with the backend, not with the reference: the reference "
-            "has other weights or another config here, or is itself at fault."
-        )
+def _known_mistake(evidence: Evidence, stored: StoredModel | None) -> str | None:
     need_the_model = (in_norms, in_rope, in_attention, in_convolution, in_delta_rule, in_products, in_experts)
     specific = [mistakes(evidence, stored) for mistakes in need_the_model] if stored else []
-    for candidates in (itertools.chain(*specific, in_any_stage(evidence)), in_each_channel(evidence)):
-        shares = {cause: unexplained(output) for cause, output in candidates}
-        if min(shares.values(), default=1) < MOST_UNEXPLAINED:
-            return min(shares, key=shares.__getitem__)
-    return None
+    likeliest = evidence.best_of(itertools.chain(*specific, in_any_stage(evidence)))
+    return likeliest or evidence.best_of(in_each_channel(evidence))
+
+
+def _other_model(evidence: Evidence, exact: Tensor, stored: StoredModel) -> str:
+    """The tested side computes its checkpoint as plain float32 does. Either side may be the right one."""
+    mirrored = dataclasses.replace(
+        evidence, got=evidence.expected, known=evidence.known | {evidence.stage: exact}
+    )
+    difference = mirrored.best_of(differences(mirrored, stored))
+    if not difference and (mistake := _known_mistake(mirrored, stored)):
+        difference = f"Seen from the tested checkpoint, the reference differs like this: {mistake}"
+    if not difference and (names := weight_names(evidence, stored)):
+        difference = f"They differ in {names}."
+    finding = "The arithmetic is right, but the two sides have other weights or settings."
+    return f"{finding} {difference}" if difference else finding
 
 
 def _not_finite(evidence: Evidence) -> str | None:
@@ -73,9 +70,7 @@ def _not_finite(evidence: Evidence) -> str | None:
 def in_any_stage(evidence: Evidence) -> Mistakes:
     expected = evidence.expected
     yield "The output is zero, as if it had never been written.", torch.zeros_like(expected)
-    got, rows = evidence.wrong_rows
-    gain = float(((got * rows).sum(1) / rows.square().sum(1)).median())
-    if abs(gain) > 1e-3:
+    if abs(gain := evidence.gain) > 1e-3:
         yield f"The output is {gain:.4g} times what it should be: a wrong scale factor.", gain * expected
     if evidence.stage.endswith("gate_up"):
         yield "The gate and up projections are swapped.", expected.roll(expected.shape[-1] // 2, -1)
@@ -118,29 +113,6 @@ def in_norms(evidence: Evidence, stored: StoredModel) -> Mistakes:
     if used > -right:
         output = expected * ((power + right) / (power + used)).sqrt() + bias
         yield f"The norm's epsilon is about {max(used, 0):.1e}, not {right:g}.", output
-
-
-def in_rope(evidence: Evidence, stored: StoredModel) -> Mistakes:
-    if evidence.stage not in ("attn.q_rope", "attn.k_rope"):
-        return
-    name, workload = evidence.stage.removesuffix("_rope"), evidence.workload
-    x = evidence.known.get(f"{name}_norm", evidence.known[name])  # [tokens, heads, head_size]
-    rope = stored.config.rope_for(len(workload.prompt))
-
-    def rotated(first: Tensor, second: Tensor, positions: list[int], sign: int = 1) -> list[Tensor]:
-        cos, sin = torch.from_numpy(rope.cos_sin(positions))[:, :, None]
-        return [first * cos - sign * second * sin, second * cos + sign * first * sin]
-
-    turning, rest = x.tensor_split([2 * len(rope.frequencies)], -1)
-    (first, second), positions = turning.chunk(2, -1), workload.positions
-    paired = torch.stack(rotated(turning[..., ::2], turning[..., 1::2], positions), -1).flatten(-2)
-    for mistake, parts in {
-        "RoPE pairs neighbouring channels (interleaved), but this model pairs the two halves.": [paired],
-        "RoPE is not applied.": [turning],
-        "RoPE turns the wrong way.": rotated(first, second, positions, -1),
-        "RoPE counts positions from 1.": rotated(first, second, [p + 1 for p in positions]),
-    }.items():
-        yield mistake, torch.cat([*parts, rest], -1)
 
 
 def in_attention(evidence: Evidence, stored: StoredModel) -> Mistakes:

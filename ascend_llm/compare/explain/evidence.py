@@ -1,11 +1,12 @@
 """All that is known about a faulty stage."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
+from ascend_llm.compare.judge.metrics import row_errors
 from ascend_llm.compare.run.arithmetic import Quantizer
 from ascend_llm.compare.run.workload import Workload
 from ascend_llm.compare.stages import Taps
@@ -13,6 +14,17 @@ from ascend_llm.models.taps import Product
 from ascend_llm.runtime.layerwise import Section
 
 Mistakes = Iterator[tuple[str, Tensor]]  # a description, and the output that it would give
+# A mistake is named if, on the faulty rows, it leaves less than this share of the error unexplained.
+MOST_UNEXPLAINED = 0.4
+# The input of each norm, and the role of its weight.
+NORMS = {
+    "attn_norm": ("input", "attention_norm"),
+    "ffn_norm": ("ffn_input", "ffn_norm"),
+    "final_norm": ("final_input", "final_norm"),
+    "attn.q_norm": ("attn.q", "query_norm"),
+    "attn.k_norm": ("attn.k", "key_norm"),
+    "delta.norm": ("delta.context", "delta_norm"),
+}
 
 
 @dataclass(frozen=True)
@@ -40,6 +52,22 @@ class Evidence:
         """What was found and what was expected, [rows, width] each."""
         got, expected = (x.reshape(*self.wrong.shape, -1)[self.wrong] for x in (self.got, self.expected))
         return got, expected
+
+    @property
+    def gain(self) -> float:
+        """The factor that best turns what was expected into what was found."""
+        got, rows = self.wrong_rows
+        return float(((got * rows).sum(1) / rows.square().sum(1)).median())
+
+    def unexplained(self, output: Tensor) -> float:
+        """The share of the error that is left if `output` is taken to be the right value."""
+        remaining = row_errors(self.stage, output, self.got) / row_errors(self.stage, self.expected, self.got)
+        return float(remaining[self.wrong].nan_to_num(1).clamp(max=1).mean())
+
+    def best_of(self, mistakes: Iterable[tuple[str, Tensor]]) -> str | None:
+        shares = ((self.unexplained(output), cause) for cause, output in mistakes)
+        share, cause = min(shares, key=lambda pair: pair[0], default=(1.0, ""))
+        return cause if share < MOST_UNEXPLAINED else None
 
     def bias_mistakes(self, bias: Tensor, name: str) -> Mistakes:
         """bias: as it shows in the output, to whose shape it broadcasts."""

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 import torch
 from torch import Tensor
 
-from ascend_llm.backends.weights import Weight
+from ascend_llm.backends.weights import Weight, as_float
 from ascend_llm.checkpoint.formats.base import read_weight
 from ascend_llm.compare.explain.evidence import Evidence, Mistakes
 from ascend_llm.compare.run.arithmetic import Arithmetic
@@ -14,19 +14,30 @@ from ascend_llm.compare.stages import EXPERT_IDS, EXPERT_ROWS
 from ascend_llm.models.stored import StoredModel
 from ascend_llm.models.taps import Product
 
+TOO_LARGE = (*EXPERT_ROWS, "logits")  # their weights, to be widened whole
+
 
 def in_products(evidence: Evidence, stored: StoredModel) -> Mistakes:
     if evidence.product is None:
         return
     weights = _Weights(evidence, evidence.product, stored)
-    if evidence.stage not in (*EXPERT_ROWS, "logits"):  # those are too large to widen whole
-        yield f"The weight {weights.name} is transposed.", evidence.expected + weights.apply(_transposition)
+    for name, output in transpositions(evidence, stored):
+        yield f"The weight {name} is transposed.", output
+    if evidence.stage not in TOO_LARGE:
         yield from evidence.bias_mistakes(weights.bias(), f"The bias that goes with {weights.name}")
     for arithmetic in {weights.arithmetic(part) for _, parts in weights.groups() for part in parts}:
         if mistakes := list(arithmetic.mistakes()):
             of_other_parts = evidence.expected - weights.apply(arithmetic.product, arithmetic)
             for description, wrong_product in mistakes:
                 yield description, of_other_parts + weights.apply(wrong_product, arithmetic)
+
+
+def transpositions(evidence: Evidence, stored: StoredModel) -> Mistakes:
+    """The weight's name, and the output, for each way in which its two axes can be confused."""
+    if evidence.product and evidence.stage not in TOO_LARGE:
+        weights = _Weights(evidence, evidence.product, stored)
+        for change in (_read_transposed, _written_transposed):
+            yield weights.name, evidence.expected + weights.apply(change)
 
 
 class _Weights:
@@ -78,7 +89,12 @@ class _Weights:
         return within + torch.cat(beside).view(self._evidence.got.shape[1:])
 
 
-def _transposition(x: Tensor, part: Weight) -> Tensor:
+def _read_transposed(x: Tensor, part: Weight) -> Tensor:
     """What reading [out, in] as [in, out] adds to the result."""
     arithmetic = arithmetic_of(part)
     return arithmetic.product(x, arithmetic.transposed(part)) - arithmetic.product(x, part)
+
+
+def _written_transposed(x: Tensor, part: Weight) -> Tensor:
+    """The same, for the inverse mistake."""
+    return x @ as_float(part).float().T.reshape(part.shape).T - x @ as_float(part).float().T

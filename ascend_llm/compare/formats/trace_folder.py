@@ -33,6 +33,7 @@ ROUNDING = "rounding."  # before a tap's name: the relative error of each of its
 CHECKSUMS = "columns."  # before a summed tap's name: checksums of its weights' columns
 INTEGERS, FLOATS = ("I32", "I64"), ("BF16", "F16", "F32")
 AGAIN = "Copy or record the trace again."
+OR_A_DUMP = "For tensors that you saved yourself, use --dump."
 
 
 class _DeclaredTap(msgspec.Struct):
@@ -136,6 +137,7 @@ class Trace(Reference):
             if not is_valid:
                 raise fields.error(f"{key} cannot be {fields.values.get(key)!r:.60}. {AGAIN}")
         self.dtype, self.is_quantized = DTYPES[dtype], fields.values.get("quantized") is True
+        self.facts: dict[str, object] = dict(backend.values)
         ranks = backend.integer("ranks", default=1)
         check_integer(f"In {fields.origin}, ranks", ranks, 1, sizes["num_heads"])
         self.parallelism = Parallelism(ranks, backend.values.get("expert_parallel") is True)
@@ -192,7 +194,7 @@ class Trace(Reference):
             with self._open(section) as file:
                 for name, (shape, dtypes) in needed.items():
                     if name not in file.keys():  # noqa: SIM118
-                        raise InvalidInputError(f"{self._path(section)} lacks {name}. {AGAIN}")
+                        raise InvalidInputError(f"{self._path(section)} lacks {name}. {AGAIN} {OR_A_DUMP}")
                     found = file.get_slice(name)
                     if tuple(found.get_shape()) != shape or found.get_dtype() not in dtypes:
                         raise InvalidInputError(

@@ -157,6 +157,18 @@ class Baseline:
             feed = {EXPERT_IDS: exact[EXPERT_IDS]} | feed
         return self._accumulated.estimate(self.exact.section, self._drifting.advance(feed), exact)
 
+    def unluckiest_routing(self, exact: Taps) -> Tensor:
+        """The expert ids if every near-tie goes the other way. Call it before `accumulated`."""
+        ids, logits = exact[EXPERT_IDS], exact[ROUTER_LOGITS]
+        top_k, rounded = ids.shape[1], self._drifting.run(self._drifting.hidden)[ROUTER_LOGITS]
+        if top_k == logits.shape[1]:
+            return ids
+        noise = (rounded.float() - logits).square().mean(1).sqrt() * self._precision.scale
+        ranked = logits.topk(top_k + 1)
+        tied = ranked.values[:, -2] - ranked.values[:, -1] <= OVERALL_MARGIN * noise
+        is_dropped = tied[:, None] & (ids == ranked.indices[:, -2:-1])
+        return torch.where(is_dropped, ranked.indices[:, -1:].to(ids.dtype), ids)
+
     def infer_routing(self, hidden: Hidden | None, reference: Taps) -> Tensor:
         """For a reference without expert ids: float32's, or a near-tie's if those fit its output better."""
         exact = self.exact.run(hidden, reference)

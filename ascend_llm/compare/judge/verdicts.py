@@ -1,5 +1,6 @@
 """Turns each section's taps into verdicts."""
 
+import statistics
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
@@ -8,10 +9,18 @@ from torch import Tensor
 
 from ascend_llm.compare.explain.causes import likely_cause
 from ascend_llm.compare.explain.evidence import Evidence
+from ascend_llm.compare.explain.operators import vendor_operators
 from ascend_llm.compare.judge import routing
 from ascend_llm.compare.judge.metrics import difference, logit_agreement, rms, row_errors
-from ascend_llm.compare.judge.rounding import Precision, tolerance_used
-from ascend_llm.compare.report.results import Findings, MoeDiagnosis, RoutingResult, StackCheck, TapResult
+from ascend_llm.compare.judge.rounding import OVERALL_MARGIN, Precision, tolerance_used
+from ascend_llm.compare.report.results import (
+    Findings,
+    MoeDiagnosis,
+    RoutingResult,
+    Sensitivity,
+    StackCheck,
+    TapResult,
+)
 from ascend_llm.compare.run.arithmetic import Quantizer
 from ascend_llm.compare.run.runner import StageError
 from ascend_llm.compare.run.workload import Workload
@@ -41,6 +50,9 @@ class Observation:
     exact: Taps = field(default_factory=dict)  # plain float32 on the isolated run's inputs
     given: str | None = None  # the input that both sides were handed, which proves nothing
     moe: MoeDiagnosis | None = None
+    # For a recording, whose reference is fed its values: the run that was not, and rows that it lacks.
+    unfed: Taps = field(default_factory=dict)
+    absent: Taps = field(default_factory=dict)  # bool [tokens]
 
     @property
     def judged(self) -> Run:
@@ -83,7 +95,7 @@ class Judge:
                 if causes := dispatch[stage]:
                     result.verdict, result.tolerance_used = "fault", torch.inf
                     result.phases, result.cause = list(causes), next(iter(causes.values()))
-            elif stage == EXPERT_IDS:
+            elif stage == EXPERT_IDS and stage in own:
                 self._judge_routing(result, seen)
             elif stage in seen.reference and stage != seen.given:
                 self._judge_values(result, seen)
@@ -93,6 +105,8 @@ class Judge:
                 result.ranks = ranks_of(result)
             if stage in stacks:
                 _judge_stack(result, stacks[stage])
+            if result.verdict == "fault":
+                result.operators = vendor_operators(section, stage, self.findings.backend)
             if result.verdict == "fault" and not seen.isolated and self.findings.faults:
                 # Without an isolated run, a later fault cannot be told from the first one's effects.
                 result.verdict, result.cause, result.ranks = "inherited", None, []
@@ -100,12 +114,27 @@ class Judge:
         if seen.moe:
             self.findings.moe.append(seen.moe)
         if "logits" in own:
-            self.findings.logits = logit_agreement(seen.accumulated.taps["logits"], seen.reference["logits"])
+            got, expected = seen.accumulated.taps["logits"], (seen.unfed or seen.reference)["logits"]
+            rows = ~seen.absent["logits"] if "logits" in seen.absent else slice(None)
+            self.findings.logits = logit_agreement(got[rows], expected[rows])
+
+    def finish(self, to_see_more: str) -> None:
+        """Says how small an error would have been found."""
+        limits = {
+            tap.name: self.findings.tolerance or OVERALL_MARGIN * rounding
+            for tap in self.findings.taps
+            if tap.verdict != "skipped" and (rounding := tap.isolated_rounding or tap.accumulated_rounding)
+        }
+        if limits:
+            worst = max(limits, key=limits.__getitem__)
+            usual = statistics.median(limits.values())
+            self.findings.sensitivity = Sensitivity(usual, limits[worst], worst, to_see_more)
 
     def add_error(self, section: Section, error: StageError) -> None:
         result = TapResult(section.prefix + error.stage, section.layer, error.stage, "fault", torch.inf)
         result.phases, result.cause = [error.phase], f"The operator raised {error.reason}"
         result.ranks = error.ranks
+        result.operators = vendor_operators(section, error.stage, self.findings.backend)
         self.findings.taps.append(result)
         self.findings.notes.append(
             f"The comparison ended in {section.name}, whose other stages were not judged."
@@ -143,15 +172,16 @@ class Judge:
         stage, run = result.stage, seen.judged
         expected, rounding = seen.reference[stage], run.rounding[stage]
         errors = row_errors(stage, run.taps[stage], expected)
-        accumulated = row_errors(stage, seen.accumulated.taps[stage], expected)
-        result.accumulated = difference(seen.accumulated.taps[stage], expected, self.workload)
+        unfed = seen.unfed.get(stage, expected)
+        accumulated = row_errors(stage, seen.accumulated.taps[stage], unfed)
+        result.accumulated = difference(seen.accumulated.taps[stage], unfed, self.workload)
         result.accumulated_error = rms(accumulated)
         result.accumulated_rounding = rms(seen.accumulated.rounding[stage])
         if seen.isolated:
             result.isolated = difference(run.taps[stage], expected, self.workload)
             result.isolated_rounding = rms(rounding)
 
-        judged = ~self._rerouted(seen, stage, errors)
+        judged = ~(self._rerouted(seen, stage, errors) | seen.absent.get(stage, False))
         if not judged.any():
             result.verdict = "skipped"
             return
@@ -163,6 +193,7 @@ class Judge:
             wrong = ~(errors <= limit) & judged[:, None]  # a NaN is wrong too
         if result.tolerance_used > 1:
             self._mark_fault(result, errors, rounding, wrong)
+            _show_values(result, run.taps[stage], expected)
             if stage in EXPERT_ROWS:
                 result.experts = seen.known[EXPERT_IDS][wrong].unique().tolist()
             # A faulty operator is faulty in every layer, and an explanation reads weights again.
@@ -187,6 +218,8 @@ class Judge:
             result.verdict = "inherited"
         elif used > 1 and (self.findings.tolerance is None or used == torch.inf):
             self._mark_fault(result, errors, rounding, wrong)
+            expected = seen.unfed.get(result.stage, seen.reference[result.stage])
+            _show_values(result, seen.accumulated.taps[result.stage], expected)
             result.tolerance_used = used
             result.cause = (
                 "Each stage so far passes alone, but the accumulated error does not. Look for a small bias "
@@ -219,6 +252,15 @@ class Judge:
             dtype=self.precision.dtype,
             quantizer=self.quantizer,
         )
+
+
+def _show_values(result: TapResult, got: Tensor, expected: Tensor) -> None:
+    """Those of the worst token, from its largest error on."""
+    assert result.token is not None
+    own, other = got[result.token].float(), expected[result.token].float()
+    worst = (own - other).abs().argmax()
+    result.values_at = [result.token, *map(int, torch.unravel_index(worst, own.shape))]
+    result.values, result.expected_values = (x.flatten()[worst : worst + 4].tolist() for x in (own, other))
 
 
 def _judge_stack(result: TapResult, stack: StackCheck) -> None:

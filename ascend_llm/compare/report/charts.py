@@ -27,8 +27,10 @@ def heat_map(findings: Findings) -> str:
             return "in" if tap.stage == "embed" else "out"
         return str(tap.layer)
 
+    if not findings.taps:
+        return ""
     columns, stages = list(dict.fromkeys(map(column_of, findings.taps))), findings.stages
-    width = min(60, (WIDTH - LEFT) / max(len(columns), 1))
+    width = min(60, (WIDTH - LEFT) / len(columns))
     shapes = [_label(LEFT - 8, TOP + ROW * row + 12, stage, "end") for row, stage in enumerate(stages)]
     shapes += _axis("layer", columns, width, TOP - 8)
     for tap in findings.taps:

@@ -23,6 +23,7 @@ th { color: #566070; font-weight: 600; white-space: nowrap }
 tr.fault td { color: #c62828; font-weight: 600 }
 tr.layer td { font-weight: 600 } tr.block td { border: 0 } tr.block td:first-child { padding-left: 16px }
 .wide { overflow-x: auto } svg text { font: 12px system-ui, sans-serif; fill: #39424f }
+pre { white-space: pre-wrap; overflow-wrap: anywhere; background: #f4f6f9; padding: 12px }
 summary { cursor: pointer; margin-top: 14px; color: #245a9c }
 """
 
@@ -31,13 +32,14 @@ def render(findings: Findings) -> str:
     verdict = escape(plain.verdict(findings))
     faults = "".join(
         f'<p class="{"detail" if line.startswith("    ") else ""}">{escape(line.strip())}</p>'
-        for line in plain.fault_lines(findings)
+        for line in plain.details(findings)
     )
     is_isolated = any(tap.isolated for tap in findings.taps)
     judged = "fed the reference's input" if is_isolated else "as it was recorded"
     body = [
         f'<header class="{"" if findings.passed else "failed"}"><h1>{verdict}</h1>{faults}</header>',
         _facts(plain.facts(findings)),
+        *_conditions(findings),
         _section(
             "Layers and stages",
             f"The share of its tolerance that each stage uses, {judged}. Point at a cell for its numbers.",
@@ -58,7 +60,8 @@ def render(findings: Findings) -> str:
     for diagnosis in plain.relevant_diagnoses(findings):
         body += [f"<h2>MoE diagnosis of layer {diagnosis.layer}</h2>", _facts(plain.moe_rows(diagnosis))]
     taps = _table(plain.COLUMNS, ((tap.verdict, plain.tap_row(tap)) for tap in findings.taps))
-    body.append(f"<details><summary>All {len(findings.taps)} taps</summary>{taps}</details>")
+    if findings.taps:
+        body.append(f"<details><summary>All {len(findings.taps)} taps</summary>{taps}</details>")
     if findings.loss:
         body += _loss(findings.loss)
     head = (
@@ -77,6 +80,14 @@ def _section(title: str, hint: str, chart: str) -> str:
 def _facts(rows: list[tuple[str, str]]) -> str:
     cells = "".join(f"<tr><th>{escape(name)}</th><td>{escape(value)}</td></tr>" for name, value in rows)
     return f'<table class="facts">{cells}</table>'
+
+
+def _conditions(findings: Findings) -> list[str]:
+    rows = [(condition.verdict, plain.condition_row(condition)) for condition in findings.conditions]
+    parts = [_table(plain.CONDITION_COLUMNS, rows)] if rows else []
+    if findings.reproduction:
+        parts.append(f"<h2>{plain.REPRODUCTION_TITLE}</h2><pre>{escape(findings.reproduction)}</pre>")
+    return parts
 
 
 def _loss(loss: Loss) -> list[str]:

@@ -3,10 +3,19 @@
 from collections.abc import Sequence
 
 from ascend_llm.compare.judge.metrics import LogitAgreement
-from ascend_llm.compare.report.results import Findings, LayerLoss, Loss, MoeDiagnosis, TapResult
+from ascend_llm.compare.report.results import (
+    ConditionResult,
+    Findings,
+    LayerLoss,
+    Loss,
+    MoeDiagnosis,
+    TapResult,
+)
 from ascend_llm.util.table import table
 
 COLUMNS = ("tap", "verdict", "isolated", "rounding", "accumulated", "max abs", "at", "1-cosine", "of limit")
+CONDITION_COLUMNS = ("condition", "verdict", "tokens", "error", "rounding", "of limit")
+REPRODUCTION_TITLE = "To reproduce it"
 LOSS_TITLE = "Quantisation loss, which has no part in the verdict"
 LOSS_HINT = "Isolated: fed the float model's stream. Accumulated: fed the quantised model's own."
 LOSS_COLUMNS = ("layer", "isolated", "of its branch", "accumulated", "worst token", "rerouted", "projections")
@@ -17,10 +26,15 @@ SHOWN_LAYERS = 8
 
 
 def render(findings: Findings, every_tap: bool) -> str:
-    blocks = [[verdict(findings), *fault_lines(findings)], [table(facts(findings))]]
+    blocks = [[verdict(findings), *details(findings)], [table(facts(findings))]]
+    if findings.conditions:
+        blocks.append([table([CONDITION_COLUMNS, *map(condition_row, findings.conditions)])])
+    if findings.reproduction:
+        blocks.append([f"{REPRODUCTION_TITLE}:", findings.reproduction])
     taps = findings.taps if every_tap else worst_of_each_stage(findings)
     heading = ["Each stage's first fault, or else its worst layer:"] if len(taps) < len(findings.taps) else []
-    blocks.append([*heading, table([COLUMNS, *map(tap_row, taps)])])
+    if taps:
+        blocks.append([*heading, table([COLUMNS, *map(tap_row, taps)])])
     for moe in findings.moe if every_tap else relevant_diagnoses(findings):
         blocks.append([f"MoE diagnosis of layer {moe.layer}, in prefill:", table(moe_rows(moe))])
     if findings.loss:
@@ -41,13 +55,33 @@ def _loss_blocks(loss: Loss, every_layer: bool) -> list[list[str]]:
 def verdict(findings: Findings) -> str:
     if findings.faults:
         return f"FAIL: first divergence at {findings.faults[0].name}{_on_ranks(findings.faults[0])}"
+    if isinstance(fault := findings.first_fault, ConditionResult):
+        onset = "" if fault.from_position is None else f", from position {fault.from_position} on"
+        return f"FAIL: first divergence in {fault.name}{onset}"
     if not findings.passed:
-        return "FAIL: no tap could be compared"
+        return f"FAIL: no {'token' if findings.conditions else 'tap'} could be compared"
+    if findings.conditions:
+        passed = sum(condition.verdict == "ok" for condition in findings.conditions)
+        return f"PASS: {passed} of {len(findings.conditions)} conditions were checked, and are right"
     limit = "rounding" if findings.tolerance is None else f"{findings.tolerance:g}"
     return f"PASS: {sum(tap.verdict == 'ok' for tap in findings.taps)} taps agree within {limit}"
 
 
-def fault_lines(findings: Findings) -> list[str]:
+def details(findings: Findings) -> list[str]:
+    """The lines under the verdict."""
+    seen = findings.sensitivity
+    if not (findings.passed and seen):
+        faulty = (condition for condition in findings.conditions if condition.verdict == "fault")
+        return _fault_lines(findings) + [f"  {condition.name}: {condition.cause}" for condition in faulty]
+    if findings.conditions:
+        limits = f"Logprobs must be off by {seen.usual:.2g} in general, or by {seen.worst:.2g} once, to fail."
+    else:
+        usual, worst = (f"{100 * share:.2g}%" if share < 1 else "100%" for share in (seen.usual, seen.worst))
+        limits = f"An error must reach about {usual} of a tap to fail, and {worst} at {seen.worst_at}."
+    return [f"  {limits}", f"  {seen.to_see_more}"]
+
+
+def _fault_lines(findings: Findings) -> list[str]:
     """A faulty operator is faulty in every layer, so each stage is told once."""
     by_stage: dict[str, list[TapResult]] = {}
     for tap in findings.faults:
@@ -57,9 +91,11 @@ def fault_lines(findings: Findings) -> list[str]:
         lines.append(f"  {first.name}{_on_ranks(first)}: {_where(first)}")
         if first.cause:
             lines.append(f"    likely cause: {first.cause}")
-        if difference := first.isolated or first.accumulated:
-            got, expected = _list(difference.first_values), _list(difference.first_expected)
-            lines.append(f"    first values {got}, expected {expected}")
+        if first.operators:
+            lines.append(f"    computed by {' and '.join(first.operators)}")
+        if first.values:
+            got, expected = _distinct_lists(first.values, first.expected_values)
+            lines.append(f"    values from index {first.values_at}: {got}, expected {expected}")
         if others:
             lines.append(f"    also in layers {_list([tap.layer for tap in others])}")
     if len(by_stage) > SHOWN_FAULTS:
@@ -86,6 +122,8 @@ def _where(tap: TapResult) -> str:
 def facts(findings: Findings) -> list[tuple[str, str]]:
     rows = [("model", findings.model), ("tested", findings.tested), ("reference", findings.reference)]
     rows.append(("tokens", ", ".join(f"{count} {phase}" for phase, count in findings.phases.items())))
+    skipped = (condition for condition in findings.conditions if condition.verdict == "skipped")
+    rows += [("not checked", f"{condition.name}: {condition.cause}") for condition in skipped]
     if routing := findings.routing:
         ties, faults = sum(layer.near_ties for layer in routing), sum(layer.faults for layer in routing)
         flips = sum(layer.accumulated_flips for layer in routing)
@@ -112,9 +150,7 @@ def worst_of_each_stage(findings: Findings) -> list[TapResult]:
 def tap_row(tap: TapResult) -> tuple[str, ...]:
     judged = tap.isolated or tap.accumulated
     mark = tap.verdict.replace("fault", "FAULT") + _on_ranks(tap)
-    used = f"{tap.tolerance_used:.0%}" if tap.tolerance_used < 10 else f"{tap.tolerance_used:.0f}x"
-    if tap.tolerance_used == float("inf"):
-        used = "-"
+    used = _share(tap.tolerance_used)
     if judged is None or tap.accumulated is None:
         return (tap.name, mark, *["-"] * 6, used)
     if judged.nans or judged.infs:
@@ -123,6 +159,16 @@ def tap_row(tap: TapResult) -> tuple[str, ...]:
     rounding = tap.isolated_rounding or tap.accumulated_rounding
     errors = map(_number, (isolated, rounding, tap.accumulated.relative_l2, judged.max_abs))
     return (tap.name, mark, *errors, ",".join(map(str, judged.max_at)), f"{1 - judged.cosine:.0e}", used)
+
+
+def condition_row(condition: ConditionResult) -> tuple[str, ...]:
+    mark, errors = condition.verdict.replace("fault", "FAULT"), (condition.error, condition.rounding)
+    used = _share(condition.tolerance_used) if condition.tokens else "-"
+    return (condition.name, mark, str(condition.tokens), *map(_number, errors), used)
+
+
+def _share(used: float) -> str:
+    return f"{used:.0%}" if used < 10 else f"{used:.0f}x" if used < float("inf") else "-"
 
 
 def relevant_diagnoses(findings: Findings) -> list[MoeDiagnosis]:
@@ -198,6 +244,12 @@ def _projections(kinds: dict[str, str]) -> str:
     )
 
 
-def _list(items: Sequence[object]) -> str:
-    shown = [f"{item:.4g}" if isinstance(item, float) else str(item) for item in items[:SHOWN_ITEMS]]
+def _distinct_lists(own: Sequence[float], other: Sequence[float]) -> tuple[str, str]:
+    """With enough digits for the first numbers to differ."""
+    digits = next((count for count in range(4, 9) if f"{own[0]:.{count}g}" != f"{other[0]:.{count}g}"), 9)
+    return _list(own, digits), _list(other, digits)
+
+
+def _list(items: Sequence[object], digits: int = 4) -> str:
+    shown = [f"{item:.{digits}g}" if isinstance(item, float) else str(item) for item in items[:SHOWN_ITEMS]]
     return f"[{', '.join(shown)}{', ...' if len(items) > SHOWN_ITEMS else ''}]"

@@ -22,13 +22,15 @@ class Report:
 
     @property
     def first_divergence(self) -> str | None:
-        """The first faulty tap, such as "layers.7.moe.gate_up"."""
-        return next((tap.name for tap in self._findings.faults), None)
+        """The first faulty tap, such as "layers.7.moe.gate_up", or condition, such as "decode"."""
+        fault = self._findings.first_fault
+        return fault.name if fault else None
 
     @property
     def cause(self) -> str | None:
         """Of the first divergence, if a known mistake explains it."""
-        return next((tap.cause for tap in self._findings.faults), None)
+        fault = self._findings.first_fault
+        return fault.cause if fault else None
 
     @property
     def ranks(self) -> list[int]:

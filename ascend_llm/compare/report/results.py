@@ -34,6 +34,34 @@ class TapResult:
     experts: list[int] = field(default_factory=list)
     ranks: list[int] = field(default_factory=list)  # those that differ, if several ran
     cause: str | None = None
+    operators: list[str] = field(default_factory=list)  # the vendor's, which computed it
+    values_at: list[int] = field(default_factory=list)  # the index of the worst token's worst number
+    values: list[float] = field(default_factory=list)  # that one and the next few
+    expected_values: list[float] = field(default_factory=list)
+
+
+@dataclass
+class ConditionResult:
+    """One way in which an engine was asked, such as "decode" or "batch"."""
+
+    name: str
+    verdict: Verdict = "skipped"
+    tokens: int = 0  # that were judged
+    tolerance_used: float = 0.0
+    error: float | None = None  # the root mean square of the logprobs' errors
+    rounding: float | None = None  # the same, from rounding alone
+    from_position: int | None = None  # if earlier ones are right. It is that of the last token read, from 0
+    cause: str | None = None  # or why it was skipped
+
+
+@dataclass
+class Sensitivity:
+    """How large an error must be to fail: relative to a tap, or in an engine's logprobs."""
+
+    usual: float
+    worst: float
+    worst_at: str | None = None  # the tap
+    to_see_more: str = ""
 
 
 @dataclass(frozen=True)
@@ -162,15 +190,26 @@ class Findings:
     routing: list[RoutingResult] = field(default_factory=list)
     moe: list[MoeDiagnosis] = field(default_factory=list)
     loss: Loss | None = None
+    conditions: list[ConditionResult] = field(default_factory=list)
+    reproduction: str | None = None  # of the first faulty condition
+    sensitivity: Sensitivity | None = None
 
     @property
     def faults(self) -> list[TapResult]:
         return [tap for tap in self.taps if tap.verdict == "fault"]
 
     @property
+    def first_fault(self) -> TapResult | ConditionResult | None:
+        results: list[TapResult | ConditionResult] = [*self.taps, *self.conditions]
+        return next((result for result in results if result.verdict == "fault"), None)
+
+    @property
     def passed(self) -> bool:
         valued = [tap for tap in self.taps if tap.accumulated] or self.taps
-        return not self.faults and any(tap.verdict == "ok" for tap in valued)
+        verdicts = [tap.verdict for tap in valued] + [
+            each.verdict for each in self.conditions if each.error is not None
+        ]
+        return not self.first_fault and "ok" in verdicts
 
     @property
     def stages(self) -> list[str]:

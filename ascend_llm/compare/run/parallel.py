@@ -113,7 +113,8 @@ class Service(RankService):
         self._model = ModelUnderTest(name, revision, None, BackendOptions(**options), self.place.rank)
         self._sections = {each.name: each for each in self._model.sections if each.name in sections}
         backend = self._model.open_backend(list(self._sections.values()), self.place.local_size)
-        self._runner = LocalRunner(self._model.stored, backend, Workload(*map(tuple, tokens)), self.group)
+        prompt, extra = map(tuple, tokens)
+        self._runner = LocalRunner(self._model.stored, backend, Workload(prompt, extra), self.group)
         return self._runner.facts
 
     def load(self, section: str) -> None:

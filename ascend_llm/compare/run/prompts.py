@@ -4,6 +4,7 @@ import math
 import os
 from collections.abc import Iterable
 from dataclasses import dataclass
+from pathlib import Path
 
 from ascend_llm.checkpoint.text.tokenizer import Tokenizer
 from ascend_llm.compare.run.workload import EXTRA_DEPTH, Workload
@@ -44,7 +45,7 @@ class Prompt:
             return self.token_ids
         folder, config = stored.source.folder, stored.config
         room = max(1, config.max_positions - EXTRA_DEPTH)
-        if any(os.path.lexists(folder / name) for name in ("tokenizer.json", "qwen.tiktoken")):
+        if has_tokenizer(folder):
             ids = tuple(Tokenizer(folder).encode(self.text or DEFAULT_TEXT))
             return ids if self.text else ids[:room]
         if self.text:
@@ -53,7 +54,7 @@ class Prompt:
             )
         return tuple(i * config.vocab_size // DEFAULT_LENGTH for i in range(min(DEFAULT_LENGTH, room)))
 
-    def workload(self, stored: StoredModel) -> Workload:
+    def checked_ids(self, stored: StoredModel) -> tuple[int, ...]:
         ids, config = self.encode(stored), stored.config
         if not ids:
             raise InvalidInputError("The prompt has no tokens. Give it more text.")
@@ -66,9 +67,16 @@ class Prompt:
                 f"The prompt has {len(ids)} tokens and decoding adds {EXTRA_DEPTH}, but the model has "
                 f"{config.max_positions} positions. Shorten it."
             )
-        workload = Workload.continuing(ids, config.vocab_size)
-        check_memory(Architecture.of(config), len(workload))
+        return ids
+
+    def workload(self, stored: StoredModel) -> Workload:
+        workload = Workload.continuing(self.checked_ids(stored), stored.config.vocab_size)
+        check_memory(Architecture.of(stored.config), len(workload))
         return workload
+
+
+def has_tokenizer(folder: Path) -> bool:
+    return any(os.path.lexists(folder / name) for name in ("tokenizer.json", "qwen.tiktoken"))
 
 
 def tap_bytes(architecture: Architecture, tokens: int) -> list[int]:

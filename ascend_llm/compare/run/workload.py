@@ -23,6 +23,7 @@ class Workload:
 
     prompt: tuple[int, ...]
     extra: tuple[int, ...] = ()  # none, or one for each of EXTRA_PARENTS
+    decoded: int = 0  # how many of the prompt's last tokens another engine took one at a time
 
     @classmethod
     def continuing(cls, prompt: Sequence[int], vocab_size: int) -> "Workload":
@@ -41,7 +42,8 @@ class Workload:
     def steps(self) -> dict[str, slice]:
         """Each phase's tokens."""
         steps, start = {}, 0
-        for phase, count in {"prefill": len(self.prompt), **(EXTRA_STEPS if self.extra else {})}.items():
+        later = EXTRA_STEPS if self.extra else {"decode": self.decoded} if self.decoded else {}
+        for phase, count in {"prefill": len(self.prompt) - self.decoded, **later}.items():
             steps[phase] = slice(start, start + count)
             start += count
         return steps

@@ -1,0 +1,1 @@
+"""Judges a whole engine from outside, by the tokens and logprobs that it returns."""
