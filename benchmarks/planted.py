@@ -70,7 +70,7 @@ def restarts_after_the_prefix(segment: Segment, completion: Completion, _: StepP
 
 
 def race(segment: Segment, completion: Completion, _: StepPlan) -> Segment:
-    generator = np.random.default_rng([int(completion.request.request_id), segment.cached])
+    generator = np.random.default_rng([completion.request.id, segment.cached])
     return moved(segment, lambda at: int(generator.integers(50)))
 
 
@@ -115,7 +115,7 @@ def planted(llm: LLM, fault: Fault) -> Iterator[None]:
     submit = engine.executor.submit
 
     def faulty(plan: StepPlan) -> object:
-        owners = {each.pages.ids[-1]: each for each in engine._loop.scheduler.running if each.pages.ids}
+        owners = {each.pages[-1]: each for each in engine._loop.scheduler.running if each.pages}
         segments = [fault.change(segment, owners[segment.pages[-1]], plan) for segment in plan.segments]
         return submit(replace(plan, segments=segments))
 

@@ -13,7 +13,7 @@ CACHE = Path(__file__).resolve().parents[1] / ".vendor_cache"
 @functools.cache
 def installed(*packages, importable=True):
     """Returns their folder."""
-    folder, partial = CACHE / "+".join(packages).replace("==", "-"), CACHE / "partial"
+    folder, partial = CACHE / "_".join(packages).replace("==", "-"), CACHE / "partial"
     CACHE.mkdir(exist_ok=True)
     with open(CACHE / "lock", "w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)

@@ -39,7 +39,8 @@ debugger = PrecisionDebugger(task="tensor", dump_path=sys.argv[2], level="L0")
 for factor in (1, 1.05):
     model.model.layers[1].self_attn.v_proj.weight.data *= factor
     debugger.start(model=model)
-    model.generate(torch.tensor([[3, 141, 59, 26, 53, 58]]), min_new_tokens=3, max_new_tokens=3, do_sample=False)
+    ids = torch.tensor([[3, 141, 59, 26, 53, 58]])
+    model.generate(ids, min_new_tokens=3, max_new_tokens=3, do_sample=False)
     debugger.stop()
     debugger.step()
 """

@@ -33,7 +33,7 @@ MEANINGS = {
     TEMPLATE: "The engine formats a conversation differently from the checkpoint's template.",
 }
 EVERYWHERE = "Suspect its weights, its config or an operator. If it is quantised, add --quantized."
-MOST_LOSS = 0.5  # nats of KL divergence. No usable quantisation loses more
+MOST_LOSS = 1.5  # in logprobs, as a root mean square. No usable quantisation is further off
 EARLY = 64  # positions, in which a quantised engine's own noise is measured
 
 
@@ -81,7 +81,7 @@ class ConditionJudge:
         noises = [
             root_mean_square(map(self.limits.ratio, own)) for own in early if len(own) >= 2 * LEAST_GROUP
         ]
-        if noises and _agreement([error.row for own in early for error in own]).mean_kl <= MOST_LOSS:
+        if noises and min(noises) * self.limits.rounding() <= MOST_LOSS:
             self.limits.widening = max(1, min(noises))
             self._findings.notes.append(
                 f"The engine is quantised, and loses {loss.mean_kl:.2g} nats of KL divergence over the "
@@ -147,7 +147,7 @@ class ConditionJudge:
         checks = sampling.checks(greedy, drawn, self.limits, self._spell)
         result.tolerance_used = max((check.used for check in checks), default=0)
         failed = [check for check in checks if check.used > 1]
-        own = [check for check in failed if not (check.needs_right_logits and self._explained)]
+        own = [check for check in failed if not (check.needs_right_logits and self._findings.first_fault)]
         if own:
             result.verdict, result.cause = "fault", own[0].finding
             self._reproduce(own[0].row, own[0].finding)
@@ -226,14 +226,14 @@ def _misreading(
 
 
 def _agreement(rows: Sequence[Row]) -> LogitAgreement:
-    """The tokens that were not reported count as one, so the true KL divergence is larger."""
+    """The KL divergence is weighted by the engine's own chances. The tokens that it left out count as one."""
 
     def divergence(row: Row) -> float:
         pairs = [
             (math.exp(row.expected[token]), math.exp(min(own, 0))) for token, own in row.reported.items()
         ]
         pairs.append((1 - sum(right for right, _ in pairs), 1 - sum(own for _, own in pairs)))
-        return max(0, sum(right * math.log(right / max(own, 1e-6)) for right, own in pairs if right > 1e-6))
+        return max(0, sum(own * math.log(own / max(right, 1e-9)) for right, own in pairs if own > 1e-6))
 
     divergences = list(map(divergence, rows))
     ranked = [row for row in rows if len(row.reported) > 1 or row.index >= 0]

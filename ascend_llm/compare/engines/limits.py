@@ -74,7 +74,7 @@ class Limits:
         position = ordered[first].row.position
         before = [error for error in ordered if error.row.position < position]
         if (
-            len(before) < LEAST_GROUP
+            min(len(before), position) < LEAST_GROUP
             or self.used(before) > 1
             or self.usual_ratio(before) > OVERALL_MARGIN / 2
         ):

@@ -36,8 +36,8 @@ def compare_module(
     """Runs another implementation of `model`, on any device, and names its first wrong layer and stage.
 
     Args:
-        module: It is called with token ids of shape [1, tokens]. If it takes `past_key_values`, the last two
-            tokens are decoded from its cache.
+        module: It is called with token ids of shape [1, tokens]. If it has a cache as in transformers, the
+            last two tokens are decoded from that.
         names: For submodules that are not named as in transformers or vLLM, the tap that each returns, as in
             {"blocks.*.attn.wq": "attn.q", "head": "logits"}.
         run: Takes those ids and runs the module, if it cannot simply be called.

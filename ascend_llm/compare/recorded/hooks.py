@@ -18,6 +18,7 @@ from ascend_llm.errors import InvalidInputError
 from ascend_llm.models.config import ModelConfig
 from ascend_llm.runtime.layerwise import HEAD
 
+CACHE_NAMES = ("past_key_values", "cache")  # transformers has had both
 DECODED = 2  # of the prompt's last tokens, which a module with a cache takes one at a time
 
 
@@ -31,8 +32,10 @@ def record_module(
     if not isinstance(module, Module):
         raise InvalidInputError(f"module must be a torch.nn.Module, got a {type(module).__name__}.")
     places, calls = ModuleNames(config, names), list[Call]()
-    has_cache = run is None and "past_key_values" in inspect.signature(module.forward).parameters
-    decoded = DECODED if has_cache and len(prompt) > DECODED else 0
+    is_of_transformers = run is None and hasattr(module, "generate") and hasattr(module, "config")
+    arguments = list(inspect.signature(module.forward).parameters) if is_of_transformers else []
+    cache_name = next((name for name in CACHE_NAMES if name in arguments), "")
+    decoded = DECODED if cache_name and len(prompt) > DECODED else 0
     passes = [len(prompt) - decoded, *[1] * decoded]
     device = next((parameter.device for parameter in module.parameters()), None)
     with contextlib.ExitStack() as hooks, torch.no_grad():
@@ -43,7 +46,9 @@ def record_module(
         for ids in torch.tensor([prompt], device=device).split(passes, 1):
             output = (run or module)(ids, **cache)
             if decoded:
-                cache["past_key_values"] = getattr(output, "past_key_values", None)
+                cache[cache_name] = next(
+                    getattr(output, name) for name in CACHE_NAMES if hasattr(output, name)
+                )
             logits = _copies(getattr(output, "logits", output))[:1]
             if logits and logits[0].shape[-1:] == (config.vocab_size,):
                 calls.append(Call("", Place(HEAD.name, (None, "logits")), list, logits.copy))
