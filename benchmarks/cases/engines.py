@@ -6,13 +6,23 @@ scale:  Makes one projection too large, by less and less, until the comparison p
 """
 
 import argparse
+from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
 from ascend_llm import LLM
 from ascend_llm.checkpoint.shards import Shards
 from ascend_llm.compare import compare_engine, compare_server
 from ascend_llm.compare.engines import api
-from benchmarks.measuring import MODEL_HELP, SMOLLM, Report, add_parts, add_rounds, failed, model_name
+from benchmarks.measuring import (
+    MODEL_HELP,
+    SMOLLM,
+    Report,
+    add_parts,
+    add_rounds,
+    at_least,
+    failed,
+    model_name,
+)
 from benchmarks.planted import FAULTS, planted
 
 PROJECTION = "model.layers.11.mlp.down_proj.weight"
@@ -23,11 +33,13 @@ def alarms(options: argparse.Namespace) -> Report:
     if not options.url:
         raise ValueError("Give --url a server that runs the model, or choose other --parts.")
     shares = []
-    for seed in range(options.rounds):
-        report = compare_server(options.model, options.url, seed=seed)
-        worst = max(report.to_dict()["conditions"], key=lambda each: each["tolerance_used"] or 0)
-        shares.append(worst["tolerance_used"] if report else 1)
-        print(f"  {report!r}: {worst['name']} uses {shares[-1]:.0%} of its limit", flush=True)
+    with ThreadPoolExecutor(options.at_once) as pool:
+        for report in pool.map(
+            lambda seed: compare_server(options.model, options.url, seed=seed), range(options.rounds)
+        ):
+            worst = max(report.to_dict()["conditions"], key=lambda each: each["tolerance_used"] or 0)
+            shares.append(worst["tolerance_used"] if report else 1)
+            print(f"  {report!r}: {worst['name']} uses {shares[-1]:.0%} of its limit", flush=True)
     return {"shares": shares, "failed_checks": failed({"no false alarm": max(shares) < 1})}
 
 
@@ -66,6 +78,7 @@ PARTS = {"alarms": alarms, "faults": faults, "scale": scale}
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--model", type=model_name, default=SMOLLM, help=MODEL_HELP)
     parser.add_argument("--url")
+    parser.add_argument("--at-once", type=at_least(1), default=1, help="comparisons, to save time")
     parser.add_argument("--projection", default=PROJECTION)
     add_parts(parser, PARTS)
     add_rounds(parser, 20)

@@ -19,7 +19,8 @@ SHORTEST_LENGTH = 16
 PAGE_EDGES = (16, 32, 64, 128, 256)  # some answer crosses each
 SHORT_LENGTHS = (4, 6, 8, 9, 10)
 BATCH_LENGTHS = (5, 9, 13, 18, 24, 31, 45, 70)
-RUNS, RUNGS, DRAWS = 4, 16, 24
+RUNS = 10  # if they part at the first token, those tokens alone must be enough to judge
+RUNGS, DRAWS = 16, 24
 TEMPERATURE, TOP_P = 0.5, 0.3
 
 NAMES = ("Ada", "Bo", "Chen", "Dara", "Emil", "Fatima", "Goran", "Hana", "Ivo", "Jun", "Kofi", "Lena")
@@ -62,7 +63,7 @@ class Prober:
             self._send(ALONE, [request])
         self._send(BATCH, [Request(self._new_prompt(min(count, length)), DECODED) for count in BATCH_LENGTHS])
         self._repeat(firsts[-1], firsts[-2])
-        again = Request(prompts[0], DECODED)
+        again = Request(self._new_prompt(min(44, length)), 5)
         for _ in range(RUNS):
             self._send(RUN_TO_RUN, [again], [again], [again])
         for temperature, top_p in [(TEMPERATURE, 1.0)] * 4 + [(1.0, TOP_P)] * 2:
