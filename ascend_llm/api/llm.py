@@ -16,6 +16,7 @@ from rich.progress import MofNCompleteColumn, Progress, TaskID
 from ascend_llm.api.forward import ForwardRunner, KVCache
 from ascend_llm.api.forward_rows import read_rows, with_padding
 from ascend_llm.backends.interface import SelfCheck
+from ascend_llm.checkpoint.formats import QUANT_METHODS
 from ascend_llm.checkpoint.generation import GenerationDefaults
 from ascend_llm.checkpoint.source import ModelSource, tokenizer_folder
 from ascend_llm.checkpoint.text.conversation import Message
@@ -62,7 +63,7 @@ class LLM:
         backend: "ascend" is the vendor's fused operators, "cpu" our kernels, "reference" plain PyTorch on any
             `device`. "auto" is "ascend" on a host with an NPU, and else "cpu".
         dtype: Of the weights and the KV cache: "bfloat16", "float16", "float32", or "auto" for as stored.
-            A W8A8 checkpoint's int8 weights stay int8.
+            A quantised checkpoint's integers stay packed.
         load_format: "dummy" makes up random weights, and needs only config.json.
         max_model_len: Prompt and output together. By default the model's limit, or what the KV cache holds.
         max_num_seqs: Completions that run at once. Others wait.
@@ -90,7 +91,7 @@ class LLM:
         device_map: Each device's share of the layers, such as {"npu:0": 3, "cpu": 1}.
         tokenizer: Another folder or hub name to take the tokenizer and the chat template from.
         hf_overrides: Settings that replace those of config.json. They also reach its "text_config".
-        quantization: "ascend" insists on a ModelSlim checkpoint. One is recognised without it, too.
+        quantization: Such as "ascend" or "awq". It insists on a quantised checkpoint, whose files say how.
         trust_remote_code: Accepted, for vLLM's scripts. No code from a checkpoint is ever run.
         disable_log_stats: Accepted likewise. No statistics are logged.
     """
@@ -166,7 +167,7 @@ class LLM:
         )
 
         if quantization is not None:
-            check_choice("quantization", quantization, ("ascend",))
+            check_choice("quantization", quantization, ("ascend", *QUANT_METHODS))
         source, overrides = ModelSource.find(model, revision), _read_overrides(hf_overrides)
         stored = StoredModel(source, rank, random_weights=load_format == "dummy", overrides=overrides)
         if quantization and not stored.is_quantized:

@@ -45,6 +45,9 @@ class OperatorShapes:
     unrotated_size: int = 0  # the end of each head, which RoPE leaves alone
     delta: tuple[int, ...] = ()  # the fields of a DeltaShape, if the model has such layers
     state_dtype: str = "float32"
+    group_sizes: tuple[
+        int, ...
+    ] = ()  # of its grouped weight formats, as stored. 0 is a scale for each output
 
     @property
     def rotary_size(self) -> int:

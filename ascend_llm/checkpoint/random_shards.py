@@ -8,7 +8,7 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from ascend_llm.checkpoint.formats.base import Scales
+from ascend_llm.checkpoint.formats.base import Scales, Table
 from ascend_llm.checkpoint.shards import Piece, Shards
 
 POOL = 1 << 22  # drawing every number afresh would take longer than reading a real checkpoint
@@ -35,11 +35,17 @@ class RandomShards(Shards):
         shape, count = piece.sliced_shape, math.prod(piece.sliced_shape)
         integer_type = INTEGER_TYPES.get(piece.stored_as[0])
         if isinstance(piece, Scales):
-            return torch.full(shape, piece.typical, dtype=integer_type)
+            return torch.full(
+                shape,
+                piece.typical,
+                dtype=integer_type or (self._dtype if isinstance(piece, Table) else None),
+            )
         start = zlib.crc32(f"{piece.name} {piece.index}".encode()) % POOL
         values = self._noise[start : start + min(count, POOL - 1)]  # an odd period keeps rows distinct
         if len(values) < count:
             values = values.repeat(math.ceil(count / len(values)))[:count]
+        if integer_type == torch.int32:  # packed values, so every bit must vary
+            return (values.half().view(torch.int16).int() * 0x5BD1E995).view(shape)
         if integer_type:
             return (values / INTEGER_STEP).clamp(-127, 127).to(torch.int8).to(integer_type).view(shape)
         is_norm = len(shape) == 1 and piece.name.endswith("weight")

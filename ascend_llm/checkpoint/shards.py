@@ -98,8 +98,8 @@ class Shards:
             if stored_as not in piece.stored_as:
                 raise CheckpointError(
                     f"{piece.name} in {self.path(piece.name)} is stored as {stored_as}, not as "
-                    f"{' or '.join(piece.stored_as)}. Use a float checkpoint, or a ModelSlim W8A8 one with "
-                    "the quant_model_description.json that belongs to it."
+                    f"{' or '.join(piece.stored_as)}. Use the config.json, and any "
+                    "quant_model_description.json, that belong to these weights."
                 )
             if not piece.fits(shape):
                 raise CheckpointError(

@@ -67,7 +67,10 @@ ENGINE_OPTIONS: Group = {
     "manual_finalize": (bool, "On Ascend, combine experts' outputs without the vendor's operator."),
     "tokenizer": (str, "Another folder or hub name with the tokenizer and the chat template."),
     "hf_overrides": (str, "A JSON object of settings that replace those of config.json."),
-    "quantization": (str, "ascend insists on a ModelSlim checkpoint, which is recognised anyway."),
+    "quantization": (
+        str,
+        "Such as ascend or awq. It insists on a quantised checkpoint, whose files say how.",
+    ),
     "trust_remote_code": (bool, "Accepted as in vLLM. No code from a checkpoint is ever run."),
     "disable_log_stats": (bool, "Accepted as in vLLM. No statistics are logged."),
 }

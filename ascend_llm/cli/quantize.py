@@ -15,9 +15,11 @@ from ascend_llm.errors import InvalidInputError
 from ascend_llm.util.files import write_json
 
 RECIPE_OPTIONS: Group = {
+    "scheme": (str, "w8a8 (the default) or w4a8 for ModelSlim's format, or w4a16 for compressed-tensors."),
+    "group_size": (int, "Inputs that share a scale at 4 bits: 64 by default, or 256 for w4a8's experts."),
     "calibration": (str, "A text file like what the model will see, in place of the built-in text."),
     "calibration_tokens": (int, "The most to take of it; 4096 by default. A quarter is held out."),
-    "float_budget": (float, "The share of the layers' weights that may stay float; 0.05 by default."),
+    "float_budget": (float, "The share of the layers' weights that may stay wider; 0.05 by default."),
     "keep_float": (list[str], "Keep this in float too, such as layers.7.down or 'layers.*.qkv'. Repeatable."),
     "quantize_head": (bool, "Make the vocabulary projection int8 as well."),
 }
@@ -55,7 +57,7 @@ def quantize(
     recipe: Options,
     loading: Options,
 ) -> None:
-    """Write a W8A8 checkpoint in ModelSlim's format, and report the quality that it cost."""
+    """Write a checkpoint with 8-bit or 4-bit weights, and report the quality that it cost."""
     if json_file and os.path.realpath(json_file) == os.path.realpath(out):
         raise InvalidInputError("--json and --out name the same place. Give the report its own file.")
     let_threads_sleep()

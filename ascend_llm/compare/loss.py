@@ -46,7 +46,7 @@ def open_float_model(name: str | os.PathLike[str], model: ModelUnderTest) -> Sto
     """Fetches and checks the shards that `measure` needs."""
     if not model.is_quantized:
         raise InvalidInputError(
-            f"{model.name} is not quantised, so it has no loss to rank. Give the W8A8 model first, and the "
+            f"{model.name} is not quantised, so it has no loss to rank. Give that model first, and the "
             "one that it was made from as --float."
         )
     stored = StoredModel(ModelSource.find(name))

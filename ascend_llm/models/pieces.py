@@ -104,7 +104,7 @@ class Slicer:
 
     def weight(self, module: str, shape: tuple[int, ...], *index: Places) -> Piece:
         """A projection's matrix, which may be quantised."""
-        return self.quant_config.piece(self.prefix + module, shape, index)
+        return self.quant_config.piece(self.prefix + module, shape, index, self.stored)
 
     def head_rows(self, module: str, heads: int, size: int) -> Rows:
         """Those of this rank's heads."""

@@ -175,7 +175,12 @@ class StoredModel:
         """On this rank. The formats are the whole model's, so that all ranks check the same operators."""
         linear, experts = (tuple(sorted({each.name for each in formats})) for formats in self._formats)
         shapes = self.config.operator_shapes(self.rank)
-        return dataclasses.replace(shapes, linear_formats=linear, expert_formats=experts)
+        sizes = {
+            each.group_size for formats in self._formats for each in formats if each.group_size is not None
+        }
+        return dataclasses.replace(
+            shapes, linear_formats=linear, expert_formats=experts, group_sizes=tuple(sorted(sizes))
+        )
 
     def load(self, pieces: Pieces, backend: Backend) -> dict[str, Any]:
         return load_weights(self.shards, pieces, backend)

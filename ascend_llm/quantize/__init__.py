@@ -1,4 +1,4 @@
-"""Writes a W8A8 checkpoint from a float one, and measures what that cost."""
+"""Writes a quantised checkpoint from a float one, and measures what that cost."""
 
 from ascend_llm.quantize.api import quantize
 from ascend_llm.quantize.report import Report

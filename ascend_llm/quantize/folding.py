@@ -4,24 +4,47 @@ Each product's columns are multiplied by its divisors, and whatever makes its in
 norm, the value rows or the up rows. In float the model would compute what it did before.
 """
 
-from collections.abc import Mapping
-from dataclasses import replace
+from collections.abc import Container, Mapping
+from dataclasses import dataclass, replace
 from itertools import groupby
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from ascend_llm.checkpoint.formats.modelslim import DYNAMIC, FLOAT
+from ascend_llm.backends.grouped import W4A16, GroupedWeight
+from ascend_llm.checkpoint.formats.modelslim import FLOAT
 from ascend_llm.checkpoint.shards import Piece, Shards
 from ascend_llm.models.stored import StoredModel
+from ascend_llm.quantize.four_bits import round_calibrated
 from ascend_llm.quantize.projections import Projection, head_matmul, layer_matmuls, to_int8
+from ascend_llm.quantize.schemes import Scheme, Tensors
 from ascend_llm.quantize.smoothing import Smoothing, divided_norm
 
-Tensors = dict[str, tuple[str, Tensor]]  # name: (its type in the description, its values)
+ROUNDED_AT_ONCE = 1 << 23  # weights
 
 
-def layer_tensors(stored: StoredModel, index: int, smoothings: Mapping[str, Smoothing]) -> Tensors:
-    """`smoothings` is by name, and has the products that become int8."""
+@dataclass(frozen=True)
+class Recipe:
+    scheme: Scheme
+    smoothings: Mapping[str, Smoothing]  # by name, of the products that do not stay float
+    four_bits: Container[str] = ()  # those among them that do not become int8
+
+
+class Module(NamedTuple):
+    """One stored projection, with its divisors folded in."""
+
+    name: str
+    weight: Tensor
+    bias: Tensor | None
+    dtype: torch.dtype  # as it was stored
+
+
+def layer_tensors(
+    stored: StoredModel, index: int, recipe: Recipe, inputs: Mapping[str, list[Tensor]]
+) -> Tensors:
+    """inputs: by role, what the calibration text gives each product that gets 4 bits."""
+    smoothings, scheme = recipe.smoothings, recipe.scheme
     shards, matmuls = stored.shards, layer_matmuls(stored, index)
     columns: dict[str, Smoothing] = {}  # by role: what a weight's inputs are multiplied by
     rows: dict[str, Smoothing] = {}  # and what its outputs are divided by
@@ -43,15 +66,32 @@ def layer_tensors(stored: StoredModel, index: int, smoothings: Mapping[str, Smoo
     tensors = {
         piece.name: (FLOAT, _divided(shards, piece, divisors(rows, role))) for role, piece in norms.items()
     }
+    readers = {role for block in stored.config.blocks(index) for role in block.input_roles}
     for role, matmul in matmuls.items():
-        for expert, parts in enumerate(matmul.stack):
-            factors = divisors(columns, role, expert), divisors(rows, role, expert)
-            tensors |= _projections(shards, parts, *factors, is_float=matmul.name not in smoothings)
+        is_float, experts = matmul.name not in smoothings, range(len(matmul.stack))
+        count = max(1, ROUNDED_AT_ONCE * len(experts) // matmul.weights)
+        for some in (experts[start : start + count] for start in experts[::count]):
+            stack = [
+                _modules(
+                    shards,
+                    matmul.stack[each],
+                    divisors(columns, role, each),
+                    divisors(rows, role, each),
+                    is_float,
+                )
+                for each in some
+            ]
+            if matmul.name in recipe.four_bits:
+                own = some if len(inputs[role]) > 1 else [0]
+                seen = [inputs[role][each] / columns[role].of(each) for each in own]
+                tensors |= _in_four_bits(scheme, stack, seen, is_summed=role not in readers)
+            else:
+                tensors |= _wide(scheme, [module for modules in stack for module in modules], is_float)
     shards.unmap()
     return tensors
 
 
-def end_tensors(stored: StoredModel, head_smoothing: Smoothing | None) -> Tensors:
+def end_tensors(stored: StoredModel, scheme: Scheme, head_smoothing: Smoothing | None) -> Tensors:
     """The head becomes int8 if it has a smoothing."""
     shards, source, names = stored.shards, stored.layout.ends(), stored.layout.names
     divisors = head_smoothing.of(0) if head_smoothing else None
@@ -61,7 +101,8 @@ def end_tensors(stored: StoredModel, head_smoothing: Smoothing | None) -> Tensor
         f"{names.embedding}.weight": (FLOAT, _divided(shards, embedding, None)),
     }
     if head_smoothing or "head" in source.matrices:
-        tensors |= _projections(shards, head_matmul(stored).stack[0], divisors, None, not head_smoothing)
+        head = _modules(shards, head_matmul(stored).stack[0], divisors, None, not head_smoothing)
+        tensors |= _wide(scheme, head, not head_smoothing)
     shards.unmap()
     return tensors
 
@@ -78,11 +119,11 @@ def _divided(shards: Shards, piece: Piece, divisors: Tensor | None) -> Tensor:
     return values.clone() if divisors is None else divided_norm(values, piece.offset, divisors)
 
 
-def _projections(
+def _modules(
     shards: Shards, parts: list[Projection], columns: Tensor | None, last_rows: Tensor | None, is_float: bool
-) -> Tensors:
+) -> list[Module]:
     """Multiplies all parts by `columns`, and divides the last one's outputs by `last_rows`."""
-    tensors: Tensors = {}
+    modules = []
     for module, same in groupby(parts, lambda part: part.module):
         own = [(part, last_rows if part is parts[-1] else None) for part in same]
         dtype = shards.dtype(own[0][0].weight.name)
@@ -92,22 +133,48 @@ def _projections(
             scaled = [_scaled(part.read(shards), columns, rows) for part, rows in own]
             weight = torch.cat(scaled) if len(scaled) > 1 else scaled[0]
         order = _stored_order([part.weight for part, _ in own])
-        weight = weight[order]
-        if is_float:
-            tensors[f"{module}.weight"] = (FLOAT, weight.to(dtype))
-        else:
-            rounded = to_int8(weight, module)
-            scale = rounded.scale[:, None]
-            tensors[f"{module}.weight"] = (DYNAMIC, rounded.values)
-            tensors[f"{module}.weight_scale"] = (DYNAMIC, scale)
-            tensors[f"{module}.weight_offset"] = (DYNAMIC, torch.zeros_like(scale))
         biases = [
             shards.read(part.bias).float() / (1 if rows is None else rows) for part, rows in own if part.bias
         ]
-        if biases:  # the exporter writes an int8 projection's bias in float32
-            bias = torch.cat(biases)[order]
-            tensors[f"{module}.bias"] = (FLOAT, bias.to(dtype if is_float else torch.float32))
+        modules.append(Module(module, weight[order], torch.cat(biases)[order] if biases else None, dtype))
+    return modules
+
+
+def _wide(scheme: Scheme, modules: list[Module], is_float: bool) -> Tensors:
+    """In float or in int8."""
+    tensors: Tensors = {}
+    for module in modules:
+        if is_float:
+            tensors[f"{module.name}.weight"] = (FLOAT, module.weight.to(module.dtype))
+        else:
+            tensors |= scheme.int8_tensors(module.name, to_int8(module.weight, module.name))
+        tensors |= _bias(scheme, module, is_float)
     return tensors
+
+
+def _in_four_bits(
+    scheme: Scheme, stack: list[list[Module]], inputs: list[Tensor], *, is_summed: bool
+) -> Tensors:
+    """inputs: for each expert, or one for all."""
+    modules = [module for modules in stack for module in modules]
+    weights = torch.cat([module.weight for module in modules]).unflatten(0, (len(inputs), -1))
+    dtype = modules[0].dtype if scheme.name == W4A16 else torch.float32
+    rounded = round_calibrated(weights, inputs, modules[0].name, scheme.group_size, dtype)
+    values, scales = (
+        each.flatten(0, 1).split([len(module.weight) for module in modules]) for each in rounded
+    )
+    tensors: Tensors = {}
+    for module, own_values, scale in zip(modules, values, scales, strict=True):
+        weight = GroupedWeight(scheme.name, own_values, scale)
+        tensors |= scheme.int4_tensors(module.name, weight, is_summed=is_summed)
+        tensors |= _bias(scheme, module, is_float=False)
+    return tensors
+
+
+def _bias(scheme: Scheme, module: Module, is_float: bool) -> Tensors:
+    """ModelSlim's exporter writes a quantised projection's in float32."""
+    dtype = module.dtype if is_float or scheme.name == W4A16 else torch.float32
+    return {} if module.bias is None else {f"{module.name}.bias": (FLOAT, module.bias.to(dtype))}
 
 
 def _stored_order(parts: list[Piece]) -> Tensor | slice:

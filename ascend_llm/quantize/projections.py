@@ -1,4 +1,4 @@
-"""The matrices that can become int8, as the blocks declare them."""
+"""The matrices that can be quantised, as the blocks declare them."""
 
 import math
 from dataclasses import dataclass
@@ -29,12 +29,15 @@ class Projection:
 
 @dataclass(frozen=True)
 class Matmul:
-    """The projections that one product computes, which are all int8 or all float. Reports call it a group."""
+    """The projections that one product computes, which all get one type. Reports call it a group."""
 
     name: str  # such as "layers.7.down"
     stack: list[list[Projection]]  # each expert's parts, or those of one dense matrix
     folding: Folding | None  # None if it must stay float
     of_experts: bool = False
+    depths: tuple[
+        int, ...
+    ] = ()  # its number of inputs and, since experts share one type, their other product's
 
     @property
     def weights(self) -> int:
@@ -58,10 +61,13 @@ def layer_matmuls(stored: StoredModel, index: int) -> dict[str, Matmul]:
         stacks[role] = [projections(*pair, []) for pair in zip(stack, target.experts[role], strict=True)]
     mixer, feed_forward = stored.config.blocks(index)
     foldings = mixer.foldings() | feed_forward.foldings()
-    return {
-        role: Matmul(f"layers.{index}.{role}", stack, foldings.get(role), role in source.experts)
-        for role, stack in stacks.items()
-    }
+    depths = {role: stack[0][0].weight.sliced_shape[1] for role, stack in stacks.items()}
+    matmuls = {}
+    for role, stack in stacks.items():
+        of_experts = role in source.experts
+        own = tuple(depths[each] for each in (source.experts if of_experts else [role]))
+        matmuls[role] = Matmul(f"layers.{index}.{role}", stack, foldings.get(role), of_experts, own)
+    return matmuls
 
 
 def head_matmul(stored: StoredModel) -> Matmul:

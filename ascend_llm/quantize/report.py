@@ -7,6 +7,7 @@ from typing import Any
 
 from rich import filesize
 
+from ascend_llm.checkpoint.formats.modelslim import DYNAMIC, FLOAT
 from ascend_llm.quantize.quality import Quality
 
 REPORT_FILE = "quantization_report.json"
@@ -18,7 +19,7 @@ class GroupReport:
     name: str
     type: str
     smoothing: float  # the strength that did best
-    error: float  # the root mean square that it adds in int8, as a share of the residual stream
+    error: float  # the root mean square that it adds in the scheme, without calibration, as a share of the residual stream
 
 
 @dataclass(frozen=True)
@@ -38,11 +39,14 @@ class Report:
         sizes = [filesize.decimal(size, precision=2) for size in (self.float_bytes, self.bytes)]
         change = f"{quality.perplexity_change:+.2%}, standard error {quality.perplexity_change_error:.2%}"
         count = f"{len(kept)} of {len(self.groups)} groups"
-        rounded = [group for group in self.groups if group.name not in kept]
+        int8 = [group for group in self.groups if group.type == DYNAMIC]
+        int4 = [group for group in self.groups if group.type not in (DYNAMIC, FLOAT)]
+        rounded = int4 or int8
         worst = sorted(rounded, key=lambda group: -group.error)[:3]
         rows = {
             "Weights": f"{sizes[0]} -> {sizes[1]} ({self.bytes / self.float_bytes:.1%})",
             "Kept in float": f"{count}: {', '.join(kept)}" if kept else count,
+            **({"Kept in int8": f"{len(int8)} of {len(self.groups)} groups"} if int4 else {}),
             "Largest errors": ", ".join(f"{group.name} {group.error:.1%}" for group in worst) or "none",
             "Held-out text": f"{quality.tokens:,} tokens",
             "Perplexity": f"{quality.float_perplexity:.3f} -> {quality.perplexity:.3f} ({change})",

@@ -1,4 +1,4 @@
-"""Runs the calibration text through the float model, and measures what int8 would do to each product."""
+"""Runs the calibration text through the float model, and measures what rounding would do to each product."""
 
 import statistics
 from collections.abc import Collection
@@ -9,10 +9,11 @@ import torch
 from torch import Tensor
 
 from ascend_llm.backends.interface import Backend, Experts, Matrix
-from ascend_llm.backends.w8a8 import Int8Weight
+from ascend_llm.backends.weights import QuantizedWeight
 from ascend_llm.errors import CheckpointError
 from ascend_llm.models.blocks.block import Block, FeedForward, Folding, Mixer
-from ascend_llm.quantize.projections import Matmul, head_matmul, layer_matmuls, to_int8
+from ascend_llm.quantize.projections import Matmul, head_matmul, layer_matmuls
+from ascend_llm.quantize.schemes import Scheme
 from ascend_llm.quantize.smoothing import ChannelPower, Smoothing, choose_smoothing, relative_error
 from ascend_llm.runtime.cache import Cache
 from ascend_llm.runtime.layerwise import LayerwiseModel, Prefill
@@ -20,6 +21,7 @@ from ascend_llm.runtime.layerwise import LayerwiseModel, Prefill
 # A float product doubles the bytes that each token reads of it. That pays only if it removes this many times
 # the error that as many bytes would remove in the median product.
 LEAST_GAIN = 8
+LEAST_GAIN_OF_INT8 = 2  # the same for int8 in place of 4 bits, which adds far fewer bytes to a whole model
 
 
 @dataclass(frozen=True)
@@ -32,10 +34,12 @@ class Sensitivity:
     experts: str | None = None  # names the experts that it is a product of
 
 
-def choose_float(measured: list[Sensitivity], budget: float, named: Collection[str]) -> set[str]:
-    """`budget` is a share of all the products' weights. Those that the user `named` are kept beside it.
+def choose_wider(
+    measured: list[Sensitivity], budget: float, named: Collection[str], least_gain: float
+) -> set[str]:
+    """The products to spare. `budget` is a share of all the products' weights. Those that the user `named` are kept beside it.
 
-    A layer's experts stay float whole or not at all: vllm-ascend refuses projections of mixed types there.
+    A layer's experts are spared whole or not at all: vllm-ascend refuses projections of mixed types there.
     """
     units: dict[str, list[Sensitivity]] = {}
     for each in measured:
@@ -44,7 +48,7 @@ def choose_float(measured: list[Sensitivity], budget: float, named: Collection[s
     def gain(unit: list[Sensitivity]) -> float:
         return sum(each.error for each in unit) / sum(each.weights_read for each in unit)
 
-    least = LEAST_GAIN * statistics.median(map(gain, units.values()))
+    least = least_gain * statistics.median(map(gain, units.values()))
     room, kept = budget * sum(each.weights for each in measured), set[str]()
     for unit in sorted(units.values(), key=gain, reverse=True):
         names, weights = {each.name for each in unit}, sum(each.weights for each in unit)
@@ -56,7 +60,7 @@ def choose_float(measured: list[Sensitivity], budget: float, named: Collection[s
     return kept
 
 
-def measure_layer(model: LayerwiseModel, batches: list[Prefill]) -> list[Sensitivity]:
+def measure_layer(model: LayerwiseModel, scheme: Scheme, batches: list[Prefill]) -> list[Sensitivity]:
     """Advances the batches through the loaded layer.
 
     The first tests what the others' statistics suggest.
@@ -79,13 +83,25 @@ def measure_layer(model: LayerwiseModel, batches: list[Prefill]) -> list[Sensiti
     for role, block in blocks.items():
         matmul = matmuls[role]
         smoothing = smoothings.get(matmul.folding)
-        smoothing = smoothing or choose_smoothing(stored.shards, matmul, norms, power[role], inputs[role])
+        smoothing = smoothing or choose_smoothing(
+            stored.shards, scheme, matmul, norms, power[role], inputs[role]
+        )
         smoothings[matmul.folding] = smoothing
         read = matmul.weights * (moe.top_k / moe.num_experts) if moe and matmul.of_experts else matmul.weights
-        error = trial.error(block, role, matmul, smoothing)
+        error = trial.error(block, role, trial.load(scheme, matmul, smoothing), smoothing)
         experts = f"layers.{index}.experts" if matmul.of_experts else None
         measured.append(Sensitivity(matmul.name, matmul.weights, read, smoothing, error, experts))
     return measured
+
+
+def collect_inputs(model: LayerwiseModel, batches: list[Prefill]) -> dict[str, list[Tensor]]:
+    """Advances the batches through the loaded layer. For each role, as `_Trial.inputs` has them."""
+    trials = [_Trial(model, batch) for batch in batches]
+    return {
+        role: list(map(torch.cat, zip(*(trial.inputs(block, role) for trial in trials), strict=True)))
+        for block in model.layer.blocks
+        for role in block.foldings()
+    }
 
 
 def smooth_head(model: LayerwiseModel, batches: list[Prefill]) -> Smoothing:
@@ -94,7 +110,9 @@ def smooth_head(model: LayerwiseModel, batches: list[Prefill]) -> Smoothing:
     power = ChannelPower(1, stored.config.hidden_size)
     for rows in others:
         power.add(0, rows)
-    return choose_smoothing(stored.shards, head_matmul(stored), stored.layout.ends().vectors, power, [first])
+    return choose_smoothing(
+        stored.shards, Scheme(), head_matmul(stored), stored.layout.ends().vectors, power, [first]
+    )
 
 
 def _input_tap(block: Block) -> str:
@@ -120,7 +138,7 @@ class _DividingBackend:
 
 
 class _Trial:
-    """Takes a batch through the float layer. It can then repeat a block with a single product in int8."""
+    """Takes a batch through the float layer. It can then repeat a block with a single product rounded."""
 
     def __init__(self, model: LayerwiseModel, batch: Prefill) -> None:
         self._model, self._batch = model, batch
@@ -143,7 +161,7 @@ class _Trial:
         is_by_expert = self._sources[role] == "moe.act"
         return list(rows.split(self._taps["moe.counts"].tolist())) if is_by_expert else [rows]
 
-    def error(self, block: Block, role: str, matmul: Matmul, smoothing: Smoothing) -> float:
+    def error(self, block: Block, role: str, weight: object, smoothing: Smoothing) -> float:
         """The routing stays as it was, because the router's input is not divided."""
         layer, batch, divisors = self._model.layer, self._batch, smoothing.divisors
         if len(divisors) > 1:  # the rows are sorted by expert
@@ -152,7 +170,7 @@ class _Trial:
         def tap(name: str, rows: Tensor) -> Tensor:  # with any tap, a block fuses no products
             return rows
 
-        weight, x = self._load(matmul, smoothing), self._taps[_input_tap(block)]
+        x = self._taps[_input_tap(block)]
         backend = cast(Backend, _DividingBackend(layer.backend, weight, divisors))
         changed = replace(layer.loaded, backend=backend, weights=layer.weights | {role: weight})
         if isinstance(block, Mixer):
@@ -164,12 +182,12 @@ class _Trial:
         scale, exact = layer.config.residual_scale, self._taps[f"{block.name}.out"]
         return scale**2 * relative_error(result, exact, self._stream + scale * self._branch)
 
-    def _load(self, matmul: Matmul, smoothing: Smoothing) -> object:
+    def load(self, scheme: Scheme, matmul: Matmul, smoothing: Smoothing) -> object:
         shards, backend = self._model.stored.shards, self._model.backend
 
-        def parts(expert: int) -> list[Int8Weight]:
+        def parts(expert: int) -> list[QuantizedWeight]:
             divisors = smoothing.of(expert)
-            return [to_int8(part.read(shards).mul_(divisors), part.module) for part in matmul.stack[expert]]
+            return [scheme.round(matmul, part.read(shards).mul_(divisors)) for part in matmul.stack[expert]]
 
         if matmul.of_experts:
             return backend.load_experts(len(matmul.stack), map(parts, range(len(matmul.stack))))

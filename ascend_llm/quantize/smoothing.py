@@ -11,8 +11,10 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from ascend_llm.backends.grouped import GroupedWeight
 from ascend_llm.checkpoint.shards import Piece, Shards
-from ascend_llm.quantize.projections import Matmul, Projection, to_int8
+from ascend_llm.quantize.projections import Matmul, Projection
+from ascend_llm.quantize.schemes import Scheme
 
 STRENGTHS = (0.0, 0.25, 0.4, 0.5, 0.65, 0.8)
 # An average starts from this many rows without outliers. They keep an expert that saw few tokens, or a
@@ -67,9 +69,14 @@ def nudged_for_norm(divisors: Tensor, norm: Tensor, offset: float = 0.0) -> Tens
 
 
 def choose_smoothing(
-    shards: Shards, matmul: Matmul, norms: Mapping[str, Piece], in_inputs: ChannelPower, trial: list[Tensor]
+    shards: Shards,
+    scheme: Scheme,
+    matmul: Matmul,
+    norms: Mapping[str, Piece],
+    in_inputs: ChannelPower,
+    trial: list[Tensor],
 ) -> Smoothing:
-    """Tries each strength in int8. `trial` has inputs that `in_inputs` has not seen: [tokens, in] for each
+    """Tries each strength. `trial` has inputs that `in_inputs` has not seen: [tokens, in] for each
     expert, or just one entry if all have the same input."""
     assert matmul.folding is not None
     into, heads = matmul.folding
@@ -102,7 +109,10 @@ def choose_smoothing(
         total = 0.0
         for expert, x, weight, exact in cases:
             divisors = smoothing.of(expert)
-            product = to_int8(weight * divisors, matmul.name).product(x / divisors)
+            rounded, rows = scheme.round(matmul, weight * divisors), x / divisors
+            product = rounded.product(
+                rounded.rounded_inputs(rows) if isinstance(rounded, GroupedWeight) else rows
+            )
             total += relative_error(product, exact, exact)
         return total
 

@@ -37,6 +37,22 @@ void int8_linear(Context&, Tensor x, Tensor panels, Tensor scales, OptionalTenso
 void int8_grouped_matmul(Context&, Tensor x, Tensor panels, Tensor scales, OptionalTensor integer_bias,
                          OptionalTensor input, Tensor counts, Output out);
 
+// ---- int4.cpp
+//
+// `form` is five int32: the depth; the groups; the ScaleType; whether there are zeros; and how activations
+// are rounded, which is 0 for not noticeably, 1 to int8 in blocks, or 2 to int8 with one scale for a row.
+
+// Writes values [outputs, depth] and zeros [outputs, groups], both from 0 to 15, and their scales into zeroed
+// int8 panels [panel_count, bytes], from first_output on.
+void pack_int4(Context&, Tensor values, Tensor scales, OptionalTensor zeros, Tensor form,
+               int64_t first_output, Output panels);
+
+// As linear and grouped_matmul. order [depth], for each expert, is the column of x that each weight takes.
+void int4_linear(Context&, Tensor x, Tensor panels, OptionalTensor order, Tensor form, OptionalTensor bias,
+                 float divisor, Output out);
+void int4_grouped_matmul(Context&, Tensor x, Tensor panels, OptionalTensor order, Tensor form, Tensor counts,
+                         Output out);
+
 // ---- rowwise.cpp
 
 // x: [tokens, heads, size]

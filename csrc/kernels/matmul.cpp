@@ -1,18 +1,8 @@
-#include <vector>
-
+#include "batches.h"
 #include "kernels.h"
 
 namespace ascend_llm {
 namespace {
-
-// Consecutive rows that meet one matrix.
-struct Batch {
-  int64_t matrix, first_row, rows;
-};
-
-int64_t end_of(const std::vector<Batch>& batches) {
-  return batches.empty() ? 0 : batches.back().first_row + batches.back().rows;
-}
 
 // What follows the product. The first three are for int8, and have a row for each matrix.
 struct Finish {
@@ -38,25 +28,12 @@ class Matmul {
         // has its scale in its last line.
         x_stride_(((kIsInt8<T> ? ceil_div(depth_, 32) + 1 : ceil_div(depth_, 16)) | 1) * 16),
         panel_count_(ceil_div(out.shape[1], kPanelWidth)),
-        groups_(ceil_div(panel_count_, kPanelsPerGroup)),
         x_(context.scratch.reserve(x.shape[0], x_stride_)) {}
 
-  // The unit of work is one batch against one group of panels. A task is a run of units, so that it can
-  // fetch the next unit's weights while it multiplies. Runs shrink towards the end, to finish together.
   void run(const std::vector<Batch>& batches) const {
     context_.for_rows(end_of(batches), depth_, [&](int64_t row) { prepare(batches, row); });
-    const int64_t units = batches.size() * groups_;
-    std::vector<int64_t> borders = {0};
-    while (borders.back() < units) {
-      borders.push_back(borders.back() + ceil_div(units - borders.back(), 2 * context_.pool.threads()));
-    }
-    context_.pool.run(borders.size() - 1, [&](int64_t task, int) {
-      for (int64_t unit = borders[task]; unit < borders[task + 1]; ++unit) {
-        const int64_t next = std::min(unit + 1, borders[task + 1] - 1);
-        multiply_group(batches[unit / groups_], unit % groups_,
-                       group_at(batches[next / groups_], next % groups_));
-      }
-    });
+    for_units(context_, batches, out_.shape[1],
+              [&](const Unit& unit, const Unit& next) { multiply(unit, next); });
   }
 
  private:
@@ -66,59 +43,45 @@ class Matmul {
 
   void prepare([[maybe_unused]] const std::vector<Batch>& batches, int64_t row) const {
     if constexpr (kIsInt8<T>) {
-      const auto is_before = [&](const Batch& batch) { return batch.first_row + batch.rows <= row; };
       const StaticInput* fixed = finish_.inputs;
-      if (fixed) fixed += std::partition_point(batches.begin(), batches.end(), is_before)->matrix;
+      if (fixed) fixed += matrix_of_row(batches, row);
       scale_of(row) = math_.quantize_row(input_.at(row), input_.shape[1], fixed, x_ + row * x_stride_);
     } else {
       math_.prepare_row(input_.at(row), input_.shape[1], depth_, x_ + row * x_stride_);
     }
   }
 
-  const T* group_at(const Batch& batch, int64_t group) const {
-    return weights_ + (batch.matrix * panel_count_ + group * kPanelsPerGroup) * depth_ * kPanelWidth;
+  const T* panels_of(const Unit& unit) const {
+    return weights_ +
+           (unit.batch.matrix * panel_count_ + unit.group * kPanelsPerGroup) * depth_ * kPanelWidth;
   }
 
-  void multiply_group(const Batch& batch, int64_t group, const T* upcoming) const {
-    const int64_t column = group * kGroupWidth, width = std::min(kGroupWidth, out_.shape[1] - column);
-    const int64_t end_row = batch.first_row + batch.rows;
+  void multiply(const Unit& unit, const Unit& next) const {
+    const int64_t column = unit.group * kGroupWidth, width = width_of(unit, out_);
     PanelProduct<T> product{};
     product.x_stride = x_stride_;
     product.depth = depth_;
     product.panel_count = ceil_div(width, kPanelWidth);
-    product.upcoming = upcoming;
+    product.upcoming = panels_of(next);
     product.one_stream = context_.one_stream;
-    for (int64_t p = 0; p < product.panel_count; ++p) {
-      product.panels[p] = group_at(batch, group) + p * depth_ * kPanelWidth;
-    }
-
-    // Tiles store whole panels, so a ragged last panel goes through a buffer.
-    constexpr int64_t kBufferRows = 24;
-    float buffer[kBufferRows][kGroupWidth];
-    const bool ragged = width % kPanelWidth != 0;
-    for (int64_t row = batch.first_row; row < end_row; row += product.rows) {
+    for (int64_t p = 0; p < product.panel_count; ++p)
+      product.panels[p] = panels_of(unit) + p * depth_ * kPanelWidth;
+    fill_unit(unit, out_, [&](int64_t row, int64_t rows, float* out, int64_t out_stride) {
       product.x = x_ + row * x_stride_;
-      product.rows = ragged ? std::min(kBufferRows, end_row - row) : batch.rows;
-      product.out = ragged ? buffer[0] : out_.at(row) + column;
-      product.out_stride = ragged ? kGroupWidth : out_.strides[0];
+      product.rows = rows;
+      product.out = out;
+      product.out_stride = out_stride;
       math_.multiply(product);
-      for (int64_t r = 0; ragged && r < product.rows; ++r)
-        std::copy_n(buffer[r], width, out_.at(row + r) + column);
-    }
-
+    });
     if constexpr (kIsInt8<T>) {
+      const Batch& batch = unit.batch;
       const int64_t first = batch.matrix * out_.shape[1] + column;
       const ColumnScales columns{finish_.scales + first,
                                  finish_.integer_bias ? finish_.integer_bias + first : nullptr};
-      for (int64_t row = batch.first_row; row < end_row; ++row)
+      for (int64_t row = batch.first_row; row < batch.first_row + batch.rows; ++row)
         math_.scale_sums(columns, scale_of(row), width, out_.at(row) + column);
     }
-    const float *bias = finish_.bias, divisor = finish_.divisor;
-    if (!bias && divisor == 1) return;
-    for (int64_t row = batch.first_row; row < end_row; ++row) {
-      float* values = out_.at(row) + column;
-      for (int64_t i = 0; i < width; ++i) values[i] = (values[i] + (bias ? bias[column + i] : 0)) / divisor;
-    }
+    add_bias_and_divide(unit, finish_.bias, finish_.divisor, out_);
   }
 
   Context& context_;
@@ -127,31 +90,9 @@ class Matmul {
   const T* weights_;
   const Finish finish_;
   const Output& out_;
-  const int64_t depth_, x_stride_, panel_count_, groups_;
+  const int64_t depth_, x_stride_, panel_count_;
   float* const x_;
 };
-
-void expect_rows(const Tensor& x, const Output& out) {
-  x.expect("x", DType::kFloat32, {kAny, kAny});
-  out.expect("out", DType::kFloat32, {x.shape[0], kAny});
-}
-
-std::vector<Batch> batches_of(const Tensor& counts, int64_t experts, int64_t rows) {
-  counts.expect("counts", DType::kInt64, {experts});
-  std::vector<Batch> batches;
-  for (int64_t expert = 0, row = 0; expert < experts; ++expert) {
-    const int64_t count = counts.at<int64_t>()[expert];
-    require(count >= 0 && count <= rows - row, "counts[", expert, "] is ", count, ", but ", rows - row,
-            " rows of x are left");
-    if (count) batches.push_back({expert, row, count});
-    row += count;
-  }
-  return batches;
-}
-
-void zero_rows_after(const std::vector<Batch>& batches, const Output& out) {
-  for (int64_t row = end_of(batches); row < out.shape[0]; ++row) std::fill_n(out.at(row), out.shape[1], 0.f);
-}
 
 Finish with_bias(Finish finish, const OptionalTensor& bias, float divisor, const Output& out) {
   if (bias) bias->expect("bias", DType::kFloat32, {out.shape[1]});

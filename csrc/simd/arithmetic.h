@@ -95,6 +95,51 @@ struct Int8Products {
   void (*scale_sums)(const ColumnScales&, RowScale, int64_t count, float* sums);
 };
 
+// 4-bit weights: (value - zero) * scale, with a zero and a scale for each group of an output's inputs. A
+// panel holds scales [groups, 16], any zeros [groups, 16] as bytes, and from the next cache line on the
+// values as [depth / 8, 16, 4] bytes. Byte j has input j of its eight in the low half, and input j + 4 in the
+// high one.
+enum class ScaleType { kFloat32, kFloat16, kBFloat16 };
+constexpr int64_t kInt4Step = 8;
+constexpr float kInt4Middle = 8;  // the zero, if none is stored
+
+struct Int4Layout {
+  int64_t depth, groups;
+  ScaleType scale_type;
+  int64_t zeros_at, values_at, panel_bytes;  // zeros_at is 0 without them
+};
+
+// Activations are rounded to int8 in blocks, each of which lies within a group. A prepared row is the int8
+// values, and then one of these for each block.
+struct BlockScale {
+  float scale, sum;
+};
+
+// out[rows, 16 * panel_count] = x[rows, depth] * transpose(panels)
+struct Int4Product {
+  const Int4Layout& layout;
+  int64_t block;
+  const int8_t* x;
+  int64_t x_stride;  // from one prepared row to the next
+  int64_t terms;     // prepared rows for each row. Each holds what the ones before it rounded off
+  int64_t rows;
+  const int8_t* panels;
+  int64_t panel_count;
+  float* out;
+  int64_t out_stride;
+  const int8_t* upcoming;  // as many panels again, to fetch into the cache meanwhile
+  bool one_stream;
+};
+
+struct Int4Products {
+  int64_t longest_block;
+  // With `peak`, all blocks share the scale for that magnitude. `rest` may be null, or x itself.
+  void (*quantize_blocks)(const float* x, int64_t depth, int64_t block, const float* peak, int8_t* prepared,
+                          float* rest);
+  float (*finite_magnitude)(const float* x, int64_t count);
+  void (*multiply)(const Int4Product&);
+};
+
 // A gated delta head's state [key size, value size] is stored as strips of [key size, 32], each of which
 // stays in the L1 cache while it takes a run of tokens.
 constexpr int64_t kStripWidth = 32;
@@ -116,6 +161,7 @@ struct Arithmetic {
   Products<Half> float16;
   Products<BFloat16> bfloat16;
   Int8Products int8;
+  Int4Products int4;
   // out = x + scale * addend
   void (*add_scaled)(const float* x, const float* addend, float scale, int64_t count, float* out);
   void (*rms_norm)(const float* x, const float* weight, float epsilon, int64_t count, float* out);

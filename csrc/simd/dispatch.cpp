@@ -10,10 +10,10 @@ namespace ascend_llm {
 
 // clang-format off
 namespace avx512_bf16 { extern const Arithmetic kArithmetic; }
-namespace avx512_vnni { extern const Int8Products kInt8Products; }
+namespace avx512_vnni { extern const Int8Products kInt8Products; extern const Int4Products kInt4Products; }
 namespace avx512 { extern const Arithmetic kArithmetic; }
 namespace avx2 { extern const Arithmetic kArithmetic; }
-namespace neon_dot { extern const Int8Products kInt8Products; }
+namespace neon_dot { extern const Int8Products kInt8Products; extern const Int4Products kInt4Products; }
 namespace neon { extern const Arithmetic kArithmetic; }
 namespace portable { extern const Arithmetic kArithmetic; }
 // clang-format on
@@ -45,9 +45,11 @@ bool has_neon_dot() { return getauxval(AT_HWCAP) & HWCAP_ASIMDDP; }
 bool has_neon_dot() { return false; }
 #endif
 
-[[maybe_unused]] Arithmetic with_int8(Arithmetic table, const char* name, const Int8Products& int8) {
+[[maybe_unused]] Arithmetic with_int8(Arithmetic table, const char* name, const Int8Products& int8,
+                                      const Int4Products& int4) {
   table.name = name;
   table.int8 = int8;
+  table.int4 = int4;
   return table;
 }
 
@@ -59,7 +61,8 @@ std::vector<const Arithmetic*> usable_arithmetic() {
   if (has_avx512_bf16()) tables.push_back(&avx512_bf16::kArithmetic);
 #endif
 #if defined(BUILT_avx512_vnni) && defined(BUILT_avx512)
-  static const Arithmetic vnni = with_int8(avx512::kArithmetic, "avx512_vnni", avx512_vnni::kInt8Products);
+  static const Arithmetic vnni =
+      with_int8(avx512::kArithmetic, "avx512_vnni", avx512_vnni::kInt8Products, avx512_vnni::kInt4Products);
   if (has_avx512_vnni()) tables.push_back(&vnni);
 #endif
 #ifdef BUILT_avx512
@@ -69,7 +72,8 @@ std::vector<const Arithmetic*> usable_arithmetic() {
   if (has_avx2()) tables.push_back(&avx2::kArithmetic);
 #endif
 #ifdef BUILT_neon_dot
-  static const Arithmetic dot = with_int8(neon::kArithmetic, "neon_dot", neon_dot::kInt8Products);
+  static const Arithmetic dot =
+      with_int8(neon::kArithmetic, "neon_dot", neon_dot::kInt8Products, neon_dot::kInt4Products);
   if (has_neon_dot()) tables.push_back(&dot);
 #endif
 #ifdef BUILT_neon

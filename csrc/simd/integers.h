@@ -71,8 +71,12 @@ inline float finite_magnitude(const float* x, int64_t count) {
     const Ints bits = Ints(load_some(x + i, lanes)) & INT32_MAX;
     peaks = bits > peaks ? bits : peaks;
   });
-  int32_t peak = 0;
-  for (int lane = 0; lane < kLanes; ++lane) peak = peaks[lane] > peak ? peaks[lane] : peak;
+  UNROLLED for (int distance = kLanes / 2; distance; distance /= 2) {
+    Ints others;
+    UNROLLED for (int lane = 0; lane < kLanes; ++lane) others[lane] = peaks[lane ^ distance];
+    peaks = others > peaks ? others : peaks;
+  }
+  const int32_t peak = peaks[0];
   return peak < 0x7f800000 ? load_as<float>(&peak) : __builtin_nanf("");
 }
 

@@ -33,11 +33,11 @@ inline void with_constant_rows(int64_t rows, Body body) {
 }
 
 // Calls body(Constant<height>, first_row). Heights are even (7 rows are 4 + 3), as flat tiles are slow.
-template <class Body>
+template <int MaxRows = kMaxRows, class Body>
 inline void for_row_tiles(int64_t rows, Body body) {
-  for (int64_t row = 0, tiles = ceil_div(rows, kMaxRows); tiles > 0; --tiles) {
+  for (int64_t row = 0, tiles = ceil_div(rows, MaxRows); tiles > 0; --tiles) {
     const int64_t height = ceil_div(rows - row, tiles);
-    with_constant_rows(height, [&](auto constant) { body(constant, row); });
+    with_constant_rows<MaxRows>(height, [&](auto constant) { body(constant, row); });
     row += height;
   }
 }

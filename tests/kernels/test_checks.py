@@ -36,6 +36,7 @@ STATES = {
     "logged_updates": ones(6, 4, 32),
     "logged_decays": ones(6, 4),
 }
+FORM = ints([16, 2, 0, 1, 1])  # of 4-bit weights
 # kernel: (inputs, outputs), in the order of the arguments
 CALLS = {
     "pack_weight": ({"weight": ones(20, 5), "first_output": 12}, {"panels": nans(2, 6, 16)}),
@@ -50,6 +51,37 @@ CALLS = {
     ),
     "grouped_matmul": (
         {"x": ones(3, 6), "panels": ones(3, 2, 6, 16), "counts": np.int64([1, 0, 2])},
+        {"out": nans(3, 32)},
+    ),
+    "pack_int4": (
+        {
+            "values": ones(20, 16, dtype="b"),
+            "scales": ones(20, 2),
+            "zeros": ones(20, 2, dtype="b"),
+            "form": FORM,
+            "first_output": 12,
+        },
+        {"panels": np.zeros((2, 320), "b")},
+    ),
+    "int4_linear": (
+        {
+            "x": ones(3, 6),
+            "panels": ones(2, 320, dtype="b"),
+            "order": ints([0, 5] * 8),
+            "form": FORM,
+            "bias": ones(32),
+            "divisor": 1.0,
+        },
+        {"out": nans(3, 32)},
+    ),
+    "int4_grouped_matmul": (
+        {
+            "x": ones(3, 6),
+            "panels": ones(3, 2, 320, dtype="b"),
+            "order": ints([[0, 5] * 8] * 3),
+            "form": FORM,
+            "counts": np.int64([1, 0, 2]),
+        },
         {"out": nans(3, 32)},
     ),
     "int8_linear": (

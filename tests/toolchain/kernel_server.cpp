@@ -67,6 +67,7 @@ const std::map<std::string, void (*)(Context&)> kKernels = {
     KERNEL(forward_permutation), KERNEL(expand_rows), KERNEL(finalize), KERNEL(write_kv), KERNEL(move_kv),
     KERNEL(attention), KERNEL(pack_mask), KERNEL(sample), KERNEL(score), KERNEL(narrow_routing),
     KERNEL(int8_linear), KERNEL(int8_grouped_matmul), KERNEL(add_bias),
+    KERNEL(pack_int4), KERNEL(int4_linear), KERNEL(int4_grouped_matmul),
     KERNEL(apply_gate), KERNEL(add_gated), KERNEL(convolve), KERNEL(delta_gates), KERNEL(delta_rule),
     KERNEL(commit_drafts),
 };

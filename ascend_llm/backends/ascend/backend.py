@@ -13,7 +13,8 @@ from torch import Tensor
 from ascend_llm.backends.ascend import device, environment, graphs, kernels
 from ascend_llm.backends.ascend.check import self_check
 from ascend_llm.backends.ascend.kernels import PLAIN
-from ascend_llm.backends.ascend.ops import attention, delta_rule, int8, moe
+from ascend_llm.backends.ascend.ops import attention, delta_rule, grouped, int8, moe
+from ascend_llm.backends.grouped import GROUPED_FORMATS
 from ascend_llm.backends.interface import Experts, FormatKernels, Graph, Matrix, SelfCheck
 from ascend_llm.backends.shapes import OperatorShapes
 from ascend_llm.backends.torch_ops import dense
@@ -30,6 +31,7 @@ FORMATS = {
     FLOAT: FLOAT_KERNELS,
     DYNAMIC: FormatKernels(int8.Int8Linear, int8.Int8Experts),
     STATIC: FormatKernels(int8.Int8Linear, int8.Int8Experts),
+    **dict.fromkeys(GROUPED_FORMATS, FormatKernels(grouped.WeightOnlyLinear, grouped.GroupedExperts)),
 }
 
 

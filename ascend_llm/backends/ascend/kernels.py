@@ -17,6 +17,10 @@ BY_COUNTS = "npu_grouped_matmul (counts)"
 BY_RUNNING_SUMS = "npu_grouped_matmul (running sums)"
 SWIGLU_BY_COUNTS = "npu_grouped_matmul_swiglu_quant_v2 (NZ, counts)"
 SWIGLU_BY_RUNNING_SUMS = "npu_grouped_matmul_swiglu_quant (NZ, running sums)"
+WEIGHT_ONLY = "npu_grouped_matmul (weight only)"
+WITH_OFFSETS = "npu_grouped_matmul (weight only, with offsets)"
+OFFSETS_APART = "npu_grouped_matmul (weight only, and a second product for the offsets)"
+INT8_ROWS = "npu_grouped_matmul (int8 by int4)"
 RECURRENT_DELTA, CHUNKED_DELTA = "npu_recurrent_gated_delta_rule", "npu_chunk_gated_delta_rule"
 UPDATE_DURING_REPLAY, UPDATE_BEFORE_REPLAY = "during the replay", "before the replay"
 
@@ -50,6 +54,14 @@ FUSED_KERNELS = {
     "dynamic_norm": ["npu_add_rms_norm_dynamic_quant"],
     "static_norm": ["npu_add_rms_norm_quant"],
 }
+GROUPED_KERNELS = {
+    "w4a16_matmul": ["npu_weight_quant_batchmatmul"],
+    "w8a16_matmul": ["npu_weight_quant_batchmatmul"],
+    "w4a16_grouped_matmul": [WEIGHT_ONLY],
+    "asymmetric_grouped_matmul": [WITH_OFFSETS, OFFSETS_APART],
+    "w8a16_grouped_matmul": [WEIGHT_ONLY],
+    "w4a8_grouped_matmul": [INT8_ROWS, WEIGHT_ONLY],
+}
 QUANTIZED_KERNELS = {
     "dynamic_quant": ["npu_dynamic_quant"],
     "static_quant": ["npu_quantize"],
@@ -58,16 +70,23 @@ QUANTIZED_KERNELS = {
     "dynamic_grouped_matmul": [BY_COUNTS, BY_RUNNING_SUMS],
     "static_grouped_matmul": [BY_COUNTS, BY_RUNNING_SUMS],
     **FUSED_KERNELS,
+    **GROUPED_KERNELS,
 }
 VENDOR_KERNELS = DENSE_KERNELS | MOE_KERNELS | DELTA_KERNELS | QUANTIZED_KERNELS
 # The operators that each quantised format needs, in a dense matrix and in experts.
 LINEAR_OPERATORS = {
     "w8a8_dynamic": ("dynamic_quant", "dynamic_matmul", "dynamic_norm"),
     "w8a8_static": ("static_quant", "static_matmul", "static_norm"),
+    "w4a16": ("w4a16_matmul",),
+    "w4a8": ("w4a16_matmul",),
+    "w8a16": ("w8a16_matmul",),
 }
 EXPERT_OPERATORS = {
     "w8a8_dynamic": ("dynamic_quant", "dynamic_grouped_matmul", "quantized_routing", "quantized_swiglu"),
     "w8a8_static": ("static_grouped_matmul",),
+    "w4a16": ("w4a16_grouped_matmul", "asymmetric_grouped_matmul"),
+    "w4a8": ("dynamic_quant", "w4a8_grouped_matmul"),
+    "w8a16": ("w8a16_grouped_matmul",),
 }
 
 
@@ -92,6 +111,9 @@ def first_choices(candidates: dict[str, list[str]], shapes: OperatorShapes) -> C
 def tentative(shapes: OperatorShapes) -> set[str]:
     """Kernels that a sound installation may lack. Only a trial chooses one, and failing it is no fault."""
     kernels = {SWIGLU_BY_COUNTS, RECURRENT_DELTA, CHUNKED_DELTA}  # not in torch-npu 2.7.1
+    kernels.add(WITH_OFFSETS)  # CANN's page rules it out, and torch_npu's does not
+    if shapes.group_sizes != (256,):  # the documented size. vllm-ascend also passes a scale for each output
+        kernels.add(INT8_ROWS)
     if shapes.head_size not in (128, 192):  # the documented sizes. CANN takes more, depending on its release
         kernels.add(PACKED_CAUSAL)
     return kernels
@@ -114,11 +136,20 @@ def candidates_for(shapes: OperatorShapes, dtype: str) -> dict[str, list[str]]:
             continue
         if operator in QUANTIZED_KERNELS and dtype == "float32":  # their results have 16 bits
             kernels = []
+        if operator in GROUPED_KERNELS and not _takes_groups(operator, shapes):
+            kernels = []
         fallback = UNFUSED if operator in FUSED_KERNELS else PLAIN
         candidates[operator] = [*(kernel for kernel in kernels if kernel not in ruled_out), fallback]
     if shapes.uses_graphs:  # last, because its probe uses the attention that has passed
         candidates["graph_update"] = [UPDATE_DURING_REPLAY, UPDATE_BEFORE_REPLAY]
     return candidates
+
+
+def _takes_groups(operator: str, shapes: OperatorShapes) -> bool:
+    if operator == "w8a16_grouped_matmul":  # it has only a scale for each output
+        return not any(shapes.group_sizes)
+    fills_words = "grouped" not in operator or shapes.hidden_size % 8 == shapes.expert_size % 4 == 0
+    return fills_words and all(size % 32 == 0 for size in shapes.group_sizes)
 
 
 def _ruled_out(shapes: OperatorShapes, dtype: str) -> set[str]:
@@ -141,6 +172,11 @@ def _ruled_out(shapes: OperatorShapes, dtype: str) -> set[str]:
         # This one would round a float32 state after every token.
         if {dtype, shapes.state_dtype} != {"bfloat16"} or max(*sizes, delta.value_heads) > 256:
             kernels.add(RECURRENT_DELTA)
+    depths = (shapes.hidden_size, shapes.expert_size)
+    if max(depths) > 18432 or any(
+        size not in (0, 256) or depth % (size or 8) for size in shapes.group_sizes for depth in depths
+    ):
+        kernels.add(INT8_ROWS)
     if shapes.own:  # one takes no range of experts, and the other multiplies a stale row by zero
         kernels |= {"npu_moe_init_routing", "npu_moe_finalize_routing"}
     return kernels
@@ -148,7 +184,10 @@ def _ruled_out(shapes: OperatorShapes, dtype: str) -> set[str]:
 
 def with_all_formats(shapes: OperatorShapes) -> OperatorShapes:
     return dataclasses.replace(
-        shapes, linear_formats=tuple(LINEAR_OPERATORS), expert_formats=tuple(EXPERT_OPERATORS)
+        shapes,
+        linear_formats=tuple(LINEAR_OPERATORS),
+        expert_formats=tuple(EXPERT_OPERATORS),
+        group_sizes=(0,),
     )
 
 

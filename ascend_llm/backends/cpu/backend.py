@@ -141,7 +141,7 @@ class CpuBackend(Backend):
     def linear(self, x: Tensor, matrix: Packed, divisor: float = 1.0) -> Tensor:
         out = self._empty(x.shape[0], matrix.outputs)
         kernel = getattr(self.kernels, matrix.kernel)
-        kernel(x.numpy(), *matrix.arrays, matrix.bias, divisor, out.numpy())
+        kernel(x.numpy(), *matrix.arrays, *matrix.shared, matrix.bias, divisor, out.numpy())
         return out
 
     def swiglu(self, gate_up: Tensor) -> Tensor:
@@ -242,7 +242,7 @@ class CpuBackend(Backend):
     def grouped_matmul(self, x: Tensor, experts: Packed, counts: Tensor) -> Tensor:
         out = self._empty(x.shape[0], experts.outputs)
         kernel = getattr(self.kernels, experts.kernel)
-        kernel(x.numpy(), *experts.arrays, counts.numpy(), out.numpy())
+        kernel(x.numpy(), *experts.arrays, *experts.shared, counts.numpy(), out.numpy())
         return out
 
     def finalize(

@@ -6,11 +6,13 @@ import torch
 from torch import Tensor
 
 from ascend_llm.backends.graphs import capture_cuda
+from ascend_llm.backends.grouped import GROUPED_FORMATS
 from ascend_llm.backends.interface import Backend, Experts, FormatKernels, Graph, SelfCheck
 from ascend_llm.backends.shapes import OperatorShapes
 from ascend_llm.backends.torch_ops import attention, dense, moe
 from ascend_llm.backends.torch_ops.attention import PagedCache, StepViews
 from ascend_llm.backends.torch_ops.backend import TorchBackend
+from ascend_llm.backends.torch_ops.grouped import GroupedLinear, GroupedStack
 from ascend_llm.backends.torch_ops.loading import FLOAT_KERNELS, upload, upload_int8
 from ascend_llm.backends.w8a8 import DYNAMIC, STATIC, Int8Weight
 from ascend_llm.backends.weights import FLOAT, Weight
@@ -41,6 +43,7 @@ FORMATS = {
     FLOAT: FLOAT_KERNELS,
     DYNAMIC: FormatKernels(Int8Linear, SeparateExperts),
     STATIC: FormatKernels(Int8Linear, SeparateExperts),
+    **dict.fromkeys(GROUPED_FORMATS, FormatKernels(GroupedLinear, GroupedStack)),
 }
 
 

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 
 from ascend_llm.backends.weights import FLOAT, Weight
 from ascend_llm.checkpoint.shards import SINGLE_FILE, Piece, Places, Shards
+from ascend_llm.errors import CheckpointError
 
 
 class WeightFormat(ABC):
@@ -15,6 +16,7 @@ class WeightFormat(ABC):
 
     name: str  # the `format` of what `read` returns
     scheme: str  # for people, such as "W8A8"
+    group_size: int | None = None  # of inputs with one scale, if it has groups. 0 is all of them
     holds_bias = False  # whether its own tensors include the projection's bias
 
     @abstractmethod
@@ -62,6 +64,25 @@ class Scales(Piece):
         return math.prod(shape) == max(shape, default=1) in (1, math.prod(self.shape))
 
 
+@dataclass(frozen=True)
+class Table(Scales):
+    """Numbers for each group or block, or packed values. Some exporters differ in the shape."""
+
+    other_shapes: tuple[tuple[int, ...], ...] = ()
+
+    def fits(self, shape: tuple[int, ...]) -> bool:
+        return shape == self.shape or shape in self.other_shapes
+
+
+def beside(piece: Piece, name: str) -> str:
+    """The name of another tensor of the same module."""
+    return piece.name.removesuffix("weight") + name
+
+
+def refusal(shards: Shards, piece: Piece, problem: str) -> CheckpointError:
+    return CheckpointError(f"{piece.name} in {shards.path(piece.name)} {problem}")
+
+
 def format_name(piece: Piece) -> str:
     return piece.format.name if isinstance(piece, QuantizedPiece) else FLOAT
 
@@ -84,8 +105,14 @@ class QuantConfig(ABC):
     def format_of(self, module: str) -> WeightFormat | None:
         """None for a float module."""
 
-    def piece(self, module: str, shape: tuple[int, ...], index: tuple[Places, ...]) -> Piece:
-        if weight_format := self.format_of(module):
+    def stored_format(self, module: str, stored: Container[str]) -> WeightFormat | None:
+        """Where the names of the stored tensors say more than the config."""
+        return self.format_of(module)
+
+    def piece(
+        self, module: str, shape: tuple[int, ...], index: tuple[Places, ...], stored: Container[str]
+    ) -> Piece:
+        if weight_format := self.stored_format(module, stored):
             return QuantizedPiece(f"{module}.weight", shape, index, format=weight_format)
         return Piece(f"{module}.weight", shape, index)
 

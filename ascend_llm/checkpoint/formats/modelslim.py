@@ -1,4 +1,4 @@
-"""W8A8 checkpoints as Ascend's ModelSlim exports them. A description file gives each tensor's type."""
+"""Checkpoints as Ascend's ModelSlim exports them. A description file gives each tensor's type."""
 
 import bisect
 import sys
@@ -8,8 +8,10 @@ from pathlib import Path
 
 import torch
 
+from ascend_llm.backends.grouped import W4A8, W4A16, W8A16
 from ascend_llm.checkpoint.fields import Fields
 from ascend_llm.checkpoint.formats.base import QuantConfig, QuantizedPiece, WeightFormat
+from ascend_llm.checkpoint.formats.modelslim_grouped import ModelSlimGrouped
 from ascend_llm.checkpoint.formats.w8a8 import DynamicInt8, StaticInt8
 from ascend_llm.checkpoint.shards import SINGLE_FILE, Piece, Shards
 from ascend_llm.errors import CheckpointError
@@ -18,7 +20,9 @@ DESCRIPTION_FILE = "quant_model_description.json"
 DESCRIPTION_PATTERN = "quant_model_description*.json"
 WEIGHTS_FILE = "quant_model_weights.safetensors"
 FLOAT, DYNAMIC, STATIC, MIX = "FLOAT", "W8A8_DYNAMIC", "W8A8", "W8A8_MIX"
-TYPES = (DYNAMIC, STATIC, MIX, FLOAT)
+INT4_DYNAMIC = "W4A8_DYNAMIC"
+GROUPED_TYPES = {INT4_DYNAMIC: W4A8, "W4A16": W4A16, "W8A16": W8A16}
+TYPES = (DYNAMIC, STATIC, MIX, *GROUPED_TYPES, FLOAT)
 ADVICE = f"Use a checkpoint of the types {', '.join(TYPES)}, or make one with `ascend-llm quantize`."
 
 
@@ -52,8 +56,12 @@ class Description(QuantConfig):
         for key in ("kv_cache_type", "kv_quant_type", "fa_quant_type"):
             if kind := fields.values.get(key):
                 raise fields.error(f"{key} is {kind!s:.40}, but attention cannot be quantised. {ADVICE}")
-        if (size := fields.values.get("group_size")) not in (None, 0, -1):
-            raise fields.error(f"group_size is {size!s:.40}, but scales must be per channel. {ADVICE}")
+        self._group_size = max(0, fields.integer("group_size", default=0, low=-1))
+        self._states_groups = fields.has("group_size")
+        if self._group_size and GROUPED_TYPES.keys().isdisjoint(self.types.values()):
+            raise fields.error(
+                f"group_size is {self._group_size}, but W8A8's scales must be per channel. {ADVICE}"
+            )
         metadata = fields.values.get("metadata")
         if isinstance(metadata, dict) and metadata.get("quarot"):
             raise fields.error(f"it needs QuaRot rotations at run time, which are not supported. {ADVICE}")
@@ -75,6 +83,12 @@ class Description(QuantConfig):
         kind = self.types.get(f"{module}.weight", FLOAT)
         if kind == FLOAT:
             return None
+        if kind == INT4_DYNAMIC:
+            has_groups = f"{module}.weight_scale_second" in self.types
+            size = self._group_size if self._states_groups else 256  # as vllm-ascend assumes
+            return ModelSlimGrouped(size if has_groups else 0, name=W4A8, has_second_scale=has_groups)
+        if kind in GROUPED_TYPES:
+            return ModelSlimGrouped(self._group_size, has_zeros=True, name=GROUPED_TYPES[kind])
         return StaticInt8() if kind == STATIC else DynamicInt8(f"{module}.weight_offset" in self.types)
 
     def listed_tensors(self) -> Collection[str]:
@@ -92,7 +106,7 @@ class Description(QuantConfig):
     def weights_files(self) -> list[str]:
         """A hub model's weights are not in the folder yet, so the exporter's usual names are among them."""
         own = self.path.stem.removeprefix("quant_model_description")
-        kinds = sorted((STATIC, DYNAMIC, MIX), key=lambda kind: kind != self._model_type)
+        kinds = sorted(TYPES[:-1], key=lambda kind: kind != self._model_type)
         older = [f"quant_model_weight{end}.safetensors" for end in (own, *(f"_{k.lower()}" for k in kinds))]
         usual = [older[0], WEIGHTS_FILE, *older[1:]] if own else [WEIGHTS_FILE, *older[1:], older[0]]
         paths = self.path.parent.glob("quant_model_weight*")

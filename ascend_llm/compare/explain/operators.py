@@ -17,8 +17,7 @@ STAGES = {
     **dict.fromkeys(("delta_step", "delta_chunks"), "delta.context"),
 }
 QUANTIZING = ("dynamic_quant", "static_quant")
-DENSE_PRODUCTS = (*QUANTIZING, "dynamic_matmul", "static_matmul")
-GROUPED_PRODUCTS = (*QUANTIZING, "grouped_matmul", "dynamic_grouped_matmul", "static_grouped_matmul")
+DENSE_PRODUCTS = (*QUANTIZING, "dynamic_matmul", "static_matmul", "w4a16_matmul", "w8a16_matmul")
 
 
 def vendor_operators(section: Section, stage: str, backend: Mapping[str, object]) -> list[str]:
@@ -32,6 +31,7 @@ def vendor_operators(section: Section, stage: str, backend: Mapping[str, object]
     elif stage == finalize_stage(section):
         used = ["finalize"]
     elif stage in section.products:
-        used = list(GROUPED_PRODUCTS if stage in EXPERT_ROWS else DENSE_PRODUCTS)
+        grouped = [*QUANTIZING, *(operator for operator in kernels if operator.endswith("grouped_matmul"))]
+        used = grouped if stage in EXPERT_ROWS else list(DENSE_PRODUCTS)
     names = (str(kernels.get(operator)) for operator in used)
     return list(dict.fromkeys(name for name in names if name.startswith("npu_")))

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from ascend_llm.backends.grouped import GroupedWeight
 from ascend_llm.backends.weights import Weight, as_float
 from ascend_llm.compare.run.sharding import Parallelism
 from ascend_llm.compare.stages import EXPERT_ROWS, Taps
@@ -65,6 +66,8 @@ class Arithmetic:
 
     def product(self, x: Tensor, weight: Weight) -> Tensor:
         """Float32 [rows, in] to float32 [rows, out]."""
+        if isinstance(weight, GroupedWeight) and self.dtype != torch.float32:
+            x = weight.rounded_inputs(x)  # a backend may, so that counts as rounding
         chunks = as_float(weight).split(max(1, CHUNK_ELEMENTS // x.shape[1]))
         return torch.cat([functional.linear(x, chunk.to(self.dtype).float()) for chunk in chunks], 1)
 

@@ -81,7 +81,7 @@ def obstacle(model: ModelUnderTest, workload: Workload) -> str | None:
     """Why transformers cannot be the reference."""
     version, stored, config = _version(), model.stored, model.stored.config
     if model.is_quantized:
-        return "transformers cannot read ModelSlim's W8A8 checkpoints."
+        return "transformers cannot run quantised checkpoints without more packages, or ModelSlim's at all."
     if config.model_type not in OLDEST_RELEASES:
         return f"transformers has no code of its own for {config.model_type} models."
     major, minor = OLDEST_RELEASES[config.model_type]

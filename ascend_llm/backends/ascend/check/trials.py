@@ -10,7 +10,7 @@ from torch import Tensor
 from ascend_llm.backends.ascend import device
 from ascend_llm.backends.ascend.backend import AscendBackend
 from ascend_llm.backends.ascend.check.delta_probes import DeltaProbes
-from ascend_llm.backends.ascend.check.int8_probes import Int8Probes
+from ascend_llm.backends.ascend.check.grouped_probes import GroupedProbes
 from ascend_llm.backends.ascend.check.probes import disagreement
 from ascend_llm.backends.ascend.environment import describe_error
 from ascend_llm.backends.ascend.kernels import FULL_MASK, UPDATE_DURING_REPLAY, Choices
@@ -18,7 +18,7 @@ from ascend_llm.backends.reference import ReferenceBackend
 from ascend_llm.backends.shapes import OperatorShapes
 
 
-class AllProbes(DeltaProbes, Int8Probes):
+class AllProbes(DeltaProbes, GroupedProbes):
     """A method for each operator."""
 
 

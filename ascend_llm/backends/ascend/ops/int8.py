@@ -227,9 +227,7 @@ class Int8Experts:
     def _quantize(self, x: Tensor, counts: Tensor) -> Int8Rows:
         if self.static_inputs is None:
             return quantize_dynamic(x, self._backend.kernels["dynamic_quant"])
-        # Each row takes the scale and offset of its expert, found without reading `counts` on the host.
-        expert_of_row = (torch.arange(len(x), device=x.device)[:, None] >= counts.cumsum(0)).sum(1)
-        own = self.static_inputs.index_select(0, expert_of_row)  # [rows, 2]
+        own = self.static_inputs.index_select(0, moe.expert_of_each_row(len(x), counts))  # [rows, 2]
         return Int8Rows((x.float() / own[:, :1] + own[:, 1:]).round().clamp(-128, 127).to(torch.int8))
 
     def _expert(self, index: int) -> Int8Weight:

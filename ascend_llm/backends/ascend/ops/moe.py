@@ -71,6 +71,11 @@ def _counts(running_sums: Tensor) -> Tensor:
     return ends - torch.cat([ends.new_zeros(1), ends[:-1]])
 
 
+def expert_of_each_row(rows: int, counts: Tensor) -> Tensor:
+    """Without reading `counts` on the host. Rows that belong to no expert get `len(counts)`."""
+    return (torch.arange(rows, device=counts.device)[:, None] >= counts.cumsum(0)).sum(1)
+
+
 def grouped_matmul(x: Tensor, stack: Tensor, counts: Tensor, kernel: str, **scales: Any) -> Tensor:
     """stack: [experts, in, out]. Only the vendor's kernels take `scales`."""
     if kernel == PLAIN:
