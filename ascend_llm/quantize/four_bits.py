@@ -103,7 +103,7 @@ def _feedback(rows: Tensor, power: Tensor, order: Tensor) -> Tensor:
 
 
 def _round_in_turn(weights: Tensor, steps: Tensor, feedback: Tensor) -> Tensor:
-    """weights, steps: [matrices, in, out]. Both are overwritten: with the errors, and with the signed values."""
+    """weights, steps: [matrices, in, out]. They become the errors and the signed values."""
     for start in range(0, weights.shape[1], BLOCK):
         block = slice(start, start + BLOCK)
         wanted = torch.baddbmm(weights[:, block], feedback[:, block, :start], weights[:, :start])

@@ -19,7 +19,7 @@ class GroupReport:
     name: str
     type: str
     smoothing: float  # the strength that did best
-    error: float  # the root mean square that it adds in the scheme, without calibration, as a share of the residual stream
+    error: float  # the root mean square that plain rounding adds, as a share of the residual stream
 
 
 @dataclass(frozen=True)

@@ -37,7 +37,7 @@ class Sensitivity:
 def choose_wider(
     measured: list[Sensitivity], budget: float, named: Collection[str], least_gain: float
 ) -> set[str]:
-    """The products to spare. `budget` is a share of all the products' weights. Those that the user `named` are kept beside it.
+    """`budget` is a share of all the products' weights. Those that the user `named` are spared beside it.
 
     A layer's experts are spared whole or not at all: vllm-ascend refuses projections of mixed types there.
     """

@@ -1,14 +1,15 @@
-"""Runs ascend-llm beside llama.cpp and transformers: the same prompts and threads, taking turns.
+"""Runs ascend-llm beside llama.cpp, ik_llama.cpp and transformers: the same prompts and threads, in turn.
 
     python -m benchmarks peers --json reports/peers.json --chart reports/peers.svg
     python -m benchmarks peers --models smollm --cases decode --peers llama.cpp
+    python -m benchmarks peers --bits 4 --ik-llama ~/ik_llama.cpp
 
 Needs the `bench` extra. The first run builds llama.cpp and tries its settings; both are kept in .peers/.
+At 8 and 4 bits each peer takes its fastest format of that width. Our model is quantised once, with an int8 head.
 """
 
 import argparse
 import importlib.metadata
-import itertools
 import json
 import os
 import sys
@@ -22,6 +23,7 @@ from ascend_llm.bench.internals import decoder_of
 from ascend_llm.bench.prompts import PromptSource
 from ascend_llm.bench.timing import run_batch
 from ascend_llm.bench.traffic import step_bytes
+from ascend_llm.quantize import quantize
 from ascend_llm.util import host
 from ascend_llm.util.files import check_writable, write_whole
 from ascend_llm.util.table import table
@@ -42,10 +44,11 @@ from benchmarks.measuring import (
 )
 from benchmarks.peers import hugging_face, llama_cpp
 from benchmarks.peers.contest import LONG, WORKLOADS, Score, Timing, Workload
-from benchmarks.peers.llama_cpp import FORMATS, Settings
+from benchmarks.peers.llama_cpp import FORMATS_BY_BITS, Settings
 
-OURS, LLAMA_CPP, TRANSFORMERS = "ascend-llm", "llama.cpp", "transformers"
-PEERS = [LLAMA_CPP, TRANSFORMERS]
+OURS, LLAMA_CPP, IK_LLAMA, TRANSFORMERS = "ascend-llm", "llama.cpp", "ik_llama.cpp", "transformers"
+PEERS = [LLAMA_CPP, IK_LLAMA, TRANSFORMERS]
+SCHEMES = {8: "w8a8", 4: "w4a16"}
 BEST_SETTINGS = llama_cpp.PEERS / "settings.json"
 TRANSFORMERS_DECODE_SECONDS = 4
 AVX2_ONLY = {
@@ -55,6 +58,15 @@ AVX2_ONLY = {
 }
 
 
+def our_checkpoint(model: str, bits: int) -> str | Path:
+    if bits not in SCHEMES:
+        return model
+    folder = llama_cpp.PEERS / f"{Path(model).name}-{SCHEMES[bits]}"
+    if not folder.exists():
+        quantize(model, folder, scheme=SCHEMES[bits], quantize_head=True)
+    return folder
+
+
 class Contest:
     """One model, loaded by each side."""
 
@@ -62,7 +74,7 @@ class Contest:
         self.model, self.options = model, options
         workloads = [WORKLOADS[name] for name in options.cases]
         self.llm = LLM(
-            model,
+            our_checkpoint(model, options.bits),
             backend="cpu",
             dtype=options.dtype,
             threads=options.threads,
@@ -72,17 +84,17 @@ class Contest:
         )
         self.source = PromptSource(decoder_of(self.llm).config.vocab_size, self.llm.get_tokenizer())
         self.step_bytes: dict[Workload, int | None] = {}
-        self.settings: dict[Workload, Settings] = {}
+        self.settings: dict[tuple[str, Workload], Settings] = {}
         for workload in workloads:
             run_batch(self.llm, self.source.take(workload.batch, min(workload.length, 512)), 3)
-        if LLAMA_CPP in options.peers:
-            self.driver = llama_cpp.build(options.avx2)
-            # Backwards, so that the long prefill leaves its KV cache for the long decode.
-            self.settings = {
-                WORKLOADS[name]: self._best_settings(name)
-                for name in reversed(options.cases)
-                if LLAMA_CPP in self.sides(name)
-            }
+        forks = {LLAMA_CPP: None, IK_LLAMA: options.ik_llama}
+        self.drivers = {
+            peer: llama_cpp.build(options.avx2, forks[peer]) for peer in options.peers if peer in forks
+        }
+        # Backwards, so that the long prefill leaves its KV cache for the long decode.
+        for name in reversed(options.cases):
+            for peer in self.drivers.keys() & self.sides(name):
+                self.settings[peer, WORKLOADS[name]] = self._best_settings(peer, name)
         if any(TRANSFORMERS in self.sides(name) for name in options.cases):
             from transformers import AutoModelForCausalLM
 
@@ -94,8 +106,8 @@ class Contest:
 
     def run(self, side: str, workload: Workload) -> Timing:
         prompts = self.source.take(workload.batch, workload.length)
-        if side == LLAMA_CPP:
-            return self._run_llama_cpp(workload, self.settings[workload])
+        if side in self.drivers:
+            return self._run_llama_cpp(side, workload, self.settings[side, workload])
         if side == TRANSFORMERS:
             return hugging_face.time_run(
                 self.transformers, prompts, workload.steps, TRANSFORMERS_DECODE_SECONDS
@@ -105,10 +117,10 @@ class Contest:
             self.step_bytes[workload] = step_bytes(self.llm, batch)
         return Timing.of(batch)
 
-    def _run_llama_cpp(self, workload: Workload, settings: Settings) -> Timing:
+    def _run_llama_cpp(self, peer: str, workload: Workload, settings: Settings) -> Timing:
         prompts, long = self.source.take(workload.batch, workload.length), workload.length == LONG
         return llama_cpp.time_run(
-            self.driver,
+            self.drivers[peer],
             self.model,
             settings,
             self.options.threads,
@@ -118,23 +130,28 @@ class Contest:
             reuse_cache=long and workload.steps > 0,
         )
 
-    def _best_settings(self, name: str) -> Settings:
-        build = f"{llama_cpp.cpu_kind()}, {self.driver.parent.name}, {self.options.threads} threads"
-        key, workload = f"{build}, {self.model}, {name}", WORKLOADS[name]
+    def _best_settings(self, peer: str, name: str) -> Settings:
+        """Changes one setting at a time, and keeps the change if it is faster."""
+        build = f"{llama_cpp.cpu_kind()}, {self.drivers[peer].parent.name}, {self.options.threads} threads"
+        key, workload = f"{build}, {self.model}, {self.options.bits} bits, {name}", WORKLOADS[name]
         if key in known_settings():
             return Settings(*known_settings()[key])
-        # The format decides the matmuls' speed, whatever the length, so a short prefill settles it.
-        formats = [self._best_settings("prefill-512").format] if name == "prefill-4096" else FORMATS
-        unified = (False, True) if workload.batch > 1 else (False,)
-        trial, rates = workload.shortened(), {}
-        for settings in itertools.starmap(Settings, itertools.product(formats, (True, False), unified)):
-            rates[settings] = trial.rate(self._run_llama_cpp(trial, settings))
-            note(f"  trial for {name}: {settings}: {rates[settings]:.1f}")
-        finalists = sorted(rates, key=rates.__getitem__)[-2:]
-        if name != "prefill-4096":  # one disturbed run must not rule out the best
-            for settings in finalists:
-                rates[settings] = max(rates[settings], trial.rate(self._run_llama_cpp(trial, settings)))
-        best = max(finalists, key=rates.__getitem__)
+        first, *others = FORMATS_BY_BITS[self.options.bits]
+        best, changes = Settings(first, True), [{"format": other} for other in others]
+        changes += [{"option": True}] if peer == IK_LLAMA or workload.batch > 1 else []
+        if workload.length == LONG:  # a short run settles what decides the matmuls' speed
+            best, changes = self._best_settings(peer, "decode" if workload.steps else "prefill-512"), []
+        trial = workload.shortened()
+
+        def rate(settings: Settings) -> float:
+            measured = trial.rate(self._run_llama_cpp(peer, trial, settings))
+            note(f"  trial of {peer} for {name}: {settings}: {measured:.1f}")
+            return measured
+
+        highest = rate(best)
+        for change in (*changes, {"flash_attention": not best.flash_attention}):
+            if (measured := rate(best._replace(**change))) > highest:
+                best, highest = best._replace(**change), measured
         write_whole(BEST_SETTINGS, json.dumps(known_settings() | {key: best}, indent=1))
         return best
 
@@ -153,7 +170,7 @@ def measure(model: str, options: argparse.Namespace) -> Report:
             for side in in_turn(contest.sides(name), number):
                 # One run times the long prefill and the decode after it. llama.cpp's decode loads a kept
                 # cache instead, so it needs two runs.
-                if score.workload.length == LONG and side != LLAMA_CPP:
+                if score.workload.length == LONG and side not in contest.drivers:
                     if side not in long_runs:
                         long_runs[side] = contest.run(side, score.workload)
                     score.add(side, long_runs[side])
@@ -166,7 +183,8 @@ def measure(model: str, options: argparse.Namespace) -> Report:
     results = {}
     for name, score in scores.items():
         workload = score.workload
-        read, settings = contest.step_bytes.get(workload), contest.settings.get(workload)
+        read = contest.step_bytes.get(workload)
+        settings = {peer: own._asdict() for (peer, each), own in contest.settings.items() if each == workload}
         steps_per_second = score.rates()[OURS].median / workload.batch
         results[name] = {
             **workload._asdict(),
@@ -175,7 +193,8 @@ def measure(model: str, options: argparse.Namespace) -> Report:
             "step_bytes": read,
             "read_bandwidth": bandwidth if read else None,
             "bandwidth_share": read * steps_per_second / bandwidth if read else None,
-            "llama_cpp_settings": settings._asdict() if settings else None,
+            "llama_cpp_settings": settings.get(LLAMA_CPP),
+            "ik_llama_settings": settings.get(IK_LLAMA),
             "leading_tokens_in_common": score.leading_tokens_in_common(),
         }
     return results
@@ -206,6 +225,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="by default, transformers' 4,096-token cases on a CPU without bfloat16 instructions",
     )
     parser.add_argument("--dtype", default="bfloat16", choices=["bfloat16", "float16"], help="of our weights")
+    parser.add_argument("--bits", type=int, default=16, choices=list(FORMATS_BY_BITS), help="of each weight")
+    parser.add_argument("--ik-llama", type=Path, help="a checkout of ikawrakow/ik_llama.cpp, to run it too")
     parser.add_argument("--avx2", action="store_true", help="hold all sides to AVX2")
     parser.add_argument("--new-trials", action="store_true", help="forget llama.cpp's best settings")
     parser.add_argument("--chart", type=Path, help="draw the results here, as SVG or PNG")
@@ -225,7 +246,8 @@ def run(options: argparse.Namespace) -> Report:
     if options.new_trials:
         BEST_SETTINGS.unlink(missing_ok=True)
     options.cases = [name for name in WORKLOADS if name in options.cases]
-    options.peers = [peer for peer in PEERS if peer in options.peers]
+    can_run = {LLAMA_CPP: True, IK_LLAMA: options.ik_llama, TRANSFORMERS: options.bits == 16}
+    options.peers = [peer for peer in PEERS if peer in options.peers and can_run[peer]]
     if options.skip is None:
         slow = [f"{TRANSFORMERS}:{name}" for name, workload in WORKLOADS.items() if workload.length == LONG]
         options.skip = [] if "bf16" in instruction_set() else slow
@@ -238,6 +260,7 @@ def run(options: argparse.Namespace) -> Report:
         "threads": options.threads,
         "rounds": options.rounds,
         "dtype": options.dtype,
+        "bits": options.bits,
         "packages": versions | {"llama-cpp-python": llama_cpp.VERSION},
         "models": {},
     }

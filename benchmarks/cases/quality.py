@@ -1,4 +1,4 @@
-"""What W8A8 costs against our bfloat16, beside what llama.cpp's Q8_0 costs against its own.
+"""What quantising costs against our bfloat16, beside what llama.cpp's formats cost against its own.
 
     python -m benchmarks quality granite --text wikitext-2/test.txt --quantized granite-w8a8
 
@@ -23,8 +23,6 @@ from ascend_llm.util.table import table
 from benchmarks.measuring import MODEL_HELP, Report, add_threads, at_least, model_name, note
 from benchmarks.peers import llama_cpp
 
-PEER = "llama.cpp Q8_0"
-
 
 def windows(tokens: list[int], count: int, length: int) -> list[list[int]]:
     distance = len(tokens) // count
@@ -35,13 +33,19 @@ def windows(tokens: list[int], count: int, length: int) -> list[list[int]]:
     return [tokens[index * distance :][:length] for index in range(count)]
 
 
+def megabytes(*files: Path) -> str:
+    return f"{sum(file.stat().st_size for file in files) / 1e6:.1f} MB"
+
+
 def measure(model: str, text: str, folders: list[Path], options: argparse.Namespace) -> dict[str, Quality]:
     settings = {"backend": "cpu", "threads": options.threads, "max_model_len": options.length + 1}
     exact = LLM(model, dtype="bfloat16", **settings)
     rows = windows(
         exact.get_tokenizer().encode(text, add_special_tokens=False), options.windows, options.length
     )
-    ours = {f"W8A8, {folder}": LLM(folder, **settings) for folder in folders}
+    ours = {
+        f"{folder}, {megabytes(*folder.glob('*.safetensors'))}": LLM(folder, **settings) for folder in folders
+    }
     driver = None if options.no_peer else llama_cpp.build()
     tallies = defaultdict(Tally)
     for index, tokens in enumerate(rows):
@@ -50,11 +54,15 @@ def measure(model: str, text: str, folders: list[Path], options: argparse.Namesp
         for name, llm in ours.items():
             tallies[name].add(tokens, expected, llm.forward([tokens])[0])
         if driver:
-            pair = (
-                llama_cpp.logits(driver, model, llama_cpp.Settings(kind, True), options.threads, tokens)
-                for kind in ("bf16", llama_cpp.Q8_0)
+            theirs, *rounded = (
+                torch.from_numpy(
+                    llama_cpp.logits(driver, model, llama_cpp.Settings(kind, True), options.threads, tokens)
+                )
+                for kind in ("bf16", *options.formats)
             )
-            tallies[PEER].add(tokens, *map(torch.from_numpy, pair))
+            for kind, logits in zip(options.formats, rounded, strict=True):
+                name = f"llama.cpp {kind.upper()}, {megabytes(llama_cpp.convert(model, kind))}"
+                tallies[name].add(tokens, theirs, logits)
     return {name: tally.quality() for name, tally in tallies.items()}
 
 
@@ -70,7 +78,10 @@ def summary(results: dict[str, Quality]) -> str:
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", type=model_name, help=MODEL_HELP)
     parser.add_argument("--text", type=Path, required=True, help="not the calibration text")
-    parser.add_argument("--quantized", type=Path, nargs="+", help="W8A8 folders of that model")
+    parser.add_argument("--quantized", type=Path, nargs="+", help="quantised folders of that model")
+    parser.add_argument(
+        "--formats", nargs="+", default=[llama_cpp.Q8_0], help="llama.cpp's: q8_0, q4_0, q4_k_m"
+    )
     parser.add_argument("--windows", type=at_least(1), default=16)
     parser.add_argument("--length", type=at_least(3), default=512, help="tokens in a window")
     parser.add_argument("--no-peer", action="store_true", help="leave llama.cpp out")

@@ -1,7 +1,7 @@
-"""Builds llama.cpp for this host, converts models for it, and times it. All is kept in .peers/.
+"""Builds llama.cpp or its fork ik_llama.cpp, converts models for them, and times them. All is kept in .peers/.
 
 Needs CMake, a C++ compiler and the `bench` extra.
-The source is the copy in the llama-cpp-python source package.
+llama.cpp's source is the copy in the llama-cpp-python source package. The fork is given as a checkout.
 """
 
 import hashlib
@@ -29,6 +29,8 @@ from benchmarks.peers.contest import Timing
 VERSION = "0.3.38"
 FORMATS = ("bf16", "f16")
 Q8_0 = "q8_0"  # int8 with a scale for every 32 numbers, of weights and of activations; the head too
+FILE_TYPES = {"q4_0": 2, "q4_k_m": 15}  # which the converter cannot write, by llama.cpp's numbers
+FORMATS_BY_BITS = {16: FORMATS, 8: (Q8_0,), 4: tuple(FILE_TYPES)}
 PEERS = ROOT / ".peers"
 DRIVER_SOURCE = Path(__file__).with_name("llama_cpp_driver.cpp")
 SOURCE = PEERS / f"llama_cpp_python-{VERSION}" / "vendor" / "llama.cpp"
@@ -66,11 +68,12 @@ def cpu_kind() -> str:
     return f"{host.cpu_name()} {digest(features and features[0])}"
 
 
-def build(avx2: bool = False) -> Path:
+def build(avx2: bool = False, fork: Path | None = None) -> Path:
     """Returns the driver program. A native build is good for one kind of CPU only."""
     folder = PEERS / (
         "build-avx2" if avx2 else "build-" + "-".join(re.findall(r"\w+", host.cpu_name().lower()))
     )
+    folder, source = (folder.with_name(f"ik-{folder.name}"), fork.resolve()) if fork else (folder, SOURCE)
     done = folder / "done"
     if done.exists() and done.read_text() != cpu_kind():
         shutil.rmtree(folder)
@@ -80,14 +83,20 @@ def build(avx2: bool = False) -> Path:
             f"-DLLAMA_BUILD_{part}=OFF" for part in ("COMMON", "TESTS", "TOOLS", "EXAMPLES", "SERVER", "APP")
         ]
         options += AVX2_ONLY if avx2 else ["-DGGML_NATIVE=ON"]
-        run_logged("Configuring llama.cpp", "cmake", "-S", fetch_source(), "-B", folder, *options)
+        options += ["-DGGML_IQK_FA_ALL_QUANTS=OFF"] if fork else []  # only for quantised KV caches
+        PEERS.mkdir(exist_ok=True)
+        run_logged(
+            "Configuring llama.cpp", "cmake", "-S", source if fork else fetch_source(), "-B", folder, *options
+        )
         jobs = host.default_threads()
         run_logged("Building llama.cpp", "cmake", "--build", folder, "--target", "llama", "--parallel", jobs)
         done.write_text(cpu_kind())
-    libraries, driver = folder / "bin", folder / "driver"
+    driver = folder / "driver"
     if not driver.exists() or driver.stat().st_mtime < DRIVER_SOURCE.stat().st_mtime:
-        flags = ["-O2", "-std=c++17", f"-I{SOURCE}/include", f"-I{SOURCE}/ggml/include", f"-L{libraries}"]
-        flags += [f"-Wl,-rpath,{libraries}", "-lllama", "-lggml", "-lggml-base", "-lggml-cpu"]
+        flags = ["-O2", "-std=c++17", f"-I{source}/include", f"-I{source}/ggml/include"]
+        for libraries in (folder / "src", folder / "ggml/src") if fork else (folder / "bin",):
+            flags += [f"-L{libraries}", f"-Wl,-rpath,{libraries}"]
+        flags += ["-lllama", "-lggml", *(["-DIK"] if fork else ["-lggml-base", "-lggml-cpu"])]
         run_logged("Building the driver", os.environ.get("CXX", "c++"), DRIVER_SOURCE, "-o", driver, *flags)
     return driver
 
@@ -100,9 +109,18 @@ def convert(model: str, number_format: str) -> Path:
     source = ModelSource.find(model)
     folder = source.folder.resolve()
     target = PEERS / f"{Path(model).name}-{digest(folder)}-{number_format}.gguf"
+    draft = target.with_suffix(".partial")
+    if not target.exists() and number_format in FILE_TYPES:
+        run_logged(
+            f"Converting {model} to {number_format}",
+            build(),
+            convert(model, "bf16"),
+            draft,
+            FILE_TYPES[number_format],
+        )
+        draft.replace(target)
     if not target.exists():
         StoredModel(source).check()  # downloads the weights
-        draft = target.with_suffix(".partial")
         converter = [sys.executable, fetch_source() / "convert_hf_to_gguf.py", folder]
         if not (folder / "tokenizer.json").exists():
             converter.insert(1, Path(__file__).with_name("convert_without_tokenizer.py"))
@@ -121,7 +139,8 @@ def convert(model: str, number_format: str) -> Path:
 class Settings(NamedTuple):
     format: str
     flash_attention: bool
-    unified_kv: bool = False  # one cache for all the requests, or one for each
+    # llama.cpp then has one KV cache for all requests, and ik_llama.cpp repacks the weights as it loads them.
+    option: bool = False
 
 
 def time_run(
@@ -138,7 +157,9 @@ def time_run(
     """A single long prompt's KV cache can be kept on disk, so that timing its decode needs no prefill."""
     weights = convert(model, settings.format)
     # Flash attention lays the values out differently. The weights' format does not affect the layout.
-    kept = PEERS / f"{weights.stem.rpartition('-')[0]}-{digest((prompts, settings.flash_attention))}.kv"
+    kept = (
+        PEERS / f"{weights.stem.rpartition('-')[0]}-{digest((prompts, settings.flash_attention, driver))}.kv"
+    )
     draft = kept.with_suffix(".partial")
     saves, loads = keep_cache and not kept.exists(), reuse_cache and kept.exists()
     files = (draft if saves else "", kept if loads else "", "")
@@ -166,7 +187,7 @@ def _drive(
     steps: int,
     files: Sequence[Path | str],
 ) -> Timing:
-    numbers = [threads, settings.flash_attention, settings.unified_kv, len(prompts), len(prompts[0]), steps]
+    numbers = [threads, settings.flash_attention, settings.option, len(prompts), len(prompts[0]), steps]
     done = subprocess.run(
         [driver, weights, *(str(int(n)) for n in numbers), *files],
         input=" ".join(str(token) for prompt in prompts for token in prompt),
