@@ -24,9 +24,13 @@ EXPERTS = {"num_experts": 4, "moe_intermediate_size": 16}
 ROUTERS = ["model.layers.0.mlp.gate", "model.layers.1.mlp.gate"]
 
 
-def linear(scope, include="*"):
+def linear(scope, include="*", weights="int8"):
+    """Without a scope, the inputs stay float."""
     inputs = {"scope": scope, "dtype": "int8", "symmetric": scope == "per_token", "method": "minmax"}
-    weight = {"scope": "per_channel", "dtype": "int8", "symmetric": True, "method": "minmax"}
+    inputs = (
+        inputs if scope else {"scope": "per_tensor", "dtype": "float", "symmetric": True, "method": "none"}
+    )
+    weight = {"scope": "per_channel", "dtype": weights, "symmetric": True, "method": "minmax"}
     return {
         "type": "linear_quant",
         "qconfig": {"act": inputs, "weight": weight},
@@ -94,7 +98,7 @@ class Pipeline:
             runner.add_processor(AscendV1Config(save_directory=str(out), part_file_size=int(self.sharded)))
             runner.run(model=model, calib_data=calibration, device=DeviceType.CPU)
         for module in model.modules():
-            if type(module).__name__.startswith(("W8A8Dynamic", "W8A8PDMix")):
+            if type(module).__name__.startswith(("W8A8Dynamic", "W8A8PDMix", "W4A8Dynamic")):
                 module.forward = by_token(module.forward)
         return model
 
@@ -109,6 +113,7 @@ class Calibrator:
     smoothing: str | None = None
     options: dict = field(default_factory=dict)
     mixture: dict | None = None
+    sizes: dict = field(default_factory=dict)
     form: str = "safe_tensor"
     tied: bool = False
     sharded: bool = False
@@ -122,8 +127,8 @@ class Calibrator:
             config = anti_outlier.AntiOutlierConfig(anti_method=self.smoothing, dev_type="cpu")
             anti_outlier.AntiOutlier(model, calib_data=calibration, cfg=config).process()
         kept = ["lm_head", *(ROUTERS if self.family == "qwen3_moe" else [])]
-        options = {"mm_tensor": False, "disable_names": kept} | self.options
-        config = llm_ptq_tools.QuantConfig(w_bit=8, a_bit=8, dev_type="cpu", **options)
+        options = {"mm_tensor": False, "disable_names": kept, "w_bit": 8, "a_bit": 8} | self.options
+        config = llm_ptq_tools.QuantConfig(dev_type="cpu", **options)
         calibrator = llm_ptq_tools.Calibrator(
             model, config, calib_data=calibration, disable_level="L0", mix_cfg=self.mixture
         )
@@ -134,7 +139,25 @@ class Calibrator:
 
 
 MIXTURE = {"*.mlp.*": "w8a8_dynamic", "*": "w8a8"}
+IN_GROUPS = {"w_bit": 4, "is_lowbit": True, "open_outlier": False, "group_size": 32}
+TWO_GROUPS = {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 1}
 RECIPES = {
+    "w4a8": Pipeline(
+        "qwen3_moe", "float32", [linear(None, "*self_attn*"), linear("per_token", "*mlp*", "int4")]
+    ),
+    "w8a16": Pipeline("qwen2", "float32", [linear(None)]),
+    "old-w8a16": Calibrator("qwen3", "float32", options={"a_bit": 16, "w_sym": False}),
+    "old-w4a16": Calibrator(
+        "qwen3",
+        "float32",
+        options=IN_GROUPS | {"a_bit": 16, "w_sym": False},
+        form="ascendV1",
+        sizes=TWO_GROUPS,
+    ),
+    "old-w4a16-unpacked": Calibrator("qwen3", "float32", options=IN_GROUPS | {"a_bit": 16}, sizes=TWO_GROUPS),
+    "old-w4a8": Calibrator(
+        "qwen3", "float32", options=IN_GROUPS | {"is_dynamic": True}, form="ascendV1", sizes=TWO_GROUPS
+    ),
     "dynamic": Pipeline("qwen3", "bfloat16", [DYNAMIC]),
     "dynamic-float32": Pipeline("qwen2", "float32", [DYNAMIC], sharded=True),
     "static": Pipeline("qwen2", "bfloat16", [STATIC], tied=True, sharded=True),
@@ -168,7 +191,7 @@ def export(recipe, out):
     *calibration, tokens = (
         torch.randint(SIZES["vocab_size"], (8, 32), generator=generator) for _ in range(3)
     )
-    sizes = SIZES | (EXPERTS if recipe.family == "qwen3_moe" else {})
+    sizes = SIZES | (EXPERTS if recipe.family == "qwen3_moe" else {}) | getattr(recipe, "sizes", {})
     out.mkdir(0o750, parents=True)
     with tempfile.TemporaryDirectory() as source, torch.no_grad():
         model = write_tiny(Path(source), recipe.family, tie_word_embeddings=recipe.tied, **sizes)

@@ -175,9 +175,7 @@ class StoredModel:
         """On this rank. The formats are the whole model's, so that all ranks check the same operators."""
         linear, experts = (tuple(sorted({each.name for each in formats})) for formats in self._formats)
         shapes = self.config.operator_shapes(self.rank)
-        sizes = {
-            each.group_size for formats in self._formats for each in formats if each.group_size is not None
-        }
+        sizes = {size for formats in self._formats for each in formats for size in each.group_sizes}
         return dataclasses.replace(
             shapes, linear_formats=linear, expert_formats=experts, group_sizes=tuple(sorted(sizes))
         )

@@ -5,7 +5,7 @@
     python -m benchmarks peers --bits 4 --ik-llama ~/ik_llama.cpp
 
 Needs the `bench` extra. The first run builds llama.cpp and tries its settings; both are kept in .peers/.
-At 8 and 4 bits each peer takes its fastest format of that width. Our model is quantised once, with an int8 head.
+At 8 and 4 bits each peer takes its fastest format of that width. Ours is made once, with an int8 head.
 """
 
 import argparse

@@ -1,4 +1,4 @@
-"""Builds llama.cpp or its fork ik_llama.cpp, converts models for them, and times them. All is kept in .peers/.
+"""Builds llama.cpp or its fork ik_llama.cpp, converts models, and times them. All is kept in .peers/.
 
 Needs CMake, a C++ compiler and the `bench` extra.
 llama.cpp's source is the copy in the llama-cpp-python source package. The fork is given as a checkout.

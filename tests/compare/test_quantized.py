@@ -47,7 +47,7 @@ def test_a_sound_backend_raises_no_alarm(target, models, kind, dtype):
 
 
 def test_transformers_is_refused_as_the_reference(models):
-    with pytest.raises(InvalidInputError, match=r"cannot read ModelSlim.*--reference reference"):
+    with pytest.raises(InvalidInputError, match=r"cannot run quantised.*--reference reference"):
         compare(models["dynamic"], reference="transformers")
 
 

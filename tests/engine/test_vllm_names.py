@@ -131,7 +131,7 @@ def test_overrides_reach_a_wrapped_text_model_on_every_rank_and_masks_do_too(tmp
         (lambda folder: LLM(folder, enable_lora=True), "LLM does not support enable_lora. Merge the adapter"),
         (lambda folder: LLM(folder, max_model_length=9), "Did you mean max_model_len"),
         (lambda folder: LLM(folder, quantization="ascend"), "has float weights"),
-        (lambda folder: LLM(folder, quantization="awq"), "quantization must be one of"),
+        (lambda folder: LLM(folder, quantization="gguf"), "quantization must be one of"),
         (lambda folder: LLM(folder, hf_overrides=print), "hf_overrides must be a dict"),
         (lambda folder: LLM(folder, hf_overrides={"hidden_size": 0}), "with hf_overrides"),
         (lambda folder: LLM(folder, lookahead=None).generate("a", lora_request=1), "Merge the adapter"),

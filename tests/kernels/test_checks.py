@@ -192,6 +192,8 @@ FREE_SIZES = {
     ("linear", "x", 1, -1),
     ("grouped_matmul", "x", 1, -1),
     ("grouped_matmul", "out", 1, -1),
+    *[("int4_linear", "x", 1, 1), ("int4_grouped_matmul", "x", 1, 1), ("int4_grouped_matmul", "out", 1, -1)],
+    ("pack_int4", "panels", 0, 1),
     ("int8_linear", "x", 1, -1),
     ("int8_grouped_matmul", "x", 1, -1),
     *[("add_bias", "x", axis, change) for axis in (0, 1) for change in (-1, 1)],
@@ -272,7 +274,7 @@ def test_a_wrong_shape_dtype_or_stride_is_refused(kernel, name):
         ("sample", "masks"),
     }:  # which may have any strides
         spoiled += [valid.repeat(2, -1)[..., ::2], valid[..., ::-1].copy()[..., ::-1]]
-    if name in ("panels", "stack", "keys", "values"):
+    if name in ("panels", "stack", "keys", "values") and (kernel, name) != ("pack_int4", "values"):
         spoiled.append(valid.repeat(2, 0)[::2])
     if valid.itemsize > 1:
         spoiled.append(

@@ -74,6 +74,17 @@ def test_real_exports_give_the_exporters_own_logits(export, backend):
     assert_the_exporters_logits(EXPORTS / export, backend=backend)
 
 
+@pytest.mark.parametrize("export", ["w4a8", "w8a16", "old-w4a8", "old-w4a16", "old-w4a16-unpacked"])
+def test_real_exports_in_other_widths_give_the_exporters_own_logits(export, target):
+    expected = load_file(EXPORTS / export / "expected.safetensors")
+    llm = target.llm(EXPORTS / export, skip_tokenizer_init=True, self_check="off")
+    errors = (llm.forward(expected["tokens"]).cpu() - expected["logits"]).abs().amax(-1)
+    if export == "w8a16":
+        assert errors.max() < target.tolerance
+    else:  # the exporter's simulation rounds more than the weights, but that matters much less
+        assert errors.median() < 0.12 * (expected["logits"] - expected["unquantized"]).abs().amax(-1).median()
+
+
 def test_what_else_published_folders_hold_changes_nothing(tmp_path):
     folder = shutil.copytree(EXPORTS / "old-per-tensor", tmp_path / "model")
     buffer, rotation = "model.layers.0.self_attn.rotary_emb.inv_freq", {"global_rotation": "optional/quarot"}
@@ -183,7 +194,7 @@ def test_shards_a_bom_and_a_repeated_description_read_as_the_plain_export(tmp_pa
 @pytest.mark.parametrize(
     ("types", "tensors", "message"),
     [
-        ({f"{QUERY}.weight": "W4A8_DYNAMIC"}, {}, "q_proj.weight has the type W4A8_DYNAMIC"),
+        ({f"{QUERY}.weight": "W4A4_DYNAMIC"}, {}, "q_proj.weight has the type W4A4_DYNAMIC"),
         ({f"{QUERY}.weight": "W8A8S"}, {}, "the type W8A8S"),
         ({"kv_cache_type": "C8"}, {}, "kv_cache_type is C8"),
         ({"model.layers.0.self_attn.quant_type": "FP8_DYNAMIC"}, {}, "quant_type has the type FP8_DYNAMIC"),

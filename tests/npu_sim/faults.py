@@ -15,6 +15,8 @@ _PLAIN = (
     "split_kv_unweighted",
     "cast_keeps_nd",
     "norms_drop_beta",
+    "offsets_ignored",
+    "nibbles_reversed",
     "decay_clamped",
     "capture_fails",
     "replay_ignores_update",

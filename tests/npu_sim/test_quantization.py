@@ -110,3 +110,11 @@ REFUSED = {
 def test_what_the_documents_forbid_is_refused(reason):
     with pytest.raises(RuntimeError, match=reason):
         REFUSED[reason]()
+
+
+def test_weight_only_products_add_the_offset_to_signed_nibbles_from_the_lowest_on():
+    weight, ones = npu([[0x7000_08F1], [0]], torch.int32), npu([1] * 8, HALF)
+    out = torch_npu.npu_weight_quant_batchmatmul(npu([[1, 0]], HALF), weight, 2 * ones, ones)
+    assert out.tolist() == [[4, 0, -14, 2, 2, 2, 2, 16]]
+    with pytest.raises(RuntimeError, match="multiple of 32 below 2"):
+        torch_npu.npu_weight_quant_batchmatmul(npu([[1, 0]], HALF), weight, ones, antiquant_group_size=32)

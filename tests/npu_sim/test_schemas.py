@@ -41,6 +41,7 @@ CALLS = {
         (ints(3, 8).char(), ints(8, 16).char(), torch.rand(16)),
         {"pertoken_scale": torch.rand(3), "output_dtype": torch.float16},
     ),
+    "npu_weight_quant_batchmatmul": ((half(3, 8), ints(8, 2), half(16)), {}),
     "npu_format_cast": ((half(3, 8), 29), {}),
     "npu_grouped_matmul_swiglu_quant": ((ROWS, STACK, ENDS, torch.rand(2, 64), torch.rand(3)), {}),
     "npu_grouped_matmul_swiglu_quant_v2": ((ROWS, [STACK], [torch.rand(2, 64)], torch.rand(3), ENDS), {}),

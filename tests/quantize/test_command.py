@@ -101,7 +101,7 @@ def test_unusable_models_are_refused(refused, dense, tmp_path):
     (model / "tokenizer.json").unlink()
     refused("calibration needs", model=model)
     edit_json(model / "config.json", quantization_config={"quant_method": "awq"})
-    refused("awq", model=model)
+    refused("already quantised", model=model)
 
 
 def test_too_little_disk_or_memory_is_found_before_the_work(quantize, refused, monkeypatch, tmp_path):

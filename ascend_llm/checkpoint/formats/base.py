@@ -16,8 +16,12 @@ class WeightFormat(ABC):
 
     name: str  # the `format` of what `read` returns
     scheme: str  # for people, such as "W8A8"
-    group_size: int | None = None  # of inputs with one scale, if it has groups. 0 is all of them
     holds_bias = False  # whether its own tensors include the projection's bias
+
+    @property
+    def group_sizes(self) -> tuple[int, ...]:
+        """How many inputs may share a scale, if it has groups. 0 is all of them."""
+        return ()
 
     @abstractmethod
     def tensors(self, piece: Piece) -> list[Piece]:

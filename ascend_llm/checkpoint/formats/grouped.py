@@ -31,6 +31,10 @@ class GroupedFormat(WeightFormat):
     def scheme(self) -> str:  # type: ignore[override]
         return self.name.upper()
 
+    @property
+    def group_sizes(self) -> tuple[int, ...]:
+        return (self.group_size,)
+
     @abstractmethod
     def _values(self, shards: Shards, piece: Piece, rows: slice, columns: slice) -> Tensor:
         """Unsigned, uint8 [rows, columns]. Both ranges are in multiples of 8, so they may reach too far."""

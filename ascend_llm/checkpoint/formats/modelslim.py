@@ -88,7 +88,9 @@ class Description(QuantConfig):
             size = self._group_size if self._states_groups else 256  # as vllm-ascend assumes
             return ModelSlimGrouped(size if has_groups else 0, name=W4A8, has_second_scale=has_groups)
         if kind in GROUPED_TYPES:
-            return ModelSlimGrouped(self._group_size, has_zeros=True, name=GROUPED_TYPES[kind])
+            return ModelSlimGrouped(
+                self._group_size, has_zeros=True, name=GROUPED_TYPES[kind], states_size=self._states_groups
+            )
         return StaticInt8() if kind == STATIC else DynamicInt8(f"{module}.weight_offset" in self.types)
 
     def listed_tensors(self) -> Collection[str]:

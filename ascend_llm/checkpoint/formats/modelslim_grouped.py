@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from ascend_llm.backends.grouped import W4A8, W8A16, unpack_nibbles
+from ascend_llm.backends.grouped import FINE_GROUP, W4A8, W8A16, unpack_nibbles
 from ascend_llm.checkpoint.formats.base import Table, beside, refusal
 from ascend_llm.checkpoint.formats.grouped import TYPICAL_SCALE, GroupedFormat, in_words
 from ascend_llm.checkpoint.shards import FLOAT_TYPES, Piece, Shards
@@ -23,15 +23,23 @@ class Values(Piece):
 @dataclass(frozen=True)
 class ModelSlimGrouped(GroupedFormat):
     has_second_scale: bool = False  # W4A8 multiplies a scale for each output by one for each group
+    states_size: bool = True  # older exports do not, and only the shape of the scales shows it
     scale_bytes = 4
 
+    @property
+    def group_sizes(self) -> tuple[int, ...]:
+        return (self.group_size,) if self.states_size else (0, FINE_GROUP)
+
     def tensors(self, piece: Piece) -> list[Piece]:
-        outputs = piece.shape[0]
+        outputs, inputs = piece.shape
         by_output, by_group = (outputs, 1), (outputs, self.groups(piece))
+        others: list[tuple[int, ...]] = [by_output, (outputs,)]
+        if not self.states_size:
+            others += [(outputs, inputs // size) for size in (32, 64, 128, 256) if inputs % size == 0]
 
         def table(name: str, shape: tuple[int, ...], typical: float = 0) -> Table:
             types = tuple(FLOAT_TYPES) if typical else OFFSET_TYPES
-            return Table(beside(piece, name), shape, (), types, typical, other_shapes=(by_output, (outputs,)))
+            return Table(beside(piece, name), shape, (), types, typical, tuple(others))
 
         values = (Piece if self.name == W8A16 else Values)(piece.name, piece.shape, stored_as=("I8",))
         if not self.has_second_scale:
@@ -48,6 +56,12 @@ class ModelSlimGrouped(GroupedFormat):
     def spare_names(self, piece: Piece) -> list[str]:
         """scale_bias is no bias of the model. It corrects one operator, and each rank works out its own."""
         return [beside(piece, "scale_bias")]
+
+    def _group_of(self, shards: Shards, piece: Piece) -> Tensor:
+        if self.states_size:
+            return super()._group_of(shards, piece)
+        groups = shards.read(self.tensors(piece)[1]).numel() // piece.shape[0]
+        return torch.arange(piece.shape[1]) * groups // piece.shape[1]
 
     def _values(self, shards: Shards, piece: Piece, rows: slice, columns: slice) -> Tensor:
         stored = shards.read(self.tensors(piece)[0]).view(torch.uint8)

@@ -29,7 +29,7 @@ SMALL = {"lookahead": LookaheadConfig(2, 3, 2), "max_num_seqs": 4, "max_num_batc
 SHAPES = kernels.with_all_formats(OperatorShapes(64, 2, 1, 32, experts=8, top_k=2, expert_size=32))
 # Rounding to 16 bits tips some activations to the next int8 value, so errors are about int8's own, 0.02.
 TOLERANCE = 0.04
-INT8_OPERATORS = set(kernels.QUANTIZED_KERNELS)
+INT8_OPERATORS = kernels.QUANTIZED_KERNELS.keys() - kernels.GROUPED_KERNELS
 
 
 def of_every_kind(name):
@@ -98,7 +98,7 @@ def test_unchecked_a_faulty_operator_garbles_the_output(int8_moe, fault):
 
 
 @pytest.mark.simulator
-@pytest.mark.parametrize("operator", sorted(INT8_OPERATORS))
+@pytest.mark.parametrize("operator", kernels.QUANTIZED_KERNELS)
 def test_each_probe_notices_wrong_values_even_in_bfloat16(target, operator):
     kernel = kernels.VENDOR_KERNELS[operator][0]
     with planted(f"wrong:{kernel.split()[0]}"):

@@ -10,6 +10,7 @@ from npu_sim.kernels import (  # noqa: F401
     layouts,
     quantization,
     routing,
+    weight_only,
 )
 from npu_sim.kernels.base import KERNELS, prepare, refuse_bfloat16
 

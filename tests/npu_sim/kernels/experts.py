@@ -6,6 +6,7 @@ from collections.abc import Iterator
 
 import torch
 from npu_sim import host, runtime
+from npu_sim.kernels import weight_only
 from npu_sim.kernels.base import (
     FLOATS,
     HALVES,
@@ -64,6 +65,8 @@ def npu_grouped_matmul(
     weight: list[Tensor],
     bias: list[Tensor] | None,
     scale: list[Tensor] | None,
+    antiquant_scale: list[Tensor] | None,
+    antiquant_offset: list[Tensor] | None,
     per_token_scale: list[Tensor] | None,
     group_list: Tensor | None,
     split_item: int | None,
@@ -85,18 +88,30 @@ def npu_grouped_matmul(
     biases, scales, row_scales = map(_only, (bias, scale, per_token_scale))
     require(split_item in (2, 3), f"one x and one weight need split_item 2 or 3, not {split_item}")
     require_dtype((torch.float16,) if runtime.IS_310P else (*FLOATS, torch.int8), x=rows)
-    require_dtype((rows.dtype,), weight=stacked)
-    dtype = _output_type(rows, biases, scales, row_scales, output_dtype)
     require_rank((2,), x=rows)
     require_rank((3,), weight=stacked)
-    groups, depth, width = stacked.shape
+    groups, depth, width = *stacked.shape[:2], weight_only.outputs_of(stacked)
+    widening_scales, offsets = _only(antiquant_scale), _only(antiquant_offset)
+    is_int8_by_int4 = (rows.dtype, stacked.dtype) == (torch.int8, torch.int32)
+    if is_int8_by_int4:
+        weight_only.check_int8_by_int4(stacked, scales, biases, group_list_type == 1)
+        require(DTYPES.get(output_dtype) in HALVES, "int8 by int4 needs a 16-bit output_dtype")
+        dtype = DTYPES[output_dtype]
+    else:
+        if widening_scales is None:
+            require_dtype((rows.dtype,), weight=stacked)
+        else:
+            require(not runtime.IS_310P, f"{runtime.SOC} has no weight-only groups")
+            require_dtype((torch.int8, torch.int32), weight=stacked)
+            weight_only.check_weight_only_experts(rows, stacked, widening_scales, offsets)
+        dtype = _output_type(rows, biases, scales, row_scales, output_dtype)
+        require_shape((groups, width), bias=biases, scale=scales)
     require(rows.shape[1] == depth, f"x is {rows.shape[1]} wide but weight is [experts, {depth}, {width}]")
     require(groups <= 1024, f"there may be 1024 groups at most, not {groups}")
     require(rows.is_contiguous() or rows.stride(1) == 1, "x must not be transposed")
     transposed = not stacked.is_contiguous() and stacked.mT.is_contiguous()
     require(max(depth, depth if transposed else width) < 65536, "the inner axes must be shorter than 65536")
     require(not runtime.IS_310P or width % 16 == 0, f"the output width must be a multiple of 16, not {width}")
-    require_shape((groups, width), bias=biases, scale=scales)
     require_shape((len(rows),), per_token_scale=row_scales)
     if group_list is None:
         raise Refusal("group_type=0 needs a group_list")
@@ -107,10 +122,19 @@ def npu_grouped_matmul(
 
     def product(group: int, own: slice) -> Tensor:
         its_bias = None if biases is None else biases[group]
+        if is_int8_by_int4:
+            return weight_only.int8_by_int4(
+                rows[own], stacked[group], scales[group], its_bias, row_scales[own]
+            )
         if scales is not None:
             its_scales = None if row_scales is None else row_scales[own]
             return scaled_product(rows[own], stacked[group], scales[group], its_scales, its_bias)
-        floats = host.matmul(rows[own], stacked[group])
+        matrix = stacked[group]
+        if widening_scales is not None:
+            matrix = weight_only.widened(
+                weight_only.signed_values(matrix), widening_scales[group], offsets[group]
+            )
+        floats = host.matmul(rows[own], matrix)
         return floats if its_bias is None else floats + its_bias
 
     def compute() -> list[Tensor]:
