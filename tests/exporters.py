@@ -73,7 +73,7 @@ def gptq(name, linear, group_size=GROUP, sym=False, desc_act=False, checkpoint_f
     # With g_idx, its forward pass is right only for no more outputs than inputs.
     part, rows = exporter.QuantLinear(4, group_size, inputs, 32, False, g_idx=True), []
     part.g_idx = packed.g_idx
-    for part.qweight, part.qzeros, part.scales in zip(  # noqa: B020
+    for part.qweight, part.qzeros, part.scales in zip(
         packed.qweight.split(32, 1),
         packed.qzeros.split(4, 1),
         packed.scales.float().split(32, 1),

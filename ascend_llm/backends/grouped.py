@@ -57,14 +57,16 @@ class GroupedWeight(QuantizedWeight):
         )
 
     def dequantized(self) -> Tensor:
-        groups = self.values.unflatten(1, (-1, self.group_size)).float()
+        groups = torch.unflatten(self.values, 1, (-1, self.group_size)).float()
         columns = groups.sub_(self.zeros[..., None]).mul_(self.scale[..., None]).flatten(1)
         return columns if self.order is None else torch.zeros(self.shape).index_add_(1, self.order, columns)
 
     def rounded_inputs(self, x: Tensor) -> Tensor:
         """As coarsely as a backend may round float32 [rows, in]."""
         size = x.shape[1] if self.kind == W4A8 else min(self.group_size, LONGEST_BLOCK)
-        blocks = functional.pad(x, (0, -x.shape[1] % size)).unflatten(1, (-1, size))
+        blocks = functional.pad(x, (0, -x.shape[1] % size)).reshape(
+            len(x), math.ceil(x.shape[1] / size), size
+        )
         step = (blocks.abs().amax(2, keepdim=True) / 127).clamp(min=torch.finfo(torch.float32).tiny)
         return ((blocks / step).round() * step).flatten(1)[:, : x.shape[1]]
 

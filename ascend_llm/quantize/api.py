@@ -24,10 +24,9 @@ from ascend_llm.quantize.quality import Quality, Tally
 from ascend_llm.quantize.report import REPORT_FILE, VERSION, GroupReport, Report
 from ascend_llm.quantize.schemes import W8A8, Scheme
 from ascend_llm.quantize.sensitivity import (
-    LEAST_GAIN,
-    LEAST_GAIN_OF_INT8,
     Sensitivity,
-    choose_wider,
+    choose_float,
+    choose_int8,
     collect_inputs,
     measure_layer,
     smooth_head,
@@ -148,13 +147,12 @@ def _choose_types(
 ) -> tuple[set[str], set[str]]:
     """The products that stay float, and those that get 4 bits. The others become int8."""
     if scheme.name == W8A8:
-        return choose_wider(measured, budget, named, LEAST_GAIN), set()
-    kept, layers = choose_wider(measured, 0, named, math.inf), range(stored.config.num_layers)
+        return choose_float(measured, budget, named), set()
+    kept, layers = choose_float(measured, 0, named), range(stored.config.num_layers)
     matmuls = (matmul for index in layers for matmul in layer_matmuls(stored, index).values())
     narrow = {matmul.name for matmul in matmuls if scheme.has_four_bits(matmul)} - kept
     candidates = [each for each in measured if each.name in narrow]
-    spared = choose_wider(candidates, budget, (), LEAST_GAIN_OF_INT8) if candidates else set()
-    return kept, {each.name for each in candidates} - spared
+    return kept, {each.name for each in candidates} - choose_int8(candidates, budget)
 
 
 def _write_layers(model: LayerwiseModel, writer: Writer, recipe: Recipe, sequences: Sequences) -> None:

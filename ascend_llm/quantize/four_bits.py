@@ -19,7 +19,7 @@ SEARCHED_AT_ONCE = 1 << 17  # weights, so that the search stays in the cache
 SPAN = 2048  # inputs, within which errors are made up for. It bounds the memory
 BLOCK = 32  # inputs whose corrections are one matrix product
 # Few tokens show correlations by chance. So the diagonal gains this much, times the inputs over the tokens.
-SHRINKAGE = 0.2
+SHRINKAGE = 1.0
 
 
 def round_to_nearest(weight: Tensor, module: str, kind: str, group_size: int) -> GroupedWeight:
@@ -69,9 +69,9 @@ def _nonzero(scales: Tensor) -> Tensor:
 
 
 def _power(rows: Tensor) -> Tensor:
-    """Each input's sum of squares, raised a little so that one which this text left at zero still counts."""
+    """Each input's sum of squares, plus their median: one that this text leaves quiet is loud in another."""
     power = rows.square().sum(0)
-    return power + power.median().clamp(min=1e-12) * (0.01 + 8 / max(len(rows), 1))
+    return power + power.median().clamp(min=1e-12)
 
 
 def _search_scales(weight: Tensor, power: Tensor, module: str, group_size: int) -> Tensor:
@@ -98,7 +98,7 @@ def _feedback(rows: Tensor, power: Tensor, order: Tensor) -> Tensor:
     unit = rows[:, backwards] / sizes
     correlation = unit.T @ unit
     correlation.fill_diagonal_(1.01 + SHRINKAGE * len(order) / max(len(rows), 1))
-    lower = torch.linalg.cholesky(correlation).mul_(sizes[:, None])
+    lower: Tensor = torch.linalg.cholesky(correlation).mul_(sizes[:, None])
     return (lower / lower.diagonal()).flip(0, 1).T.tril(-1)
 
 

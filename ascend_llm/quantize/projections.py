@@ -57,8 +57,8 @@ def layer_matmuls(stored: StoredModel, index: int) -> dict[str, Matmul]:
         role: [projections(matrix.parts, target.matrices[role].parts, matrix.biases)]
         for role, matrix in source.matrices.items()
     }
-    for role, stack in source.experts.items():
-        stacks[role] = [projections(*pair, []) for pair in zip(stack, target.experts[role], strict=True)]
+    for role, experts in source.experts.items():
+        stacks[role] = [projections(*pair, []) for pair in zip(experts, target.experts[role], strict=True)]
     mixer, feed_forward = stored.config.blocks(index)
     foldings = mixer.foldings() | feed_forward.foldings()
     depths = {role: stack[0][0].weight.sliced_shape[1] for role, stack in stacks.items()}

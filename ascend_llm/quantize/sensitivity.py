@@ -1,7 +1,7 @@
 """Runs the calibration text through the float model, and measures what rounding would do to each product."""
 
 import statistics
-from collections.abc import Collection
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass, replace
 from typing import Any, cast
 
@@ -21,7 +21,8 @@ from ascend_llm.runtime.layerwise import LayerwiseModel, Prefill
 # A float product doubles the bytes that each token reads of it. That pays only if it removes this many times
 # the error that as many bytes would remove in the median product.
 LEAST_GAIN = 8
-LEAST_GAIN_OF_INT8 = 2  # the same for int8 in place of 4 bits, which adds far fewer bytes to a whole model
+# Int8 in place of 4 bits is judged by the bytes that are stored, against the mean of the whole model.
+LEAST_GAIN_OF_INT8 = 2
 
 
 @dataclass(frozen=True)
@@ -34,13 +35,26 @@ class Sensitivity:
     experts: str | None = None  # names the experts that it is a product of
 
 
-def choose_wider(
-    measured: list[Sensitivity], budget: float, named: Collection[str], least_gain: float
-) -> set[str]:
-    """`budget` is a share of all the products' weights. Those that the user `named` are spared beside it.
+def choose_float(measured: list[Sensitivity], budget: float, named: Collection[str]) -> set[str]:
+    """`budget` is a share of all the products' weights. Those that the user `named` are kept beside it."""
+    return _choose_wider(measured, budget, named, lambda gains: LEAST_GAIN * statistics.median(gains))
 
-    A layer's experts are spared whole or not at all: vllm-ascend refuses projections of mixed types there.
-    """
+
+def choose_int8(measured: list[Sensitivity], budget: float) -> set[str]:
+    def least(_: object) -> float:
+        mean = sum(each.error for each in measured) / max(1, sum(each.weights for each in measured))
+        return LEAST_GAIN_OF_INT8 * mean
+
+    return _choose_wider([replace(each, weights_read=each.weights) for each in measured], budget, (), least)
+
+
+def _choose_wider(
+    measured: list[Sensitivity],
+    budget: float,
+    named: Collection[str],
+    least_gain: Callable[[Iterable[float]], float],
+) -> set[str]:
+    """A layer's experts are spared whole or not at all: vllm-ascend refuses mixed types there."""
     units: dict[str, list[Sensitivity]] = {}
     for each in measured:
         units.setdefault(each.experts or each.name, []).append(each)
@@ -48,7 +62,7 @@ def choose_wider(
     def gain(unit: list[Sensitivity]) -> float:
         return sum(each.error for each in unit) / sum(each.weights_read for each in unit)
 
-    least = least_gain * statistics.median(map(gain, units.values()))
+    least = least_gain(map(gain, units.values()))
     room, kept = budget * sum(each.weights for each in measured), set[str]()
     for unit in sorted(units.values(), key=gain, reverse=True):
         names, weights = {each.name for each in unit}, sum(each.weights for each in unit)

@@ -20,6 +20,7 @@ from ascend_llm.bench.random_weights import config_folder
 from ascend_llm.bench.timing import run_batch
 from ascend_llm.bench.traffic import step_bytes
 from ascend_llm.util.host import default_threads
+from benchmarks.cases.peers import our_checkpoint
 from benchmarks.measuring import (
     DATA,
     GRANITE,
@@ -83,6 +84,20 @@ def bandwidth() -> Report:
     return report
 
 
+def four_bits() -> Report:
+    """Four layers read less than a float output layer, so they also run with a small vocabulary."""
+    read_gibibyte, options = fastest_reader(), {"skip_tokenizer_init": True, "lookahead": None}
+    with LLM(our_checkpoint(GRANITE, 4), **options) as llm:
+        report = share_of_bandwidth(GRANITE, llm, read_gibibyte)
+    gptq = {"quantization_config": {"quant_method": "gptq", "group_size": 128}}
+    with config_folder(str(DATA / "configs/Qwen3-30B-A3B.json"), layers=4) as folder:
+        for size in (151_936, 20_000):
+            overrides = gptq | {"vocab_size": size, "eos_token_id": 0}
+            with LLM(folder, load_format="dummy", hf_overrides=overrides, **options) as llm:
+                report |= share_of_bandwidth(f"4 layers of Qwen3-30B-A3B, {size} words", llm, read_gibibyte)
+    return report
+
+
 def sampling() -> Report:
     backend, batch = CpuBackend(torch.bfloat16), SamplingBatch(np.array([(0.8, 0, 0.9, 0, 0.7)], np.float32))
     report = {}
@@ -138,7 +153,13 @@ def sharing() -> Report:
     return report | show_spread("with a busy process on every core, times as long", [shared / alone])
 
 
-PARTS = {"bandwidth": bandwidth, "sampling": sampling, "start": start, "sharing": sharing}
+PARTS = {
+    "bandwidth": bandwidth,
+    "four_bits": four_bits,
+    "sampling": sampling,
+    "start": start,
+    "sharing": sharing,
+}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

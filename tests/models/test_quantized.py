@@ -81,7 +81,7 @@ def test_real_exports_in_other_widths_give_the_exporters_own_logits(export, targ
     errors = (llm.forward(expected["tokens"]).cpu() - expected["logits"]).abs().amax(-1)
     if export == "w8a16":
         assert errors.max() < target.tolerance
-    else:  # the exporter's simulation rounds more than the weights, but that matters much less
+    else:  # its simulation rounds W4A8's inputs, and is closed source and slightly off for the old W4A16
         assert errors.median() < 0.12 * (expected["logits"] - expected["unquantized"]).abs().amax(-1).median()
 
 

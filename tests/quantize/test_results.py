@@ -11,7 +11,7 @@ from ascend_llm import LLM
 from ascend_llm.checkpoint.source import ModelSource
 from ascend_llm.models.stored import StoredModel
 from ascend_llm.quantize import quantize, smoothing
-from ascend_llm.quantize.sensitivity import LEAST_GAIN, Sensitivity, choose_wider
+from ascend_llm.quantize.sensitivity import Sensitivity, choose_float
 from ascend_llm.quantize.smoothing import Smoothing, nudged_for_norm
 from tests.models.alibaba import write_qwen1
 from tests.quantize.models import (
@@ -122,16 +122,16 @@ def test_float_goes_first_to_what_a_token_reads_least_of():
     none = Smoothing(0, torch.ones(1, 1))
     findings = [Sensitivity(f"usual {index}", 100, 100, none, 1) for index in range(8)]
     findings += [Sensitivity("attention", 100, 100, none, 50), Sensitivity("experts", 100, 25, none, 20)]
-    assert choose_wider(findings, 0.15, (), LEAST_GAIN) == {"experts"}
-    assert choose_wider(findings, 1, ["usual 0"], LEAST_GAIN) == {"experts", "attention", "usual 0"}
+    assert choose_float(findings, 0.15, ()) == {"experts"}
+    assert choose_float(findings, 1, ["usual 0"]) == {"experts", "attention", "usual 0"}
 
 
 def test_the_budget_must_hold_both_products_of_the_experts():
     none = Smoothing(0, torch.ones(1, 1))
     findings = [Sensitivity(f"usual {index}", 100, 100, none, 1) for index in range(7)]
     findings += [Sensitivity("gate_up", 200, 20, none, 0, "0"), Sensitivity("down", 100, 10, none, 50, "0")]
-    assert choose_wider(findings, 0.2, (), LEAST_GAIN) == set()
-    assert choose_wider(findings, 0.31, (), LEAST_GAIN) == {"gate_up", "down"}
+    assert choose_float(findings, 0.2, ()) == set()
+    assert choose_float(findings, 0.31, ()) == {"gate_up", "down"}
 
 
 def test_an_experts_three_projections_have_one_type(source, run):

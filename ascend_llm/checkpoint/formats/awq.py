@@ -31,11 +31,11 @@ class Awq(GroupedFormat):
 
 
 def _by_output(words: Tensor) -> Tensor:
-    nibbles = unpack_nibbles(words).T.contiguous().unflatten(0, (-1, WORD))
+    nibbles: Tensor = unpack_nibbles(words).T.contiguous().unflatten(0, (-1, WORD))
     return nibbles.index_select(1, torch.tensor(NIBBLE_OF_OUTPUT)).flatten(0, 1)
 
 
 def read_config(section: Fields) -> QuantConfig:
-    for key, allowed in {"bits": [4], "w_bit": [4], "version": ["gemm"], "format": ["gemm"]}.items():
-        choice(section, key, allowed, "AWQ")
+    for key, only in {"bits": 4, "w_bit": 4, "version": "gemm", "format": "gemm"}.items():
+        choice(section, key, [only], "AWQ")
     return OneFormat(section, Awq(group_size(section), has_zeros=True), "qweight")

@@ -126,15 +126,13 @@ def _w8a8(weights: Fields, inputs: Fields, layout: object) -> WeightFormat:
         raise weights.error(
             f"{METHOD} supports int8 activations only as {INTEGERS}. Use W8A8, W8A16 or W4A16."
         )
-    for key, allowed in {"num_bits": [8], "symmetric": [True], "strategy": ["channel", "tensor"]}.items():
-        choice(weights, key, allowed, f"{METHOD} W8A8 weights")
     is_dynamic, words = inputs.flag("dynamic"), f"{METHOD} activations"
-    for key, allowed in {
-        "num_bits": [8],
-        "type": ["int"],
-        "strategy": ["token" if is_dynamic else "tensor"],
-    }.items():
-        choice(inputs, key, allowed, words)
+    choice(weights, "num_bits", [8], f"{METHOD} W8A8 weights")
+    choice(weights, "symmetric", [True], f"{METHOD} W8A8 weights")
+    choice(weights, "strategy", ["channel", "tensor"], f"{METHOD} W8A8 weights")
+    choice(inputs, "num_bits", [8], words)
+    choice(inputs, "type", ["int"], words)
+    choice(inputs, "strategy", ["token" if is_dynamic else "tensor"], words)
     if is_dynamic:
         choice(inputs, "symmetric", [True], f"Dynamic {words}")
         return DynamicInt8()
