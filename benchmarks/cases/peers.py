@@ -6,6 +6,7 @@
 
 Needs the `bench` extra. The first run builds llama.cpp and tries its settings; both are kept in .peers/.
 At 8 and 4 bits each peer takes its fastest format of that width. Ours is made once, with an int8 head.
+At 4 bits it spares no other matrix, as Q4_0 spares none.
 """
 
 import argparse
@@ -63,7 +64,8 @@ def our_checkpoint(model: str, bits: int) -> str | Path:
         return model
     folder = llama_cpp.PEERS / f"{Path(model).name}-{SCHEMES[bits]}"
     if not folder.exists():
-        quantize(model, folder, scheme=SCHEMES[bits], quantize_head=True)
+        budget = {"float_budget": 0} if bits == 4 else {}
+        quantize(model, folder, scheme=SCHEMES[bits], quantize_head=True, **budget)
     return folder
 
 

@@ -11,7 +11,12 @@ from typing import Any
 from matplotlib import rc_context
 from matplotlib.figure import Figure
 
-COLOURS = {"ascend-llm": "#c7254e", "llama.cpp": "#56708a", "transformers": "#b9c2cc"}
+COLOURS = {
+    "ascend-llm": "#c7254e",
+    "llama.cpp": "#56708a",
+    "ik_llama.cpp": "#8fa6bd",
+    "transformers": "#b9c2cc",
+}
 # Text stays text, which keeps the file small, and the salt makes its ids repeatable.
 STYLE = {"svg.fonttype": "none", "svg.hashsalt": "peers", "font.size": 9, "font.family": "sans-serif"}
 
@@ -29,9 +34,9 @@ def draw(report: dict[str, Any], path: Path) -> None:
                 rates = case["tokens_per_second"]
                 fastest = max(rate["median"] for rate in rates.values())
                 for place, (side, rate) in enumerate(rates.items()):
-                    y = row + 0.27 * (place - (len(rates) - 1) / 2)
+                    y = row + 0.81 / len(rates) * (place - (len(rates) - 1) / 2)
                     low, median, high = (rate[key] / fastest for key in ("low", "median", "high"))
-                    legend[side] = panel.barh(y, median, 0.24, color=COLOURS[side])
+                    legend[side] = panel.barh(y, median, 0.72 / len(rates), color=COLOURS[side])
                     panel.hlines(y, low, high, color="#222222", linewidth=0.7)
                     digits = 1 if rate["median"] < 100 else 0
                     label = f"{rate['median']:,.{digits}f}"
@@ -43,7 +48,8 @@ def draw(report: dict[str, Any], path: Path) -> None:
             panel.spines[["top", "right", "bottom"]].set_visible(False)
         figure.legend(legend.values(), legend, loc="outside upper center", ncols=len(legend), frameon=False)
         figure.supxlabel(
-            f"Tokens a second with 16-bit weights: median and range. Rounds: {report['rounds']}.\n"
+            f"Tokens a second with {report.get('bits', 16)}-bit weights: median and range. "
+            f"Rounds: {report['rounds']}.\n"
             f"{report['cpu']}, {report['instruction_set']}, {report['threads']} threads.",
             fontsize=8,
             color="#555555",
