@@ -1,4 +1,4 @@
-"""Writes a hybrid Qwen with random weights, so that the peers can load the same model as we do."""
+"""Writes a model with random weights, so that the peers can load the same model as we do."""
 
 import json
 import math
@@ -20,21 +20,26 @@ LONGEST_HALF_LIFE = 10_000  # tokens
 
 
 def write_hybrid(config_file: Path, folder: Path, layer_types: list[str], **changes: int) -> Path:
-    """A folder that exists is taken as it is."""
-    if folder.exists():
-        return folder
     config = json.loads(config_file.read_text()) | changes
     name = "Qwen3_5MoeForCausalLM" if "num_experts" in config else "Qwen3_5ForCausalLM"
     config |= {"architectures": [name], "layer_types": layer_types, "num_hidden_layers": len(layer_types)}
+    return write_random(config, folder, fuses_experts=True)
+
+
+def write_random(config: dict, folder: Path, *, fuses_experts: bool = False) -> Path:
+    """A folder that exists is taken as it is."""
+    if folder.exists():
+        return folder
+    layers = range(config["num_hidden_layers"])
     folder.parent.mkdir(exist_ok=True)
     with whole_folder(folder) as draft:
         (draft / "config.json").write_text(json.dumps(config))
         stored, files = StoredModel(ModelSource(draft), random_weights=True), {}
         fused = {
-            stored.family.names.layer.format(i) + "mlp.experts.down_proj" for i in range(len(layer_types))
+            stored.family.names.layer.format(i) + "mlp.experts.down_proj" for i in layers if fuses_experts
         }
         layout = Layout(stored.config, stored.family.names, fused, Rank())
-        for number, pieces in enumerate([layout.ends(), *map(layout.layer, range(len(layer_types)))]):
+        for number, pieces in enumerate([layout.ends(), *map(layout.layer, layers)]):
             whole = {piece.name: Piece(piece.name, piece.shape, offset=piece.offset) for piece in pieces}
             file = f"model-{number}.safetensors"
             save_file(

@@ -21,6 +21,8 @@ WIDTH = 192  # so that each of two ranks gets a group and a half
 SIZES = {"hidden_size": 128, "intermediate_size": WIDTH}
 EXPERTS = {"num_experts": 4, "moe_intermediate_size": WIDTH}
 FAMILIES = {
+    "deepseek_v32": dict.fromkeys(("moe_intermediate_size", "kv_lora_rank", "index_head_dim"), 64)
+    | dict.fromkeys(("qk_nope_head_dim", "qk_rope_head_dim", "head_dim"), 32),
     "qwen2": {},
     "qwen3_moe": EXPERTS | {"mlp_only_layers": [1]},
     "qwen3_5_moe_text": EXPERTS | {"linear_value_head_dim": 48, "shared_expert_intermediate_size": GROUP * 2},

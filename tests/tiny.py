@@ -1,5 +1,6 @@
 """Tiny seeded checkpoints, written by transformers, which is also their reference."""
 
+import copy
 import json
 import re
 
@@ -42,7 +43,39 @@ SHARED_EXPERT = {
     "moe_intermediate_size": 48,
     "shared_expert_intermediate_size": 56,
 }
+SIGMOID_EXPERTS = {
+    "num_hidden_layers": 3,
+    "first_k_dense_replace": 1,
+    "n_routed_experts": 16,
+    "num_experts_per_tok": 3,
+    "moe_intermediate_size": 48,
+    "n_group": 1,
+    "topk_group": 1,
+    "routed_scaling_factor": 1.5,
+}
+LATENT = SIGMOID_EXPERTS | {
+    "num_key_value_heads": 4,
+    "q_lora_rank": 64,
+    "kv_lora_rank": 40,
+    "qk_nope_head_dim": 24,
+    "qk_rope_head_dim": 8,
+    "v_head_dim": 32,
+    "head_dim": 8,
+}
+YARN = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 4.0, "original_max_position_embeddings": 256}
+DEEPSEEK = LATENT | {
+    "n_group": 4,
+    "topk_group": 2,
+    "rope_parameters": YARN | {"mscale": 1.0, "mscale_all_dim": 1.0},
+}
+# With fewer heads, ReLU would often tie keys at a score of zero.
+INDEXER = {"index_n_heads": 32, "index_head_dim": 24, "index_topk": 8}
+LATENT_FAMILIES = ("deepseek_v3", "deepseek_v32", "glm_moe_dsa")
 FAMILY_SIZES = {
+    "glm4_moe": SIGMOID_EXPERTS | {"attention_bias": True, "use_qk_norm": True},
+    "deepseek_v3": DEEPSEEK,
+    "deepseek_v32": DEEPSEEK | INDEXER,
+    "glm_moe_dsa": LATENT | INDEXER | {"indexer_types": ["full", "full", "shared"]},
     "qwen3_5_text": HYBRID,
     "qwen3_5_moe_text": HYBRID | SHARED_EXPERT,
     "qwen3_next": HYBRID | SHARED_EXPERT,
@@ -67,9 +100,8 @@ FAMILY_SIZES = {
 
 def write_tiny(folder, model_type="qwen3_moe", *, seed=0, save=None, **overrides):
     """Saves a float32 model with a byte tokenizer, and returns it. `save` goes to save_pretrained."""
-    config = transformers.AutoConfig.for_model(
-        model_type, **(SIZES | FAMILY_SIZES.get(model_type, {}) | overrides)
-    )
+    sizes = copy.deepcopy(SIZES | FAMILY_SIZES.get(model_type, {}) | overrides)
+    config = transformers.AutoConfig.for_model(model_type, **sizes)
     model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32).eval()
     generator = torch.Generator().manual_seed(seed)
     # The usual start (norms of 1, biases of 0, tiny weights) would hide a swapped or skipped tensor.
@@ -81,9 +113,14 @@ def write_tiny(folder, model_type="qwen3_moe", *, seed=0, save=None, **overrides
             parameter.data = 0.2 * noise + torch.linspace(-5, 1, len(noise))
         elif parameter.ndim == 1:
             adds_one = hasattr(config, "linear_key_head_dim") and "linear_attn" not in name
-            parameter.data = 0.2 * noise + ("norm" in name and not adds_one)
+            parameter.data = 0.2 * noise + (
+                "norm" in name and not adds_one and not name.endswith("k_norm.bias")
+            )
         else:
             parameter.data = noise * parameter.shape[-1] ** -0.5 * (0.5 if "out_proj" in name else 1)
+    for name, buffer in model.named_buffers():
+        if name.endswith("e_score_correction_bias"):
+            buffer.copy_(0.2 * torch.randn(buffer.shape, generator=generator))
     model.save_pretrained(folder, **(save or {}))
     write_tokenizer(folder)
     return model

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ascend_llm.backends.sampling import Sampled, SamplingBatch
-from ascend_llm.backends.shapes import DeltaShape, OperatorShapes
+from ascend_llm.backends.shapes import DeltaShape, LatentShape, OperatorShapes, SigmoidRouting
 from ascend_llm.backends.step import BareStep, Step
 from ascend_llm.backends.weights import FLOAT, Weight, as_float, format_of
 
@@ -75,8 +75,8 @@ class Operators(ABC):
         """x times the SiLU, or else the sigmoid, of gate. Each is [tokens, heads, size]."""
 
     @abstractmethod
-    def add_gated(self, x: Tensor, addend: Tensor, gate: Tensor) -> Tensor:
-        """x + sigmoid(gate) * addend, with gate [tokens, 1]."""
+    def add_gated(self, x: Tensor, addend: Tensor, gate: Tensor | None) -> Tensor:
+        """x + sigmoid(gate) * addend, with gate [tokens, 1]. Without one, x + addend."""
 
     @abstractmethod
     def logits(self, hidden: Tensor, rows: Tensor, head: Matrix, divisor: float) -> Tensor:
@@ -95,6 +95,54 @@ class Operators(ABC):
     @abstractmethod
     def attention(self, query: Tensor, cache: LayerCache, step: PreparedStep, scale: float) -> Tensor:
         """The cache already holds the step's own keys. Returns a contiguous tensor of query's shape."""
+
+    # ---- latent attention
+
+    @abstractmethod
+    def layer_norm(self, x: Tensor, weight: Tensor, epsilon: float, bias: Tensor | None) -> Tensor:
+        """x: [tokens, size]."""
+
+    @abstractmethod
+    def head_linear(self, x: Tensor, heads: Matrix) -> Tensor:
+        """[tokens, heads, in] to [tokens, heads, out], by a matrix for each head."""
+
+    @abstractmethod
+    def rotate(self, x: Tensor, step: PreparedStep, *, interleaved: bool) -> Tensor:
+        """RoPE on the start of each head of [tokens, heads, size]. If `interleaved`, it pairs neighbours, and
+        the result has the first of each pair in its first half."""
+
+    @abstractmethod
+    def write_latent(self, parts: Sequence[Tensor | None], cache: LayerCache, step: PreparedStep) -> None:
+        """parts: [tokens, size] each, in the order of a LatentShape. One that is None is left alone."""
+
+    def store_latent(
+        self, x: Tensor, weight: Tensor, epsilon: float, cache: LayerCache, step: PreparedStep
+    ) -> None:
+        """Norms the start of x [tokens, size], rotates the interleaved rest, and writes both."""
+        latent = self.rms_norm(x[:, : len(weight)], weight, epsilon)
+        rotary_key = self.rotate(x[:, None, len(weight) :], step, interleaved=True)[:, 0]
+        self.write_latent([latent, rotary_key], cache, step)
+
+    @abstractmethod
+    def select_keys(
+        self, query: Tensor, weights: Tensor, cache: LayerCache, step: PreparedStep, top_k: int
+    ) -> Tensor:
+        """A cached index key scores the sum over heads of weight * relu(query * key).
+
+        Returns int32 [tokens, top_k]: the positions of each token's best keys in its own text, and then -1.
+        """
+
+    @abstractmethod
+    def latent_attention(
+        self,
+        query: Tensor,
+        rotary_query: Tensor,
+        cache: LayerCache,
+        step: PreparedStep,
+        scale: float,
+        selected: Tensor | None = None,
+    ) -> Tensor:
+        """A key is a latent and its rotary key, and the latent is also the value. Returns query's shape."""
 
     # ---- gated delta layers
 
@@ -127,6 +175,12 @@ class Operators(ABC):
     @abstractmethod
     def gating(self, logits: Tensor, top_k: int, renormalize: bool) -> tuple[Tensor, Tensor]:
         """[tokens, experts] to weights and int32 expert ids, both [tokens, top_k], heaviest first."""
+
+    @abstractmethod
+    def sigmoid_gating(
+        self, logits: Tensor, bias: Tensor, top_k: int, renormalize: bool, routing: SigmoidRouting
+    ) -> tuple[Tensor, Tensor]:
+        """As `gating`, from a float32 bias and logits. The expert with the best score comes first."""
 
     @abstractmethod
     def init_routing(
@@ -243,11 +297,23 @@ class Backend(Operators):
         widened = ([as_float(part) for part in parts] for parts in experts)
         return self.formats[FLOAT].load_experts(self, count, widened)
 
+    @abstractmethod
+    def load_wide_matrix(self, weight: Tensor) -> Matrix:
+        """One by which `linear` computes, and returns, float32."""
+
+    @abstractmethod
+    def load_heads(self, weight: Tensor) -> Matrix:
+        """[heads, out, in], for `head_linear`."""
+
     # ---- the KV cache
 
     @abstractmethod
     def new_caches(self, layers: int, pages: int, kv_heads: int, head_size: int) -> Sequence[LayerCache]:
-        """A pool, with a cache for each layer. The next two methods take a whole pool."""
+        """A pool, with a cache for each layer. `move_kv` and `clear_pages` take a whole pool."""
+
+    @abstractmethod
+    def new_latent_caches(self, layers: int, pages: int, shape: LatentShape) -> Sequence[LayerCache]:
+        """Such a pool, too."""
 
     @abstractmethod
     def move_kv(self, caches: Sequence[LayerCache], moves: Tensor) -> None:

@@ -1,7 +1,7 @@
 """What a backend may know of a model."""
 
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 
 class DeltaShape(NamedTuple):
@@ -22,6 +22,29 @@ class DeltaShape(NamedTuple):
     @property
     def channels(self) -> int:
         return sum(self.widths)
+
+
+class LatentShape(NamedTuple):
+    """The numbers that a layer with latent attention keeps of a token."""
+
+    latent: int
+    rotary_key: int
+    index_key: int = 0
+
+
+class IndexerShape(NamedTuple):
+    heads: int
+    size: int
+    top_k: int  # keys that a token attends to
+
+
+class SigmoidRouting(NamedTuple):
+    """An expert's share is the sigmoid of its logit, and its score is that plus its bias. A group scores the
+    sum of its two best experts. The best experts of the best groups are chosen, and weigh their shares."""
+
+    groups: int
+    top_groups: int
+    scale: float  # on the weights, after any renormalising
 
 
 @dataclass(frozen=True)
@@ -45,9 +68,11 @@ class OperatorShapes:
     unrotated_size: int = 0  # the end of each head, which RoPE leaves alone
     delta: tuple[int, ...] = ()  # the fields of a DeltaShape, if the model has such layers
     state_dtype: str = "float32"
-    group_sizes: tuple[
-        int, ...
-    ] = ()  # of its grouped weight formats, as stored. 0 is a scale for each output
+    # Of its grouped weight formats, as stored. 0 is a scale for each output.
+    group_sizes: tuple[int, ...] = ()
+    latent_size: int = 0  # with latent attention, where `head_size` is that of the rotary key
+    indexer: tuple[int, ...] = ()  # the fields of an IndexerShape
+    sigmoid_routing: tuple[Any, ...] = ()  # and those of a SigmoidRouting
 
     @property
     def rotary_size(self) -> int:

@@ -8,6 +8,7 @@ from torch import Tensor
 # The first two state slots, and the first two rows of the log. Nobody writes the blank one, which is all
 # zeros, and no request reads the spare one.
 BLANK, SPARE, FIRST_USABLE = 0, 1, 2
+MAX_GRAPH_TOKENS = 256  # a larger step keeps a device busy for longer than its launches take
 
 
 class PackedRun(NamedTuple):
@@ -66,6 +67,7 @@ class BareStep:
 
     def __init__(self, step: Step) -> None:
         self.step = step
+        self.selected: Tensor | None = None  # the last indexer's choice of keys, which later layers may share
 
     @property
     def states(self) -> StateStep:

@@ -16,6 +16,7 @@ SMALL_FILES = [
     "generation_config.json",
     "tokenizer.json",
     "qwen.tiktoken",
+    "tiktoken.model",
     "tokenizer_config.json",
     "special_tokens_map.json",
     "chat_template.jinja",

@@ -29,6 +29,9 @@ batch: requests of that context at once. More fit if they are shorter,
 or if they share a prefix (--shared-prefix-tokens).
 tok/s: an estimate of the limit that reading the weights sets for one request.
 It leaves out launches, collectives and the KV cache, so real speed is lower."""
+LATENT_LEGEND = """
+This model's heads all read one cache, so every rank keeps the whole of it.
+More ranks leave more room beside the weights, but do not divide a token's bytes."""
 STATE_HEADINGS = ("state", "running", "saved")
 STATE_LEGEND = """
 state: MiB of one request's recurrent state. The states are part of KV.
@@ -52,6 +55,9 @@ def plan(
     shared_prefix_tokens: Annotated[
         int, typer.Option(help="Tokens that all requests start with, such as a system prompt.")
     ] = 0,
+    quantization: Annotated[
+        str | None, typer.Option(help="w8a8, w4a8 or w4a16: size the model as `quantize` would write it.")
+    ] = None,
     revision: Annotated[str | None, typer.Option(help=ENGINE_OPTIONS["revision"][1])] = None,
     json_file: JsonFile = None,
 ) -> None:
@@ -63,14 +69,17 @@ def plan(
 
     from ascend_llm.api.plan import PlanSettings, plan_split, ranks_to_plan
     from ascend_llm.bench.random_weights import config_folder
+    from ascend_llm.checkpoint.formats.planned import SCHEMES
     from ascend_llm.checkpoint.source import ModelSource
     from ascend_llm.engine.config import default_step_tokens
     from ascend_llm.models.stored import StoredModel
 
+    if quantization is not None:
+        check_choice("--quantization", quantization, SCHEMES)
     engine.setdefault("max_num_batched_tokens", default_step_tokens(on_host=device == "cpu"))
     settings = PlanSettings(**engine, shared_prefix_tokens=shared_prefix_tokens)
     with config_folder(_local_path(model, revision), revision=revision) as folder:
-        stored = StoredModel(ModelSource(folder))
+        stored = StoredModel(ModelSource(folder), planned_scheme=quantization)
         quantization = stored.quantization()
         ranks = ranks_to_plan(stored, split.get("tensor_parallel_size"), "enable_expert_parallel" in split)
         context = settings.engine_config().context_length(stored.config)
@@ -92,6 +101,7 @@ def plan(
         "splits": [dataclasses.asdict(each) for each in splits],
     }
     legend = LEGEND + STATE_LEGEND if stored.config.has_states else LEGEND
+    legend += LATENT_LEGEND if stored.config.latent else ""
     print(printable(_heading(report)), _table(report["splits"]), legend, _verdict(report), sep="\n\n")
     write_json(json_file, report)
     raise typer.Exit(0 if report["fits"] else 1)

@@ -15,7 +15,7 @@ from ascend_llm.compare.run.references import OwnReference, Reference
 from ascend_llm.compare.run.runner import StageError, stream_after
 from ascend_llm.compare.run.tested import ModelUnderTest
 from ascend_llm.compare.run.widening import rounds_activations
-from ascend_llm.compare.stages import EXPERT_IDS
+from ascend_llm.compare.stages import CHOICES, EXPERT_IDS
 from ascend_llm.models.decoder import Hidden
 from ascend_llm.runtime.layerwise import EMBED, Section, with_progress
 
@@ -81,7 +81,7 @@ class _Comparison:
         expected = expected | {stage: exact[stage] for stage in reference.borrowed if stage in exact}
         # The isolated run is fed every stage. The accumulated one only starts alike and follows the routing.
         feed = self._their_quantizer.feed(section, expected)
-        replay = {stage: expected[stage] for stage in (given, EXPERT_IDS) if stage and stage in expected}
+        replay = {stage: expected[stage] for stage in (given, *CHOICES) if stage and stage in expected}
         isolated_rounding = baseline.isolated(hidden, feed, exact)
         accumulated_rounding = baseline.accumulated(replay, exact if is_exact else None)
         self._hidden = stream_after(section, expected)

@@ -15,9 +15,9 @@ from ascend_llm.compare.judge.verdicts import Judge, Observation, Run
 from ascend_llm.compare.report.results import Findings
 from ascend_llm.compare.run.arithmetic import EXACT
 from ascend_llm.compare.run.sharding import Sharding
-from ascend_llm.compare.stages import EXPERT_IDS, EXPERT_ROWS, EXPERT_WEIGHTS, Taps
+from ascend_llm.compare.stages import CHOICES, EXPERT_ROWS, EXPERT_WEIGHTS, SELECTED, Taps
 from ascend_llm.errors import InvalidInputError
-from ascend_llm.runtime.layerwise import EMBED
+from ascend_llm.runtime.layerwise import EMBED, Section
 
 
 def compare_traces(tested: Trace, reference: Trace, layer: int | None, tolerance: float | None) -> Findings:
@@ -40,20 +40,32 @@ def compare_traces(tested: Trace, reference: Trace, layer: int | None, tolerance
             if section != EMBED and rerouted.any():
                 growth = _growth(own, expected, rounding, rerouted, workload.visible)
                 rounding = {stage: errors * growth for stage, errors in rounding.items()}
-            seen = Observation(section, expected, Run(own, rounding))
+            seen = Observation(
+                section, expected, Run(own, rounding), absent=_reselected(section, own, expected)
+            )
             sharding = Sharding(section, workload, tested.parallelism)
             ranks_of = functools.partial(ranks_in_trace, sharding, tested, reference, seen)
             judge.add(seen, ranks_of if len(sharding.ranks) > 1 else None)
-        if EXPERT_IDS in own:
-            rerouted |= routing.differs(own[EXPERT_IDS], expected[EXPERT_IDS])
+        for stage in own.keys() & CHOICES:
+            rerouted |= routing.differs(own[stage], expected[stage])
     command = shlex.join(["ascend-llm", "compare", reference.model, "--dump", str(tested.folder)])
     judge.finish(f"`{command}` judges each operator by itself, and so sees smaller errors.")
     if rerouted.any():
         findings.notes.append(
-            f"{int(rerouted.sum())} of {len(workload)} tokens took other experts in some layer, and from "
-            "there on their tolerances follow their input's error. A comparison with the model is sharper."
+            f"{int(rerouted.sum())} of {len(workload)} tokens took other experts or keys in some layer. "
+            "From there on their tolerances follow their input's error. Comparing with the model is sharper."
         )
     return findings
+
+
+def _reselected(section: Section, own: Taps, expected: Taps) -> Taps:
+    """For each stage after an indexer, bool [tokens]: those that attended to other keys, and must differ."""
+    stages = list(section.taps)
+    if SELECTED not in stages:
+        return {}
+    return dict.fromkeys(
+        stages[stages.index(SELECTED) + 1 :], routing.differs(own[SELECTED], expected[SELECTED])
+    )
 
 
 def _check_comparable(tested: Trace, reference: Trace) -> None:

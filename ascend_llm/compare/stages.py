@@ -20,7 +20,10 @@ Taps = dict[str, Tensor]
 # Routing has checks of its own, so these stages are known by name.
 EXPERT_IDS, EXPERT_WEIGHTS, ROUTER_LOGITS = "moe.topk_idx", "moe.topk_w", "moe.router_logits"
 COUNTS, ROW_INDEX = "moe.counts", "moe.row_idx"
-INTEGER_STAGES = (EXPERT_IDS, COUNTS, ROW_INDEX)
+SCORES, GROUP_LEAD = "moe.scores", "moe.group_lead"  # where a sigmoid and a bias decide, and not the logits
+SELECTED = "mla.selected"  # the positions that an indexer chose
+CHOICES = (EXPERT_IDS, SELECTED)  # one side follows the other's, so that a near-tie does not part them
+INTEGER_STAGES = (*CHOICES, COUNTS, ROW_INDEX)
 # A backend sorts these rows by expert. We keep them as [tokens, top_k, width], whatever the steps were.
 EXPERT_ROWS = ("moe.expanded_x", "moe.gate_up", "moe.act", "moe.down")
 ROUTED = "moe.routed"  # the experts' weighted sum, where a shared expert is still to be added
@@ -81,6 +84,12 @@ def _with_output(section: Section) -> Section:
 def shapes_of(section: Section, tokens: int, steps: int = 1) -> dict[str, tuple[int, ...]]:
     """By stage. The counts have a row for each step, and all others for each token."""
     return {stage: (steps if stage == COUNTS else tokens, *tap.shape) for stage, tap in section.taps.items()}
+
+
+def stage_in(section: Section, stage: str) -> str:
+    """A module of one name makes another stage in another kind of attention."""
+    others = {"attn.gated": ("attn.context", "mla.values"), "attn.out": ("mla.out",), "attn.q": ("mla.q",)}
+    return next((name for name in (stage, *others.get(stage, ())) if name in section.taps), stage)
 
 
 def finalize_stage(section: Section) -> str:

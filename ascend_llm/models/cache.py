@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from ascend_llm.backends.interface import Backend, LayerCache
-from ascend_llm.backends.shapes import DeltaShape
+from ascend_llm.backends.shapes import DeltaShape, LatentShape
 
 
 class CacheSpec(ABC):
@@ -25,16 +25,16 @@ class CacheSpec(ABC):
     def allocate(self, backend: Backend, layers: int, pages: int) -> Sequence[LayerCache]:
         """Returns a pool: a cache for each of that many layers. The other two methods take a whole pool."""
 
-    @abstractmethod
     def move(self, backend: Backend, caches: Sequence[LayerCache], moves: Tensor) -> None:
         """Copies slots, so that the accepted tokens of a draft tree follow each other.
 
         moves: int32 [2, count] on the device, sources and then targets. A graph may record this call.
         """
+        backend.move_kv(caches, moves)
 
-    @abstractmethod
     def clear(self, backend: Backend, caches: Sequence[LayerCache], pages: Sequence[int]) -> None:
         """Removes any NaN that the pages' last holder left, if the block could read it."""
+        backend.clear_pages(caches, pages)
 
 
 @dataclass(frozen=True)
@@ -51,11 +51,19 @@ class KeysAndValues(CacheSpec):
     def allocate(self, backend: Backend, layers: int, pages: int) -> Sequence[LayerCache]:
         return backend.new_caches(layers, pages, self.heads, self.head_size)
 
-    def move(self, backend: Backend, caches: Sequence[LayerCache], moves: Tensor) -> None:
-        backend.move_kv(caches, moves)
 
-    def clear(self, backend: Backend, caches: Sequence[LayerCache], pages: Sequence[int]) -> None:
-        backend.clear_pages(caches, pages)
+@dataclass(frozen=True)
+class Latents(CacheSpec):
+    """All heads read the same ones, so every rank keeps them whole."""
+
+    shape: LatentShape
+
+    @property
+    def widths(self) -> tuple[int, ...]:
+        return self.shape
+
+    def allocate(self, backend: Backend, layers: int, pages: int) -> Sequence[LayerCache]:
+        return backend.new_latent_caches(layers, pages, self.shape)
 
 
 @dataclass(frozen=True)

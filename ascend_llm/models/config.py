@@ -8,8 +8,10 @@ from ascend_llm.errors import InvalidInputError
 from ascend_llm.models.blocks.attention import Attention
 from ascend_llm.models.blocks.block import Block, FeedForward, Mixer
 from ascend_llm.models.blocks.delta import GatedDelta
+from ascend_llm.models.blocks.latent import LatentAttention
 from ascend_llm.models.blocks.mlp import Mlp
 from ascend_llm.models.blocks.moe import Moe
+from ascend_llm.models.blocks.sigmoid_moe import SigmoidMoe
 from ascend_llm.models.cache import StateSpec
 from ascend_llm.models.rank import Rank
 from ascend_llm.models.rope import Rope
@@ -35,6 +37,9 @@ class ModelConfig:
     moe_layers: frozenset[int] = frozenset()  # the others have a dense MLP
     delta: GatedDelta | None = None
     delta_layers: frozenset[int] = frozenset()  # the others have attention
+    latent: LatentAttention | None = None  # in place of attention. `head_size` is then its rotary size
+    shared_index_layers: frozenset[int] = frozenset()  # they take an earlier layer's choice of keys
+    mtp_layers: int = 0  # stored for drafting
     gated_attention: bool = False
     qk_norm: bool = False
     qkv_bias: bool = False
@@ -47,7 +52,7 @@ class ModelConfig:
     window_refusal: str | None = None
 
     def blocks(self, layer: int) -> tuple[Mixer, FeedForward]:
-        attention = Attention(
+        attention = self._latent_in(layer) or Attention(
             self.num_heads,
             self.num_kv_heads,
             self.head_size,
@@ -59,6 +64,11 @@ class ModelConfig:
         )
         mixer = self.delta if self.delta and layer in self.delta_layers else attention
         return mixer, self.moe_in(layer) or Mlp(self.mlp_size, self.mlp_bias)
+
+    def _latent_in(self, layer: int) -> LatentAttention | None:
+        if self.latent and self.latent.indexer and layer in self.shared_index_layers:
+            return replace(self.latent, indexer=replace(self.latent.indexer, is_shared=True))
+        return self.latent
 
     def moe_in(self, layer: int) -> Moe | None:
         return self.moe if layer in self.moe_layers else None
@@ -124,6 +134,8 @@ class ModelConfig:
             mlp_size=rank.width(self.mlp_size) if has_mlp else 0,
             unrotated_size=self.head_size - 2 * len(self.rope.frequencies),
             delta=tuple(self.delta.own_shape(rank)) if self.delta else (),
+            latent_size=self.latent.latent_size if self.latent else 0,
+            indexer=tuple(self.latent.indexer.shape) if self.latent and self.latent.indexer else (),
         )
         if self.moe is None:
             return shapes
@@ -135,4 +147,5 @@ class ModelConfig:
             expert_size=self.moe.own_width(rank),
             first_expert=own.start,
             own_experts=len(own),
+            sigmoid_routing=tuple(self.moe.routing) if isinstance(self.moe, SigmoidMoe) else (),
         )

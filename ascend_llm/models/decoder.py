@@ -125,14 +125,15 @@ def run_layers(
     observer: Observer | None = None,
 ) -> Hidden:
     """`steps` has the same step for each backend that the layers are on."""
-    backend = prepared = None
+    backend = selected = None
     for layer, cache in zip(layers, caches, strict=True):
         if layer.backend is not backend:
             backend = layer.backend
             if len(steps) > 1:
                 hidden = hidden.moved_to(backend)
             prepared = backend.prepare(steps[backend])
-        hidden = layer(hidden, prepared, cache, observer)
+            prepared.selected = None if selected is None else selected.cpu().to(backend.device)
+        hidden, selected = layer(hidden, prepared, cache, observer), prepared.selected
     return hidden
 
 

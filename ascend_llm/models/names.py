@@ -39,6 +39,7 @@ class TensorNames:
     shared_expert: str = "mlp.shared_expert.{}_proj"  # with gate, up or down
     shared_expert_gate: str = "mlp.shared_expert_gate"
     delta: str = "linear_attn."  # before the names of a gated delta layer's modules
+    latent: str = "self_attn."  # and before those of latent attention
     norm_offset: float = 0.0  # the norms named here multiply by their stored weight plus this
     # Beginnings of the tensors of parts that we do not run, such as a vision tower.
     left_out: tuple[str, ...] = ()

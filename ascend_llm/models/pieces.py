@@ -17,6 +17,9 @@ ALL = slice(None)
 class MatrixPieces:
     parts: list[Piece]  # [out, in] each, to be joined along `out`
     biases: list[Piece | None] = field(default_factory=list)  # empty, or an entry for each part
+    # If set, the parts stay apart, and each is a float matrix for each of so many heads. The first is applied
+    # transposed, which moves it from the keys to the queries.
+    heads: int = 0
 
 
 @dataclass

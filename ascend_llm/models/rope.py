@@ -88,6 +88,19 @@ def read_rope(
     return Rope(frequencies * (1 - slowed + slowed / factor), magnitude, kind), max_positions
 
 
+def yarn_score_factor(config: Fields) -> float:
+    """What latent attention multiplies its scores by, also those of the part that RoPE does not turn."""
+    fields = _rope_fields(config)
+    if fields.text("rope_type", default="default") == "default":
+        return 1.0
+    weight = fields.number("mscale_all_dim", default=0.0, allow_zero=True)
+    return _yarn_magnitude(fields.number("factor"), weight) ** 2 if weight else 1.0
+
+
+def _yarn_magnitude(factor: float, weight: float) -> float:
+    return 1 + 0.1 * weight * math.log(max(factor, 1))
+
+
 def _rope_fields(config: Fields) -> Fields:
     """People add `rope_scaling` by hand, also to files that already have `rope_parameters`."""
     values: dict[str, Any] = {}
@@ -124,9 +137,6 @@ def _yarn(
     def index_that_turns(times: float) -> float:
         return head_size * math.log(trained / (2 * math.pi * times)) / (2 * math.log(base))
 
-    def magnitude(weight: float) -> float:
-        return 1 + 0.1 * weight * math.log(max(factor, 1))
-
     low = index_that_turns(setting("beta_fast") or 32)
     high = index_that_turns(setting("beta_slow") or 1)
     if fields.flag("truncate", default=True):
@@ -134,5 +144,9 @@ def _yarn(
     low, high = max(low, 0), min(high, head_size - 1)
     slowed = np.clip((np.arange(head_size // 2) - low) / (high - low or 0.001), 0, 1)
     own, shared = setting("mscale"), setting("mscale_all_dim")
-    usual = magnitude(own) / magnitude(shared) if own and shared else magnitude(1)
+    usual = (
+        _yarn_magnitude(factor, own) / _yarn_magnitude(factor, shared)
+        if own and shared
+        else _yarn_magnitude(factor, 1)
+    )
     return slowed, fields.number("attention_factor", default=usual)

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from ascend_llm.checkpoint.formats.base import QuantizedPiece, format_name
 from ascend_llm.checkpoint.shards import Piece
 from ascend_llm.models.layout import Layout
-from ascend_llm.models.pieces import Pieces, has_one_format
+from ascend_llm.models.pieces import has_one_format
 
 
 @dataclass(frozen=True)
@@ -33,8 +33,8 @@ def weight_bytes(
     ends: bool = True,
     formats: Container[str] | None = None,
 ) -> WeightBytes:
-    """`itemsize` is that of the float weights. `formats` are those that the backend keeps as they are, by
-    default all. It widens the others."""
+    """`itemsize` is that of the float weights, or 1 to count them. `formats` are those that the backend
+    keeps as they are, by default all. It widens the others."""
 
     def size_of(pieces: Iterable[Piece], widened: bool = False) -> int:
         size = 0
@@ -44,7 +44,7 @@ def weight_bytes(
             if isinstance(piece, QuantizedPiece) and has_kernels and not widened:
                 size += piece.format.nbytes(*shape)
             else:
-                size += math.prod(shape) * itemsize
+                size += math.prod(shape) * (4 if piece.is_wide and itemsize > 1 else itemsize)
         return size
 
     dense = experts = embedding = 0
@@ -57,7 +57,10 @@ def weight_bytes(
         alike[layout.kind_of_layer(index)].append(index)
     for indices in alike.values():
         pieces = layout.layer(indices[0])
-        dense += len(indices) * size_of(Pieces(pieces.vectors, pieces.matrices))
+        dense += len(indices) * size_of(pieces.vectors.values())
+        for matrix in pieces.matrices.values():
+            own = (*matrix.parts, *filter(None, matrix.biases))
+            dense += len(indices) * size_of(own, widened=matrix.heads > 0)
         for role, stack in pieces.experts.items():
             experts += len(indices) * size_of(pieces.parts_of(role), widened=not has_one_format(stack))
     return WeightBytes(dense, experts, embedding)

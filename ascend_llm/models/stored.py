@@ -13,6 +13,7 @@ from ascend_llm.backends.shapes import OperatorShapes
 from ascend_llm.checkpoint.fields import Fields
 from ascend_llm.checkpoint.formats import read_quant_config
 from ascend_llm.checkpoint.formats.base import UNQUANTIZED, QuantizedPiece, WeightFormat
+from ascend_llm.checkpoint.formats.planned import Planned
 from ascend_llm.checkpoint.random_shards import RandomShards
 from ascend_llm.checkpoint.shards import Piece, Shards, first_present, stored_tensors
 from ascend_llm.checkpoint.source import ModelSource
@@ -49,16 +50,18 @@ class StoredModel:
         *,
         random_weights: bool = False,
         overrides: dict[str, Any] | None = None,
+        planned_scheme: str | None = None,
     ) -> None:
-        """`overrides` replace settings of config.json."""
+        """`overrides` replace settings of config.json, and `planned_scheme` any quantisation that it has."""
         self.source, self.rank, self.random_weights = source, rank, random_weights
         self.overrides = overrides or {}
         self.fields = _overridden(Fields.read(source.folder / "config.json"), self.overrides)
         self.family = family_of(self.fields)
-        self.quant_config = read_quant_config(self.fields, source.folder)
-        self.is_quantized = self.quant_config is not UNQUANTIZED
         self.text_fields = self.family.text_fields(self.fields)
         self.config = self.family.read_config(self.text_fields)
+        planned = planned_scheme and Planned(planned_scheme, self.config.moe is not None)
+        self.quant_config = planned or read_quant_config(self.fields, source.folder)
+        self.is_quantized = self.quant_config is not UNQUANTIZED
         self._weights_files = self.quant_config.weights_files()
 
     def for_rank(self, rank: Rank) -> "StoredModel":
@@ -114,7 +117,10 @@ class StoredModel:
 
     def left_out(self) -> list[str]:
         """The stored tensors of parts that we do not run."""
-        return [name for name in self.shards.files if name.startswith(self.family.names.left_out)]
+        names, config = self.family.names, self.config
+        mtp = (names.layer.format(config.num_layers + index) for index in range(config.mtp_layers))
+        starts = (*names.left_out, *mtp)
+        return [name for name in self.shards.files if name.startswith(starts)]
 
     def _refuse_false_tie(self) -> None:
         """Some fine-tunes train the head apart and leave the flag on. Libraries differ on which one wins."""

@@ -50,6 +50,13 @@ def _load_vector(shards: Shards, piece: Piece, backend: Backend) -> Tensor:
 
 
 def _load_matrix(shards: Shards, pieces: MatrixPieces, backend: Backend) -> Matrix:
+    if pieces.heads:
+        first, *others = (
+            as_float(read_weight(shards, part)).unflatten(0, (pieces.heads, -1)) for part in pieces.parts
+        )
+        return [backend.load_heads(each) for each in (first.mT, *others)]
+    if pieces.parts[0].is_wide:
+        return backend.load_wide_matrix(as_float(read_weight(shards, pieces.parts[0])))
     matrices = MixedMatrix()
     with_biases = itertools.zip_longest(pieces.parts, pieces.biases)
     for _, run in itertools.groupby(with_biases, lambda pair: join_key(shards, pair[0])):

@@ -12,6 +12,7 @@ import torch
 import ascend_llm
 from ascend_llm.backends.cpu import CpuBackend
 from ascend_llm.checkpoint.formats.modelslim import DYNAMIC, FLOAT, INT4_DYNAMIC
+from ascend_llm.checkpoint.formats.planned import W8A8
 from ascend_llm.checkpoint.source import ModelSource
 from ascend_llm.checkpoint.text.tokenizer import Tokenizer
 from ascend_llm.errors import check_integer, check_number
@@ -22,7 +23,7 @@ from ascend_llm.quantize.folding import Recipe, end_tensors, layer_tensors, left
 from ascend_llm.quantize.projections import layer_matmuls
 from ascend_llm.quantize.quality import Quality, Tally
 from ascend_llm.quantize.report import REPORT_FILE, VERSION, GroupReport, Report
-from ascend_llm.quantize.schemes import W8A8, Scheme
+from ascend_llm.quantize.schemes import Scheme
 from ascend_llm.quantize.sensitivity import (
     Sensitivity,
     choose_float,

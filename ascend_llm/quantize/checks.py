@@ -12,7 +12,7 @@ from ascend_llm.models.config import ModelConfig
 from ascend_llm.models.stored import StoredModel
 from ascend_llm.util.host import host_memory
 
-TOKENIZER_FILES = ("tokenizer.json", "qwen.tiktoken", "vocab.json")
+TOKENIZER_FILES = ("tokenizer.json", "qwen.tiktoken", "tiktoken.model", "vocab.json")
 SMALL_FILES_BYTES = 64 << 20
 
 

@@ -16,6 +16,7 @@ from ascend_llm.backends.grouped import W4A16, GroupedWeight
 from ascend_llm.checkpoint.formats.modelslim import FLOAT
 from ascend_llm.checkpoint.shards import Piece, Shards
 from ascend_llm.models.stored import StoredModel
+from ascend_llm.models.taps import Split
 from ascend_llm.quantize.four_bits import round_calibrated
 from ascend_llm.quantize.projections import Projection, head_matmul, layer_matmuls, to_int8
 from ascend_llm.quantize.schemes import Scheme, Tensors
@@ -58,6 +59,9 @@ def layer_tensors(
     for norm, block in zip(("attention_norm", "ffn_norm"), stored.config.blocks(index), strict=True):
         if norm in rows:  # all its readers must make up for it, also a float one such as the router
             columns |= dict.fromkeys(block.input_roles, rows[norm])
+    for role, matmul in matmuls.items():  # so must a product that stays float beside another of its input
+        if matmul.folding and not matmul.folding.heads and matmul.folding.into in rows:
+            columns.setdefault(role, rows[matmul.folding.into])
 
     def divisors(by_role: dict[str, Smoothing], role: str, expert: int = 0) -> Tensor | None:
         return by_role[role].of(expert) if role in by_role else None
@@ -66,7 +70,8 @@ def layer_tensors(
     tensors = {
         piece.name: (FLOAT, _divided(shards, piece, divisors(rows, role))) for role, piece in norms.items()
     }
-    readers = {role for block in stored.config.blocks(index) for role in block.input_roles}
+    taps = stored.config.layer_taps(index).values()
+    summed = {tap.product.role for tap in taps if tap.product and tap.split in (Split.TERMS, Split.SUMMED)}
     for role, matmul in matmuls.items():
         is_float, experts = matmul.name not in smoothings, range(len(matmul.stack))
         count = max(1, ROUNDED_AT_ONCE * len(experts) // matmul.weights)
@@ -84,7 +89,7 @@ def layer_tensors(
             if matmul.name in recipe.four_bits:
                 own = some if len(inputs[role]) > 1 else [0]
                 seen = [inputs[role][each] / columns[role].of(each) for each in own]
-                tensors |= _in_four_bits(scheme, stack, seen, is_summed=role not in readers)
+                tensors |= _in_four_bits(scheme, stack, seen, is_summed=role in summed)
             else:
                 tensors |= _wide(scheme, [module for modules in stack for module in modules], is_float)
     shards.unmap()

@@ -10,14 +10,12 @@ from ascend_llm.backends.grouped import FINE_GROUP, W4A8, W4A16, GroupedWeight, 
 from ascend_llm.backends.w8a8 import Int8Weight
 from ascend_llm.backends.weights import QuantizedWeight
 from ascend_llm.checkpoint.formats.modelslim import DYNAMIC, INT4_DYNAMIC
+from ascend_llm.checkpoint.formats.planned import EXPERTS_GROUP, SCHEMES, USUAL_GROUP, W8A8
 from ascend_llm.errors import InvalidInputError, check_choice, check_integer
 from ascend_llm.models.stored import StoredModel
 from ascend_llm.quantize.four_bits import round_to_nearest
 from ascend_llm.quantize.projections import Matmul, to_int8
 
-W8A8 = "w8a8"
-SCHEMES = (W8A8, W4A8, W4A16)
-USUAL_GROUP, EXPERTS_GROUP = 64, 256  # the second is the only one that Ascend's W4A8 experts have
 BIAS_SLICES = 16  # of a summed projection's inputs, in ModelSlim's scale_bias
 
 Tensors = dict[str, tuple[str, Tensor]]  # name: (its type, as ModelSlim calls it; its values)

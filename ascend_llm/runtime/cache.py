@@ -9,14 +9,13 @@ import numpy as np
 from torch import Tensor
 
 from ascend_llm.backends.interface import Backend, LayerCache
-from ascend_llm.backends.step import FIRST_USABLE
+from ascend_llm.backends.step import FIRST_USABLE, MAX_GRAPH_TOKENS
 from ascend_llm.models.cache import CacheSpec, LayerSpec, StateSpec
 from ascend_llm.models.config import ModelConfig
 from ascend_llm.models.decoder import Layer
 from ascend_llm.models.rank import Rank
 
 MAX_ELEMENTS = 2**31 - 1  # in a tensor that vendor attention takes; slots are int32 too
-MAX_GRAPH_TOKENS = 256  # a larger step keeps a device busy for longer than its launches take
 
 
 def cache_specs(config: ModelConfig, rank: Rank, layers: Iterable[int]) -> list[LayerSpec]:

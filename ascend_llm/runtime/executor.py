@@ -8,11 +8,12 @@ from typing import Any, Protocol
 import torch
 
 from ascend_llm.backends.interface import Backend
+from ascend_llm.backends.step import MAX_GRAPH_TOKENS
 from ascend_llm.errors import CLOSED, InvalidInputError
 from ascend_llm.models.config import ModelConfig
 from ascend_llm.models.decoder import Decoder
 from ascend_llm.models.sizes import weight_bytes
-from ascend_llm.runtime.cache import MAX_GRAPH_TOKENS, CacheBytes, padding_pages, page_size_of
+from ascend_llm.runtime.cache import CacheBytes, padding_pages, page_size_of
 from ascend_llm.runtime.footprint import Reserve
 from ascend_llm.runtime.graphs import GraphRunner
 from ascend_llm.runtime.runners import EagerRunner, RecordingRunner

@@ -4,10 +4,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from ascend_llm.backends.select import planned_formats
+from ascend_llm.backends.step import MAX_GRAPH_TOKENS
 from ascend_llm.backends.torch_ops.sampler import ROWS_AT_ONCE
 from ascend_llm.errors import InvalidInputError
 from ascend_llm.models.stored import StoredModel
-from ascend_llm.runtime.cache import MAX_GRAPH_TOKENS, CacheBytes, cache_specs
+from ascend_llm.runtime.cache import CacheBytes, cache_specs
 from ascend_llm.runtime.workspace import COPIES_OF_LOGITS, MAX_LOGIT_ROWS, state_workspace
 from ascend_llm.util.host import memory_advice
 

@@ -12,12 +12,12 @@ import torch
 from torch import Tensor
 
 from ascend_llm.backends.interface import Graph
-from ascend_llm.backends.step import SPARE, Step
+from ascend_llm.backends.step import MAX_GRAPH_TOKENS, SPARE, Step
 from ascend_llm.backends.torch_ops import sampler as sampling
 from ascend_llm.backends.torch_ops.sampler import TOKEN, Sampler
 from ascend_llm.errors import DeviceError
 from ascend_llm.models.decoder import Decoder
-from ascend_llm.runtime.cache import MAX_GRAPH_TOKENS, padding_pages
+from ascend_llm.runtime.cache import padding_pages
 from ascend_llm.runtime.padding import COMMIT_WIDTH, Bucket, Padder, logit_rows, padded_sampler
 from ascend_llm.runtime.runners import EagerRunner
 from ascend_llm.runtime.states import pack_commits

@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ascend_llm.backends.step import MAX_GRAPH_TOKENS
 from ascend_llm.backends.torch_ops.sampler import Sampler
 from ascend_llm.models.config import ModelConfig
-from ascend_llm.runtime.cache import MAX_GRAPH_TOKENS
 from ascend_llm.runtime.runners import next_power_of_two
 from ascend_llm.runtime.states import Commit, unkept_runs
 from ascend_llm.runtime.steps import Segment, slots_of

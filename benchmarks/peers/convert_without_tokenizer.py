@@ -1,4 +1,4 @@
-"""Runs llama.cpp's converter on a hybrid Qwen that has no tokenizer or MTP: CONVERTER [ITS ARGUMENTS]"""
+"""Runs llama.cpp's converter on a model that has no tokenizer or MTP: CONVERTER [ITS ARGUMENTS]"""
 
 import runpy
 import sys
@@ -15,7 +15,8 @@ if __name__ == "__main__":
     sys.argv[:] = [*sys.argv[1:], "--no-mtp"]
     source = Path(sys.argv[0]).parent
     sys.path[:1] = [str(source), str(source / "gguf-py")]
-    from conversion import qwen
+    from conversion import deepseek, qwen
 
     qwen.Qwen3_5TextModel.set_vocab = qwen.Qwen3_5MoeTextModel.set_vocab = only_count_the_tokens
+    deepseek.DeepseekV2Model.set_vocab = only_count_the_tokens
     runpy.run_path(sys.argv[0], run_name="__main__")

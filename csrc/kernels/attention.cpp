@@ -1,19 +1,15 @@
 // A query's keys are cut into spans by their place in its own sequence. Within a span values are added in
 // that order, and spans are merged in order. So the result has the same bits whatever slots the keys are in,
 // whichever queries share a task, and whether one thread takes all the spans or several share them.
-#include <cmath>
-#include <vector>
-
 #include "kernels.h"
+#include "sequences.h"
 
 namespace ascend_llm {
 namespace {
 
-constexpr int64_t kPageSize = kPanelWidth;
 constexpr int64_t kRowsPerTask = 48;
-constexpr int64_t kKeysPerSpan = 512;  // a task's scores stay in the L2 cache
-constexpr int64_t kKeysPerPass = 64;   // their values stay in the L1 cache for all row tiles
-constexpr int64_t kValueLead = 32;     // keys by which the fetching of values runs ahead
+constexpr int64_t kKeysPerPass = 64;  // their values stay in the L1 cache for all row tiles
+constexpr int64_t kValueLead = 32;    // keys by which the fetching of values runs ahead
 
 struct CacheShape {
   int64_t kv_heads, slots, size;
@@ -44,22 +40,13 @@ T* value_at(const Tensor& values, int64_t head, int64_t slot) {
 }
 
 // Consecutive queries of one sequence.
-struct Block {
-  const int32_t* pages;
-  int64_t first_token;  // of the sequence, in the step
-  int64_t cached;       // keys from earlier steps
-  int64_t first, end;   // queries, counted from first_token
-  int64_t mask_row;     // of the sequence's first token; negative if it is causal
+struct Block : Sequence {
+  int64_t first, end;  // queries, counted from first_token
 
   // All its queries see this many keys. Each has its own tail after them.
   int64_t shared() const { return cached + (mask_row < 0 ? first + 1 : 0); }
   int64_t spans() const { return ceil_div(cached + end, kKeysPerSpan); }
-  int32_t slot(int64_t place) const { return pages[place / kPageSize] * kPageSize + place % kPageSize; }
 };
-
-bool bit_is_set(const int32_t* words, int64_t bit) {
-  return static_cast<uint32_t>(words[bit / 32]) >> bit % 32 & 1;
-}
 
 template <class T>
 class Attention {
@@ -89,7 +76,7 @@ class Attention {
     const int64_t threads = context_.pool.threads();
     // A few long heads would leave threads idle, so those are shared out by spans.
     const bool by_spans = spans > 1 && threads > 1 && heads < 4 * threads;
-    const int64_t part_floats = rows_ * size_ + 2 * round_up(rows_, 16);
+    const int64_t part_floats = Part::floats(rows_, size_);
     const int64_t own_floats =
         rows_ * (size_ + kScoreStride + tail_stride_) + kKeysPerSpan + kValueLead + 2 * part_floats;
     float* memory =
@@ -123,7 +110,7 @@ class Attention {
       for (int64_t span = 0; span < head.block.spans(); ++span) {
         const Part part = by_spans ? shared_part(index * spans + span) : span ? work.part : whole;
         if (!by_spans) attend_span(head, span, work, part);
-        if (span) merge(part, rows_of(head.block), whole);
+        if (span) whole.merge(part, rows_of(head.block), size_, scale_);
       }
       for (int64_t row = 0; row < rows_of(head.block); ++row) {
         float* out = in_step(out_, head, row);
@@ -134,17 +121,10 @@ class Attention {
   }
 
  private:
-  static constexpr int64_t kScoreStride = kKeysPerSpan + kPageSize;  // spreads rows over the cache sets
-
   // A row is one query head of one token; the heads that share a KV head are adjacent rows.
   struct Head {
     const Block& block;
     int64_t kv_head;
-  };
-
-  // For each row, over some of its keys: the highest score, and sums weighted by exp(score - that).
-  struct Part {
-    float *sums, *peaks, *totals;  // [rows, size], [rows], [rows]; a total of 0 means no keys
   };
 
   struct Workspace {
@@ -157,9 +137,7 @@ class Attention {
 
   int64_t rows_of(const Block& block) const { return (block.end - block.first) * group_; }
 
-  Part part_at(float* memory) const {
-    return {memory, memory + rows_ * size_, memory + rows_ * size_ + round_up(rows_, 16)};
-  }
+  Part part_at(float* memory) const { return Part::at(memory, rows_, size_); }
 
   float* in_step(const Tensor& tensor, const Head& head, int64_t row) const {
     return tensor.at(head.block.first_token + head.block.first + row / group_,
@@ -185,7 +163,7 @@ class Attention {
     const auto for_own_tail = [&](int64_t query, auto body) {
       int64_t own_place = shared;
       if (!has_tails) return;
-      for_tail(block, query, shared, [&](int64_t place) {
+      block.for_seen(tree_mask_, query, shared, [&](int64_t place) {
         if (own_place >= start && own_place < end) body(place);
         ++own_place;
       });
@@ -221,19 +199,6 @@ class Attention {
     }
   }
 
-  void merge(const Part& part, int64_t rows, const Part& whole) const {
-    for (int64_t row = 0; row < rows; ++row) {
-      if (part.totals[row] == 0) continue;
-      const float rise = (part.peaks[row] - whole.peaks[row]) * scale_;  // a NaN reaches the sums
-      const float old_share = rise > 0 ? std::exp(-rise) : 1, new_share = rise > 0 ? 1 : std::exp(rise);
-      if (rise > 0) whole.peaks[row] = part.peaks[row];
-      whole.totals[row] = whole.totals[row] * old_share + part.totals[row] * new_share;
-      float* sums = whole.sums + row * size_;
-      for (int64_t d = 0; d < size_; ++d)
-        sums[d] = sums[d] * old_share + part.sums[row * size_ + d] * new_share;
-    }
-  }
-
   // Scores whole pages from the page border `start` on. What lies past a query's last key goes unused.
   void score_keys(const Head& head, int64_t start, int64_t end, const float* queries, float* scores,
                   int64_t stride) const {
@@ -254,15 +219,6 @@ class Attention {
     }
   }
 
-  // Calls body(place) for the keys from `shared` on that a query sees, in ascending order.
-  template <class Body>
-  void for_tail(const Block& block, int64_t query, int64_t shared, Body body) const {
-    const int32_t* words = block.mask_row < 0 ? nullptr : tree_mask_->at<int32_t>(block.mask_row + query);
-    for (int64_t place = shared; place <= block.cached + query; ++place) {
-      if (!words || bit_is_set(words, place - block.cached)) body(place);
-    }
-  }
-
   Context& context_;
   const Products<T>& math_;
   const Tensor &query_, &keys_, &values_;
@@ -272,16 +228,6 @@ class Attention {
   const int64_t group_, size_;
   int64_t rows_ = 0, tail_stride_ = 0;  // the most of any block
 };
-
-void expect_tree(const Tensor& tree_mask, int64_t first_row, int64_t nodes) {
-  require(nodes <= tree_mask.shape[1] * 32, "tree_mask has too few words for a tree of ", nodes, " tokens");
-  for (int64_t node = 0; node < nodes; ++node) {
-    const int32_t* words = tree_mask.at<int32_t>(first_row + node);
-    bool valid = static_cast<uint32_t>(words[node / 32]) >> node % 32 == 1;
-    for (int64_t word = node / 32 + 1; word < tree_mask.shape[1]; ++word) valid &= words[word] == 0;
-    require(valid, "row ", first_row + node, " of tree_mask must see itself and no later token");
-  }
-}
 
 }  // namespace
 
@@ -333,35 +279,13 @@ void attention(Context& context, Tensor query, Tensor keys, Tensor values, Tenso
           " KV heads");
   require(scale > 0 && std::isfinite(scale), "scale must be positive and finite, got ", scale);
   out.expect("out", DType::kFloat32, {tokens, heads, query.shape[2]});
-  page_table.expect("page_table", DType::kInt32, {kAny, kAny});
-  const int64_t sequences = page_table.shape[0];
-  const int32_t* query_counts = query_lengths.expect_indices("query_lengths", sequences, 1, tokens + 1);
-  const int32_t* key_counts =
-      kv_lengths.expect_indices("kv_lengths", sequences, 1, page_table.shape[1] * kPageSize + 1);
-  if (tree_mask) tree_mask->expect("tree_mask", DType::kInt32, {kAny, kAny});
-  const int64_t causal_tokens = tokens - (tree_mask ? tree_mask->shape[0] : 0);
-  require(causal_tokens >= 0, "tree_mask has more rows than there are tokens");
-
   const int64_t queries_per_block = std::max<int64_t>(1, kRowsPerTask / (heads / cache.kv_heads));
   std::vector<Block> blocks;
-  int64_t token = 0;
-  for (int64_t sequence = 0; sequence < sequences; token += query_counts[sequence++]) {
-    const int64_t count = query_counts[sequence], length = key_counts[sequence];
-    require(count <= length, "sequence ", sequence, " has ", count, " queries but only ", length, " keys");
-    require(token + count <= tokens, "query_lengths sum to more than the ", tokens, " tokens");
-    require(token >= causal_tokens || token + count <= causal_tokens, "tree_mask must cover whole sequences");
-    if (token >= causal_tokens) expect_tree(*tree_mask, token - causal_tokens, count);
-    const int32_t* pages = page_table.at<int32_t>(sequence);
-    for (int64_t i = 0; i < ceil_div(length, kPageSize); ++i) {
-      require(pages[i] >= 0 && pages[i] < keys.shape[1], "page_table[", sequence, ", ", i, "] is ", pages[i],
-              ", outside a cache of ", keys.shape[1], " pages");
-    }
-    for (int64_t first = 0; first < count; first += queries_per_block) {
-      blocks.push_back({pages, token, length - count, first, std::min(count, first + queries_per_block),
-                        token - causal_tokens});
-    }
+  for (const Sequence& sequence :
+       read_sequences(tokens, keys.shape[1], page_table, query_lengths, kv_lengths, tree_mask)) {
+    for (int64_t first = 0; first < sequence.queries; first += queries_per_block)
+      blocks.push_back({sequence, first, std::min(sequence.queries, first + queries_per_block)});
   }
-  require(token == tokens, "query_lengths sum to ", token, ", not to the ", tokens, " tokens");
   with_float_type("keys", keys, [&](auto zero) {
     Attention<decltype(zero)>(context, query, keys, values, tree_mask, scale, out).run(blocks);
   });

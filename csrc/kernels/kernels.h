@@ -69,19 +69,32 @@ void add_rms_norm(Context&, Tensor residual, Tensor branch, float scale, Tensor 
 // turn what follows those pairs.
 void rope(Context&, Tensor x, Tensor cos, Tensor sin, OptionalTensor scale, Output out);
 
+// Of the first `turned` numbers of each head, puts the even ones first. RoPE then pairs what were neighbours.
+void deinterleave(Context&, Tensor x, int64_t turned, Output out);
+
+// x: [rows, size]
+void subtract_mean(Context&, Tensor x, Output out);
+
+// out[b, a] = x[a, b], of three axes
+void swap_axes(Context&, Tensor x, Output out);
+
 // gate_up: [rows, 2 * width], gate first.
 void swiglu(Context&, Tensor gate_up, Output out);
 
 // out = x * silu(gate) or x * sigmoid(gate), each [tokens, heads, size]
 void apply_gate(Context&, Tensor x, Tensor gate, bool silu, Output out);
-// out = x + sigmoid(gate) * addend, with gate [tokens, 1]
-void add_gated(Context&, Tensor x, Tensor addend, Tensor gate, Output out);
+// out = x + sigmoid(gate) * addend, with gate [tokens, 1], or x + addend
+void add_gated(Context&, Tensor x, Tensor addend, OptionalTensor gate, Output out);
 void take_rows(Context&, Tensor x, Tensor rows, Output out);
 
 // ---- routing.cpp
 
 // Softmax over all experts, then the heaviest first; ties go to the lower id.
 void gating(Context&, Tensor logits, bool renormalize, Output weights, Output expert_ids);
+
+// backends/shapes.py describes this routing. bias: [experts].
+void sigmoid_gating(Context&, Tensor logits, Tensor bias, int64_t groups, int64_t top_groups,
+                    bool renormalize, float scale, Output weights, Output expert_ids);
 
 // row_index[t * K + k] is the rank of (t, k) in a stable sort by expert; counts is int64 [experts].
 void forward_permutation(Context&, Tensor expert_ids, Output row_index, Output counts);
@@ -116,6 +129,23 @@ void attention(Context&, Tensor query, Tensor keys, Tensor values, Tensor page_t
 
 // Bit j % 32 of words[row, j / 32] is mask[row, j].
 void pack_mask(Context&, Tensor mask, Output words);
+
+// ---- latent.cpp
+// A cache is [pages, 16, size rounded up to 16], and its padding must be zero. Sequences are as for
+// attention.
+
+// x: [tokens, size]
+void write_rows(Context&, Tensor x, Tensor slots, Output cache);
+
+// A key scores the sum over heads of weight * relu(query * key). selected [tokens, most] gets the positions
+// of each token's best keys in its own text, ascending, and then -1. Ties go to the earlier one.
+void select_keys(Context&, Tensor query, Tensor weights, Tensor cache, Tensor page_table,
+                 Tensor query_lengths, Tensor kv_lengths, OptionalTensor tree_mask, Output selected);
+
+// A key is a latent and a rotary key, and the latent is also the value. query, out: [tokens, heads, size].
+void latent_attention(Context&, Tensor query, Tensor rotary_query, Tensor latents, Tensor rotary_keys,
+                      Tensor page_table, Tensor query_lengths, Tensor kv_lengths, OptionalTensor tree_mask,
+                      OptionalTensor selected, float scale, Output out);
 
 // ---- recurrence.cpp
 // backends/step.py describes runs, parents, log_rows and commits. A layer has these, all in float32:

@@ -1,3 +1,4 @@
+#include <cmath>
 #include <numeric>
 #include <vector>
 
@@ -15,6 +16,17 @@ int64_t slots_per_token(const Tensor& row_index, int64_t tokens) {
   return slots;
 }
 
+// The best first; ties go to the lower id. Insertion leaves valid ids whatever the scores are.
+void find_best(const float* scores, int64_t count, int64_t top_k, int32_t* ids) {
+  for (int64_t id = 0; id < count; ++id) {
+    int64_t place = std::min(id, top_k);
+    for (; place > 0 && scores[id] > scores[ids[place - 1]]; --place) {
+      if (place < top_k) ids[place] = ids[place - 1];
+    }
+    if (place < top_k) ids[place] = id;
+  }
+}
+
 }  // namespace
 
 void gating(Context& context, Tensor logits, bool renormalize, Output weights, Output expert_ids) {
@@ -28,14 +40,7 @@ void gating(Context& context, Tensor logits, bool renormalize, Output weights, O
   context.for_rows(tokens, experts * top_k, [&](int64_t token) {
     const float* scores = logits.at(token);
     int32_t* ids = expert_ids.at<int32_t>(token);
-    // Insertion leaves valid ids whatever the scores are; a NaN then shows in the weights.
-    for (int64_t expert = 0; expert < experts; ++expert) {
-      int64_t place = std::min(expert, top_k);
-      for (; place > 0 && scores[expert] > scores[ids[place - 1]]; --place) {
-        if (place < top_k) ids[place] = ids[place - 1];
-      }
-      if (place < top_k) ids[place] = expert;
-    }
+    find_best(scores, experts, top_k, ids);
     float* shares = all_shares + token * experts;
     float total = context.math.exp_and_sum(scores, scores[ids[0]], 1, experts, shares);
     if (renormalize && total == total) {
@@ -43,6 +48,44 @@ void gating(Context& context, Tensor logits, bool renormalize, Output weights, O
       for (int64_t k = 0; k < top_k; ++k) total += shares[ids[k]];
     }
     for (int64_t k = 0; k < top_k; ++k) weights.at(token)[k] = shares[ids[k]] / total;
+  });
+}
+
+void sigmoid_gating(Context& context, Tensor logits, Tensor bias, int64_t groups, int64_t top_groups,
+                    bool renormalize, float scale, Output weights, Output expert_ids) {
+  logits.expect("logits", DType::kFloat32, {kAny, kAny});
+  const int64_t tokens = logits.shape[0], experts = logits.shape[1];
+  bias.expect("bias", DType::kFloat32, {experts});
+  weights.expect("weights", DType::kFloat32, {tokens, kAny});
+  require(top_groups >= 1 && top_groups <= groups && experts % groups == 0 && experts / groups >= 2,
+          "cannot choose ", top_groups, " of ", groups, " equal groups of ", experts, " experts");
+  const int64_t top_k = weights.shape[1], size = experts / groups;
+  require(top_k >= 1 && top_k <= top_groups * size, "cannot choose ", top_k, " of ", top_groups * size,
+          " experts");
+  expert_ids.expect("expert_ids", DType::kInt32, {tokens, top_k});
+  float* memory = context.scratch.reserve(tokens, 2 * (experts + groups));
+  context.for_rows(tokens, experts * top_k, [&](int64_t token) {
+    float *shares = memory + token * 2 * (experts + groups), *scores = shares + experts;
+    float *group_scores = scores + experts, spoiled = 0;
+    int32_t *ranked = reinterpret_cast<int32_t*>(group_scores + groups), *ids = expert_ids.at<int32_t>(token);
+    for (int64_t expert = 0; expert < experts; ++expert) {
+      shares[expert] = 1 / (1 + std::exp(-logits.at(token)[expert]));
+      scores[expert] = shares[expert] + bias.at()[expert];
+      spoiled += 0 * scores[expert];  // a NaN must show in the weights, also if its expert is not chosen
+    }
+    for (int64_t group = 0; group < groups; ++group) {
+      int32_t two[2];
+      find_best(scores + group * size, size, 2, two);
+      group_scores[group] = scores[group * size + two[0]] + scores[group * size + two[1]];
+    }
+    find_best(group_scores, groups, groups, ranked);
+    for (int64_t rank = top_groups; rank < groups; ++rank)
+      std::fill_n(scores + ranked[rank] * size, size, -INFINITY);
+    find_best(scores, experts, top_k, ids);
+    float total = 1e-20f;
+    for (int64_t k = 0; k < top_k; ++k) total += shares[ids[k]];
+    for (int64_t k = 0; k < top_k; ++k)
+      weights.at(token)[k] = shares[ids[k]] / (renormalize ? total : 1) * scale + spoiled;
   });
 }
 

@@ -1,4 +1,5 @@
 #include <cmath>
+#include <numeric>
 
 #include "kernels.h"
 
@@ -67,6 +68,38 @@ void rope(Context& context, Tensor x, Tensor cos, Tensor sin, OptionalTensor sca
   });
 }
 
+void deinterleave(Context& context, Tensor x, int64_t turned, Output out) {
+  x.expect("x", DType::kFloat32, {kAny, kAny, kAny});
+  const int64_t heads = x.shape[1], size = x.shape[2];
+  require(turned >= 0 && turned <= size && turned % 2 == 0, "cannot pair ", turned, " of ", size, " numbers");
+  out.expect("out", DType::kFloat32, {x.shape[0], heads, size});
+  context.for_rows(x.shape[0], heads * size, [&](int64_t token) {
+    for (int64_t head = 0; head < heads; ++head) {
+      const float* from = x.at(token, head);
+      float* to = out.at(token, head);
+      for (int64_t j = 0; j < size; ++j) to[j < turned ? j / 2 + j % 2 * (turned / 2) : j] = from[j];
+    }
+  });
+}
+
+void subtract_mean(Context& context, Tensor x, Output out) {
+  x.expect("x", DType::kFloat32, {kAny, kAny});
+  const int64_t size = x.shape[1];
+  out.expect("out", DType::kFloat32, {x.shape[0], size});
+  context.for_rows(x.shape[0], size, [&](int64_t row) {
+    const float mean = std::accumulate(x.at(row), x.at(row) + size, 0.0) / size;
+    for (int64_t i = 0; i < size; ++i) out.at(row)[i] = x.at(row)[i] - mean;
+  });
+}
+
+void swap_axes(Context& context, Tensor x, Output out) {
+  x.expect("x", DType::kFloat32, {kAny, kAny, kAny});
+  out.expect("out", DType::kFloat32, {x.shape[1], x.shape[0], x.shape[2]});
+  context.for_rows(x.shape[0], x.shape[1] * x.shape[2], [&](int64_t a) {
+    for (int64_t b = 0; b < x.shape[1]; ++b) std::copy_n(x.at(a, b), x.shape[2], out.at(b, a));
+  });
+}
+
 void swiglu(Context& context, Tensor gate_up, Output out) {
   out.expect("out", DType::kFloat32, {kAny, kAny});
   const int64_t rows = out.shape[0], width = out.shape[1];
@@ -89,14 +122,14 @@ void apply_gate(Context& context, Tensor x, Tensor gate, bool silu, Output out) 
   });
 }
 
-void add_gated(Context& context, Tensor x, Tensor addend, Tensor gate, Output out) {
+void add_gated(Context& context, Tensor x, Tensor addend, OptionalTensor gate, Output out) {
   x.expect("x", DType::kFloat32, {kAny, kAny});
   const int64_t tokens = x.shape[0], size = x.shape[1];
   addend.expect("addend", DType::kFloat32, {tokens, size});
-  gate.expect("gate", DType::kFloat32, {tokens, 1});
+  if (gate) gate->expect("gate", DType::kFloat32, {tokens, 1});
   out.expect("out", DType::kFloat32, {tokens, size});
   context.for_rows(tokens, size, [&](int64_t token) {
-    const float share = 1 / (1 + std::exp(-*gate.at(token)));
+    const float share = gate ? 1 / (1 + std::exp(-*gate->at(token))) : 1;
     context.math.add_scaled(x.at(token), addend.at(token), share, size, out.at(token));
   });
 }

@@ -45,15 +45,27 @@ def spelled(form, *values):
     """Calls of f with those values of x, as a model of that format writes them."""
     key = "parameters" if form == "llama3_json" else "arguments"
     objects = [json.dumps({"name": "f", key: {"x": value}}, ensure_ascii=False) for value in values]
+    bare = [json.dumps({"x": value}, ensure_ascii=False) for value in values]
     return {
         "hermes": "\n".join(f"<tool_call>\n{each}\n</tool_call>" for each in objects),
         "granite": f"<|tool_call|>[{', '.join(objects)}]",
         "llama3_json": "; ".join(objects),
         "qwen3_coder": "\n".join(tagged(x=value) for value in values),
+        "glm45": "\n".join(
+            f"<tool_call>f\n<arg_key>x</arg_key>\n<arg_value>{x}</arg_value>\n</tool_call>" for x in values
+        ),
+        "glm47": "".join(
+            f"<tool_call>f<arg_key>x</arg_key><arg_value>{x}</arg_value></tool_call>" for x in values
+        ),
+        "kimi_k2": "<|tool_calls_section_begin|>"
+        + "".join(
+            f"<|tool_call_begin|>functions.f:0<|tool_call_argument_begin|>{x}<|tool_call_end|>" for x in bare
+        )
+        + "<|tool_calls_section_end|>",
     }[form]
 
 
-FORMS = ["hermes", "granite", "llama3_json", "qwen3_coder"]
+FORMS = ["hermes", "granite", "llama3_json", "qwen3_coder", "glm45", "glm47", "kimi_k2"]
 
 
 @pytest.mark.parametrize(

@@ -12,7 +12,9 @@ from ascend_llm.api.plan import PlanSettings
 from ascend_llm.backends.cpu import CpuBackend
 from ascend_llm.bench import bandwidth
 from ascend_llm.checkpoint import hubs
+from ascend_llm.quantize import quantize
 from tests.quantized import DYNAMIC, STATIC
+from tests.tiny import write_tiny
 
 GIB = 1 << 30
 SMALL_FILES = ["config.json", "quant_model_description*.json"]
@@ -174,3 +176,28 @@ def test_in_w8a8_the_235b_model_takes_half_and_fits_on_four_cards(plan, tmp_path
 def test_bad_input_exits_2_with_one_message(cli, arguments, words):
     code, out, err = cli("plan", *arguments)
     assert (code, out, err.count("\n")) == (2, "", 1) and words in err
+
+
+@pytest.mark.parametrize(
+    ("name", "billions", "kibibytes"), [("DeepSeek-V3.1", 671, 68.625), ("GLM-5.1", 744, 107.25)]
+)
+def test_a_latent_cache_is_repeated_on_every_rank(plan, name, billions, kibibytes):
+    outcome, report = plan(QWEN.with_name(f"{name}.json"), "--quantization", "w4a8")
+    assert round(report["parameters"] / 1e9) == billions and "every rank keeps the whole" in outcome.out
+    assert {split["kv_bytes_per_token"] for split in report["splits"]} == {kibibytes * 1024}
+    assert report["quantization"] == "W4A8+W8A8"
+    assert {8, 16, 32} <= {split["tensor_parallel_size"] for split in report["splits"] if split["fits"]}
+
+
+@pytest.mark.parametrize("scheme", ["w8a8", "w4a8", "w4a16"])
+def test_a_planned_scheme_takes_what_quantize_then_writes(plan, tmp_path, scheme):
+    sizes = {"hidden_size": 256, "moe_intermediate_size": 256, "intermediate_size": 64, "n_routed_experts": 4}
+    write_tiny(tmp_path / "float", "glm_moe_dsa", **sizes)
+    quantize(
+        tmp_path / "float", tmp_path / "out", scheme=scheme, float_budget=0, calibration_tokens=512, threads=1
+    )
+    planned, written = (
+        plan(*arguments)[1]["splits"][0]
+        for arguments in ((tmp_path / "float", "--quantization", scheme), (tmp_path / "out",))
+    )
+    assert planned["weight_bytes"] == written["weight_bytes"]

@@ -36,6 +36,12 @@ STATES = {
     "logged_updates": ones(6, 4, 32),
     "logged_decays": ones(6, 4),
 }
+SEQUENCES = {
+    "page_table": ints([[2, 0], [1, 2]]),
+    "query_lengths": ints([2, 3]),
+    "kv_lengths": ints([32, 17]),
+    "tree_mask": ints([[0b001, 0], [0b011, 0], [0b101, 0]]),
+}
 FORM = ints([16, 2, 0, 1, 1])  # of 4-bit weights
 # kernel: (inputs, outputs), in the order of the arguments
 CALLS = {
@@ -145,12 +151,33 @@ CALLS = {
         {
             "query": ones(5, 4, 20),
             **CACHE,
-            "page_table": ints([[2, 0], [1, 2]]),
-            "query_lengths": ints([2, 3]),
-            "kv_lengths": ints([32, 17]),
-            "tree_mask": ints([[0b001, 0], [0b011, 0], [0b101, 0]]),
+            **SEQUENCES,
             "scale": 1.0,
         },
+        {"out": nans(5, 4, 20)},
+    ),
+    "deinterleave": ({"x": ones(3, 2, 6), "turned": 4}, {"out": nans(3, 2, 6)}),
+    "subtract_mean": ({"x": ones(3, 5)}, {"out": nans(3, 5)}),
+    "swap_axes": ({"x": ones(3, 2, 5)}, {"out": nans(2, 3, 5)}),
+    "sigmoid_gating": (
+        {
+            "logits": ones(3, 4),
+            "bias": ones(4),
+            "groups": 2,
+            "top_groups": 1,
+            "renormalize": True,
+            "scale": 1.0,
+        },
+        {"weights": nans(3, 2), "expert_ids": unset(3, 2)},
+    ),
+    "write_rows": ({"x": 2 * ones(2, 16), "slots": ints([0, 47])}, {"cache": ones(3, 16, 16)}),
+    "select_keys": (
+        {"query": ones(5, 4, 16), "weights": ones(5, 4), "cache": ones(3, 16, 16), **SEQUENCES},
+        {"selected": unset(5, 3)},
+    ),
+    "latent_attention": (
+        {"query": ones(5, 4, 20), "rotary_query": ones(5, 4, 16), "latents": ones(3, 16, 32)}
+        | {"rotary_keys": ones(3, 16, 16), **SEQUENCES, "selected": ints([[3, 0, -1]] * 5), "scale": 1.0},
         {"out": nans(5, 4, 20)},
     ),
     "pack_mask": ({"mask": ones(3, 64, dtype=bool)}, {"words": unset(3, 2)}),
@@ -209,9 +236,23 @@ FREE_SIZES = {
     ("narrow_routing", "counts", 0, 1),
     ("narrow_routing", "own_counts", 0, -1),
     ("finalize", "rows", 0, 1),
-    ("attention", "page_table", 1, 1),
-    ("attention", "tree_mask", 1, 1),
-    ("attention", "tree_mask", 1, -1),
+    *[
+        (kernel, name, 1, change)
+        for kernel in ("attention", "select_keys", "latent_attention")
+        for name, change in (
+            ("page_table", 1),
+            ("tree_mask", 1),
+            ("tree_mask", -1),
+            ("selected", 1),
+            ("selected", -1),
+        )
+    ],
+    *[(kernel, "cache", 0, 1) for kernel in ("write_rows", "select_keys")],
+    *[
+        ("write_rows", "x", 1, -1),
+        ("select_keys", "query", 2, -1),
+        ("latent_attention", "rotary_query", 2, -1),
+    ],
     ("pack_mask", "mask", 1, -1),
     ("pack_mask", "words", 1, 1),
     ("sample", "logits", 1, 1),
@@ -264,7 +305,7 @@ def test_a_wrong_shape_dtype_or_stride_is_refused(kernel, name):
         spoiled += [resized(valid, axis, size + change) for change in changes]
 
     dtypes = {"f8", "u1", "u2", "u4", "c8", "O", ">f4", ">i4", "?", "i1", "i4", "i8"}
-    if name != "panels" or kernel.startswith(("pack_weight", "int8")):
+    if name not in ("panels", "cache") or kernel.startswith(("pack_weight", "int8")):
         dtypes |= {"f4", "f2", "i2"}
     spoiled += [np.ones(valid.shape, dtype) for dtype in sorted(dtypes) if np.dtype(dtype) != valid.dtype]
 
@@ -363,6 +404,9 @@ def test_an_index_out_of_range_is_refused_wherever_it_lies(kernel, name, end):
         ("attention", "row 0 .* later", {"tree_mask": ints([[0b011], [0b011], [0b101]])}),
         ("attention", "row 2 .* later", {"tree_mask": ints([[0b001, 0], [0b011, 0], [0b101, 1]])}),
         *[("attention", "scale", {"scale": scale}) for scale in (0.0, -1.0, np.nan, np.inf)],
+        ("latent_attention", "row 0 of selected", {"selected": ints([[31, 0]] * 5)}),
+        ("latent_attention", "row 0 of selected", {"selected": ints([[-1, 0]] * 5)}),
+        ("sigmoid_gating", "equal groups", {"groups": 3}),
         ("sample", "a column", {"logits": ones(2, 0)}),
         ("sample", "ascend", {"penalty_rows": ints([1, 0, 1])}),
         ("sample", "ascend", {"mask_rows": ints([1, 0])}),

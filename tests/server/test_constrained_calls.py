@@ -9,10 +9,11 @@ import pytest
 from llguidance import LLMatcher, LLTokenizer
 
 from ascend_llm import LLM, LookaheadConfig
+from ascend_llm.checkpoint.text.calls.formats import FORMATS
 from ascend_llm.engine.constraints.grammar import answer_grammar
 from tests.server.harness import CHAT, HELLO, client_of, running
 from tests.tiny import END
-from tests.tool_templates import TEMPLATES, copy_with_tools
+from tests.tool_templates import TEMPLATES, copy_with_tools, value_end
 
 PARAMETERS = {
     "$defs": {"unit": {"enum": ["C", "F"]}},
@@ -68,11 +69,18 @@ def client(remote):
 
 
 @pytest.fixture
-def ask(llm, remote):
+def biases_of(llm, form):
+    def biases_of(nudges):
+        spelled = {value_end(form) if text == "</parameter>" else text: bias for text, bias in nudges.items()}
+        return {llm.get_tokenizer().encode(text)[0]: bias for text, bias in spelled.items()}
+
+    return biases_of
+
+
+@pytest.fixture
+def ask(biases_of, remote):
     def ask(nudges=None, **fields):
-        biases = {
-            llm.get_tokenizer().encode(text)[0]: bias for text, bias in (NUDGES | (nudges or {})).items()
-        }
+        biases = biases_of(NUDGES | (nudges or {}))
         body = {
             "messages": HELLO,
             "tools": TOOLS,
@@ -111,7 +119,7 @@ def test_a_named_tool_is_called_once_after_the_reasoning(ask):
 
 
 def test_a_strict_tool_may_be_left_alone_but_not_called_wrongly(ask, form):
-    opener = "<|python_tag|>" if form == "llama3_json" else "<tool_call>"
+    opener = FORMATS[form].openers[-1]
     messages = ask({opener: 6, "<|end|>": 4, "<think>": 4}, n=32, parallel_tool_calls=False)
     assert {len(names) for names in checked_calls(messages)} == {0, 1}
     assert form == "llama3_json" or not any(opener in (message["content"] or "") for message in messages)
@@ -153,8 +161,8 @@ def test_only_a_strict_tool_is_refused_for_its_schema(remote, ask):
     )
 
 
-def test_a_response_is_the_same_streamed_and_whole_and_can_be_sent_back(llm, client, form, monkeypatch):
-    biases = {llm.get_tokenizer().encode(text)[0]: bias for text, bias in NUDGES.items()}
+def test_a_response_is_the_same_streamed_and_whole_and_can_be_sent_back(llm, client, biases_of, monkeypatch):
+    biases = biases_of(NUDGES)
     options = {
         "model": "tiny",
         "input": "Hi",

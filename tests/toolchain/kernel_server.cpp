@@ -69,7 +69,8 @@ const std::map<std::string, void (*)(Context&)> kKernels = {
     KERNEL(int8_linear), KERNEL(int8_grouped_matmul), KERNEL(add_bias),
     KERNEL(pack_int4), KERNEL(int4_linear), KERNEL(int4_grouped_matmul),
     KERNEL(apply_gate), KERNEL(add_gated), KERNEL(convolve), KERNEL(delta_gates), KERNEL(delta_rule),
-    KERNEL(commit_drafts),
+    KERNEL(commit_drafts), KERNEL(deinterleave), KERNEL(subtract_mean), KERNEL(swap_axes),
+    KERNEL(sigmoid_gating), KERNEL(write_rows), KERNEL(select_keys), KERNEL(latent_attention),
 };
 // clang-format on
 

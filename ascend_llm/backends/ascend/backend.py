@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -13,13 +13,14 @@ from torch import Tensor
 from ascend_llm.backends.ascend import device, environment, graphs, kernels
 from ascend_llm.backends.ascend.check import self_check
 from ascend_llm.backends.ascend.kernels import PLAIN
-from ascend_llm.backends.ascend.ops import attention, delta_rule, grouped, int8, moe
+from ascend_llm.backends.ascend.ops import attention, delta_rule, grouped, int8, latent, moe
 from ascend_llm.backends.grouped import GROUPED_FORMATS
 from ascend_llm.backends.interface import Experts, FormatKernels, Graph, Matrix, SelfCheck
-from ascend_llm.backends.shapes import OperatorShapes
+from ascend_llm.backends.shapes import OperatorShapes, SigmoidRouting
 from ascend_llm.backends.torch_ops import dense
-from ascend_llm.backends.torch_ops.attention import PagedCache, StepViews
+from ascend_llm.backends.torch_ops.attention import PagedCache, StepViews, with_unrotated
 from ascend_llm.backends.torch_ops.backend import TorchBackend
+from ascend_llm.backends.torch_ops.latent import LatentCache
 from ascend_llm.backends.torch_ops.loading import FLOAT_KERNELS
 from ascend_llm.backends.torch_ops.states import Take
 from ascend_llm.backends.w8a8 import DYNAMIC, STATIC
@@ -59,10 +60,13 @@ class AscendBackend(TorchBackend):
     def choose_kernels(self, shapes: OperatorShapes, check: SelfCheck = "replace") -> None:
         shapes = dataclasses.replace(shapes, state_dtype=str(self.state_dtype).removeprefix("torch."))
         candidates = self._candidates(shapes)
-        if candidates["causal_attention"] == [PLAIN]:
+        if any(
+            candidates.get(name) == [PLAIN]
+            for name in ("causal_attention", "latent_attention", "sparse_attention")
+        ):
             logger.warning(
                 "Attention runs in plain PyTorch, which is slow: the vendor's takes only float16 or "
-                "bfloat16, and head sizes that are multiples of 16."
+                "bfloat16, and head sizes that are multiples of 16, or latents of 512 and 64."
             )
         if check == "off":
             self.kernels = kernels.first_choices(candidates, shapes)
@@ -139,6 +143,42 @@ class AscendBackend(TorchBackend):
         causal, tree = self.kernels["causal_attention"], self.kernels["tree_attention"]
         return attention.attend(query, cache, step, scale, causal, tree)
 
+    def _rotate(self, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+        if self.kernels["rotate"] == PLAIN:
+            return super()._rotate(x, cos, sin)
+        turned = torch_npu.npu_rotary_mul(x[..., : cos.shape[-1]].contiguous()[None], cos[None], sin[None])
+        return with_unrotated(turned[0], x)
+
+    def write_latent(self, parts: Sequence[Tensor | None], cache: LatentCache, step: StepViews) -> None:
+        (super().write_latent if self.kernels["latent_write"] == PLAIN else latent.write)(parts, cache, step)
+
+    def store_latent(
+        self, x: Tensor, weight: Tensor, epsilon: float, cache: LatentCache, step: StepViews
+    ) -> None:
+        store = super().store_latent if self.kernels["latent_store"] == PLAIN else latent.store
+        store(x, weight, epsilon, cache, step)
+
+    def select_keys(
+        self, query: Tensor, weights: Tensor, cache: LatentCache, step: StepViews, top_k: int
+    ) -> Tensor:
+        select = super().select_keys if self.kernels["indexer"] == PLAIN else latent.select_keys
+        return select(query, weights, cache, step, top_k)
+
+    def latent_attention(
+        self,
+        query: Tensor,
+        rotary_query: Tensor,
+        cache: LatentCache,
+        step: StepViews,
+        scale: float,
+        selected: Tensor | None = None,
+    ) -> Tensor:
+        if self.kernels["latent_attention" if selected is None else "sparse_attention"] == PLAIN:
+            return super().latent_attention(query, rotary_query, cache, step, scale, selected)
+        if selected is None:
+            return latent.attend(query, rotary_query, cache, step, scale)
+        return latent.attend_sparsely(query, rotary_query, cache, step, scale, selected)
+
     def _delta_kernels(self) -> tuple[Take, Take]:
         take_one, take_many = super()._delta_kernels()
         return (
@@ -148,6 +188,14 @@ class AscendBackend(TorchBackend):
 
     def gating(self, logits: Tensor, top_k: int, renormalize: bool) -> tuple[Tensor, Tensor]:
         return moe.gating(logits, top_k, renormalize, self.kernels["gating"])
+
+    def sigmoid_gating(
+        self, logits: Tensor, bias: Tensor, top_k: int, renormalize: bool, routing: SigmoidRouting
+    ) -> tuple[Tensor, Tensor]:
+        if self.kernels["sigmoid_gating"] == PLAIN or not renormalize:
+            return super().sigmoid_gating(logits, bias, top_k, renormalize, routing)
+        weights, expert_ids = moe.sigmoid_gating(logits, bias, top_k, routing)
+        return weights.to(self.dtype), expert_ids
 
     def init_routing(
         self, x: Tensor, expert_ids: Tensor, experts: int, own: range | None = None, reader: Experts = None

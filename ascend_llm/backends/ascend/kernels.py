@@ -2,7 +2,7 @@
 
 import dataclasses
 
-from ascend_llm.backends.shapes import DeltaShape, OperatorShapes
+from ascend_llm.backends.shapes import DeltaShape, IndexerShape, OperatorShapes, SigmoidRouting
 
 NPU_PAGE_SIZE = 128  # the one size that every attention layout takes
 
@@ -13,6 +13,12 @@ PACKED_CAUSAL = f"{FUSED_ATTENTION} (TND, causal)"
 BATCHED_CAUSAL = f"{FUSED_ATTENTION} (BSND, causal)"
 FULL_MASK = f"{FUSED_ATTENTION} (BSND, full mask)"
 SCORE_BIAS = f"{FUSED_ATTENTION} (BSND, mask as pse_shift)"
+ON_LATENTS = f"{FUSED_ATTENTION} (BSND, with query_rope)"
+LATENT_STORE, INDEXER, SPARSE = (
+    "npu_kv_rmsnorm_rope_cache",
+    "npu_lightning_indexer",
+    "npu_sparse_flash_attention",
+)
 BY_COUNTS = "npu_grouped_matmul (counts)"
 BY_RUNNING_SUMS = "npu_grouped_matmul (running sums)"
 SWIGLU_BY_COUNTS = "npu_grouped_matmul_swiglu_quant_v2 (NZ, counts)"
@@ -40,6 +46,15 @@ MOE_KERNELS = {
     "routing": ["npu_moe_init_routing_v2", "npu_moe_init_routing"],
     "grouped_matmul": [BY_COUNTS, BY_RUNNING_SUMS],
     "finalize": ["npu_moe_token_unpermute", "npu_moe_finalize_routing"],
+}
+LATENT_KERNELS = {
+    "latent_products": [],
+    "rotate": ["npu_rotary_mul"],
+    "latent_write": ["npu_scatter_nd_update_"],
+    "latent_store": [LATENT_STORE],
+    "latent_attention": [ON_LATENTS],
+    "indexer": [INDEXER],
+    "sparse_attention": [SPARSE],
 }
 DELTA_KERNELS = {
     "convolution": [],
@@ -72,7 +87,8 @@ QUANTIZED_KERNELS = {
     **FUSED_KERNELS,
     **GROUPED_KERNELS,
 }
-VENDOR_KERNELS = DENSE_KERNELS | MOE_KERNELS | DELTA_KERNELS | QUANTIZED_KERNELS
+VENDOR_KERNELS = DENSE_KERNELS | MOE_KERNELS | DELTA_KERNELS | LATENT_KERNELS | QUANTIZED_KERNELS
+VENDOR_KERNELS["sigmoid_gating"] = ["npu_moe_gating_top_k"]
 # The operators that each quantised format needs, in a dense matrix and in experts.
 LINEAR_OPERATORS = {
     "w8a8_dynamic": ("dynamic_quant", "dynamic_matmul", "dynamic_norm"),
@@ -124,6 +140,13 @@ def candidates_for(shapes: OperatorShapes, dtype: str) -> dict[str, list[str]]:
     used = {*DENSE_KERNELS, *MOE_KERNELS} if shapes.experts else set(DENSE_KERNELS)
     if shapes.delta:
         used.update(DELTA_KERNELS)
+    if shapes.latent_size:
+        used -= {"rope", "kv_write", "causal_attention", "tree_attention"}
+        used |= LATENT_KERNELS.keys() - (
+            {"latent_attention"} if shapes.indexer else {"indexer", "sparse_attention"}
+        )
+    if shapes.sigmoid_routing:
+        used = used - {"gating"} | {"sigmoid_gating"}
     for name in shapes.linear_formats:
         used.update(LINEAR_OPERATORS.get(name, ()))
     for name in shapes.expert_formats:
@@ -172,6 +195,17 @@ def _ruled_out(shapes: OperatorShapes, dtype: str) -> set[str]:
         # This one would round a float32 state after every token.
         if {dtype, shapes.state_dtype} != {"bfloat16"} or max(*sizes, delta.value_heads) > 256:
             kernels.add(RECURRENT_DELTA)
+    if dtype == "float32" or (shapes.latent_size, shapes.head_size) != (512, 64) or shapes.heads > 128:
+        kernels |= {ON_LATENTS, LATENT_STORE, SPARSE}
+    if shapes.indexer:
+        indexer = IndexerShape(*shapes.indexer)
+        if dtype == "float32" or indexer.size != 128 or indexer.heads > 64 or indexer.top_k > 2048:
+            kernels.add(INDEXER)
+    if shapes.sigmoid_routing:
+        groups = SigmoidRouting(*shapes.sigmoid_routing).groups
+        size = shapes.experts // groups
+        if size <= 2 or (size + -size % 32) * groups > 2048:
+            kernels.add("npu_moe_gating_top_k")
     depths = (shapes.hidden_size, shapes.expert_size)
     if max(depths) > 18432 or any(
         size not in (0, 256) or depth % (size or 8) for size in shapes.group_sizes for depth in depths

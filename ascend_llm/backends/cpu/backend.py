@@ -15,11 +15,11 @@ from torch import Tensor
 from ascend_llm import _C
 from ascend_llm.backends import early_memory
 from ascend_llm.backends.cpu.memory import BlockPool, WeightArena, as_array, map_zeros
-from ascend_llm.backends.cpu.packing import FORMATS, PANEL, Packed
+from ascend_llm.backends.cpu.packing import FORMATS, PANEL, Packed, pack_float
 from ascend_llm.backends.cpu.states import StripStates
 from ascend_llm.backends.interface import Backend, DeltaTokens, Experts, Graph
 from ascend_llm.backends.sampling import Masks, Sampled, SamplingBatch, Scores, mask_words
-from ascend_llm.backends.shapes import DeltaShape
+from ascend_llm.backends.shapes import DeltaShape, LatentShape, SigmoidRouting
 from ascend_llm.backends.step import BareStep, Step
 from ascend_llm.errors import check_choice
 from ascend_llm.util.host import INSTRUCTION_SET_VARIABLE, cpu_name, default_threads, host_memory
@@ -33,6 +33,10 @@ POOLED_SIZES = range(1 << 19, 1 << 23)
 class PanelCache:
     keys: NDArray[Any]  # [kv_heads, pages, head_size, 16]: a page is a panel
     values: NDArray[Any]  # [kv_heads, pages, 16, head_size]
+
+
+class LatentRows(list[NDArray[Any]]):
+    """[pages, 16, size] for each part of a LatentShape."""
 
 
 @dataclass(frozen=True)
@@ -53,6 +57,16 @@ class RecordedStep:
 def _runs(prepared: BareStep) -> tuple[NDArray[np.int32], ...]:
     states = prepared.states
     return states.runs.numpy(), states.parents.numpy(), states.log_rows.numpy()
+
+
+def _sequences(step: Step) -> tuple[NDArray[np.int32] | None, ...]:
+    tree_mask = None if step.tree_mask is None else step.tree_mask.numpy()
+    return step.page_table.numpy(), step.query_lengths.numpy(), step.kv_lengths.numpy(), tree_mask
+
+
+@functools.cache  # for good, because recordings hold its address
+def _equal_counts(heads: int, tokens: int) -> Tensor:
+    return torch.full((heads,), tokens, dtype=torch.int64, device="cpu")
 
 
 @functools.cache  # for good, because recordings hold its address
@@ -91,15 +105,29 @@ class CpuBackend(Backend):
     def load_vector(self, weight: Tensor, *, wide: bool = False) -> Tensor:
         return weight.to(torch.float32, copy=True)
 
-    def new_caches(self, layers: int, pages: int, kv_heads: int, head_size: int) -> list[PanelCache]:
-        def zeros(*shape: int) -> NDArray[Any]:
-            # Huge pages would make a short text pay for two megabytes of each head in each layer.
-            memory = map_zeros(math.prod(shape) * self.dtype.itemsize, huge_pages=False)
-            return as_array(memory, shape, self.dtype)
+    def load_wide_matrix(self, weight: Tensor) -> Packed:
+        stack = pack_float(self, 1, [[weight]], torch.float32)
+        return Packed("linear", (stack.arrays[0][0],), stack.outputs, stack.inputs)
 
+    def load_heads(self, weight: Tensor) -> Packed:
+        return pack_float(self, len(weight), ([matrix] for matrix in weight))
+
+    def new_caches(self, layers: int, pages: int, kv_heads: int, head_size: int) -> list[PanelCache]:
         size = math.ceil(head_size / PANEL) * PANEL
         keys_shape, values_shape = (kv_heads, pages, size, PANEL), (kv_heads, pages, PANEL, size)
-        return [PanelCache(zeros(*keys_shape), zeros(*values_shape)) for _ in range(layers)]
+        return [
+            PanelCache(self._cache_zeros(*keys_shape), self._cache_zeros(*values_shape))
+            for _ in range(layers)
+        ]
+
+    def new_latent_caches(self, layers: int, pages: int, shape: LatentShape) -> list[LatentRows]:
+        sizes = [math.ceil(size / PANEL) * PANEL for size in shape if size]
+        return [LatentRows(self._cache_zeros(pages, PANEL, size) for size in sizes) for _ in range(layers)]
+
+    def _cache_zeros(self, *shape: int) -> NDArray[Any]:
+        # Huge pages would make a short text pay for two megabytes of each head in each layer.
+        memory = map_zeros(math.prod(shape) * self.dtype.itemsize, huge_pages=False)
+        return as_array(memory, shape, self.dtype)
 
     def new_states(self, shape: DeltaShape, slots: int, log_rows: int) -> StripStates:
         return StripStates.of(shape, slots, log_rows)
@@ -154,9 +182,9 @@ class CpuBackend(Backend):
         self.kernels.apply_gate(x.numpy(), gate.numpy(), silu, out.numpy())
         return out
 
-    def add_gated(self, x: Tensor, addend: Tensor, gate: Tensor) -> Tensor:
+    def add_gated(self, x: Tensor, addend: Tensor, gate: Tensor | None) -> Tensor:
         out = self._empty(*x.shape)
-        self.kernels.add_gated(x.numpy(), addend.numpy(), gate.numpy(), out.numpy())
+        self.kernels.add_gated(x.numpy(), addend.numpy(), None if gate is None else gate.numpy(), out.numpy())
         return out
 
     def logits(self, hidden: Tensor, rows: Tensor, head: Packed, divisor: float) -> Tensor:
@@ -178,19 +206,70 @@ class CpuBackend(Backend):
         self.kernels.write_kv(key.numpy(), value.numpy(), slots, cache.keys, cache.values)
 
     def attention(self, query: Tensor, cache: PanelCache, prepared: BareStep, scale: float) -> Tensor:
-        step = prepared.step
-        out = self._empty(*query.shape)
-        layout = step.page_table.numpy(), step.query_lengths.numpy(), step.kv_lengths.numpy()
-        tree_mask = None if step.tree_mask is None else step.tree_mask.numpy()
-        self.kernels.attention(
-            query.numpy(), cache.keys, cache.values, *layout, tree_mask, scale, out.numpy()
+        out, sequences = self._empty(*query.shape), _sequences(prepared.step)
+        self.kernels.attention(query.numpy(), cache.keys, cache.values, *sequences, scale, out.numpy())
+        return out
+
+    def move_kv(self, caches: Sequence[PanelCache | LatentRows], moves: Tensor) -> None:
+        source_slots, target_slots = moves.numpy()
+        for cache in caches:
+            if isinstance(cache, PanelCache):
+                self.kernels.move_kv(source_slots, target_slots, cache.keys, cache.values)
+                continue
+            for rows in (part.reshape(-1, part.shape[2]) for part in cache):
+                rows[target_slots] = rows[source_slots]
+
+    def layer_norm(self, x: Tensor, weight: Tensor, epsilon: float, bias: Tensor | None) -> Tensor:
+        centred = self._empty(*x.shape)
+        self.kernels.subtract_mean(x.numpy(), centred.numpy())
+        return self.rms_norm(centred, weight, epsilon, bias)
+
+    def head_linear(self, x: Tensor, heads: Packed) -> Tensor:
+        tokens, count, _ = x.shape
+        by_head = self.grouped_matmul(self._swapped(x).flatten(0, 1), heads, _equal_counts(count, tokens))
+        return self._swapped(by_head.view(count, tokens, -1))
+
+    def _swapped(self, x: Tensor) -> Tensor:
+        out = self._empty(x.shape[1], x.shape[0], x.shape[2])
+        self.kernels.swap_axes(x.numpy(), out.numpy())
+        return out
+
+    def rotate(self, x: Tensor, prepared: BareStep, *, interleaved: bool) -> Tensor:
+        step, out = prepared.step, self._empty(*x.shape)
+        if interleaved:
+            self.kernels.deinterleave(x.numpy(), 2 * step.cos.shape[1], out.numpy())
+        self.kernels.rope(
+            (out if interleaved else x).numpy(), step.cos.numpy(), step.sin.numpy(), None, out.numpy()
         )
         return out
 
-    def move_kv(self, caches: Sequence[PanelCache], moves: Tensor) -> None:
-        source_slots, target_slots = moves.numpy()
-        for cache in caches:
-            self.kernels.move_kv(source_slots, target_slots, cache.keys, cache.values)
+    def write_latent(self, parts: Sequence[Tensor | None], cache: LatentRows, prepared: BareStep) -> None:
+        for part, rows in zip(parts, cache, strict=False):
+            if part is not None:
+                self.kernels.write_rows(part.numpy(), prepared.step.slots.numpy(), rows)
+
+    def select_keys(
+        self, query: Tensor, weights: Tensor, cache: LatentRows, prepared: BareStep, top_k: int
+    ) -> Tensor:
+        out = self._empty(len(query), top_k, dtype=torch.int32)
+        self.kernels.select_keys(
+            query.numpy(), weights.numpy(), cache[2], *_sequences(prepared.step), out.numpy()
+        )
+        return out
+
+    def latent_attention(
+        self,
+        query: Tensor,
+        rotary_query: Tensor,
+        cache: LatentRows,
+        prepared: BareStep,
+        scale: float,
+        selected: Tensor | None = None,
+    ) -> Tensor:
+        out, positions = self._empty(*query.shape), None if selected is None else selected.numpy()
+        inputs = query.numpy(), rotary_query.numpy(), *cache[:2], *_sequences(prepared.step)
+        self.kernels.latent_attention(*inputs, positions, scale, out.numpy())
+        return out
 
     def convolve(self, x: Tensor, weight: Tensor, cache: StripStates, prepared: BareStep) -> Tensor:
         out = self._empty(*x.shape)
@@ -222,6 +301,17 @@ class CpuBackend(Backend):
         weights = self._empty(logits.shape[0], top_k)
         expert_ids = self._empty(logits.shape[0], top_k, dtype=torch.int32)
         self.kernels.gating(logits.numpy(), renormalize, weights.numpy(), expert_ids.numpy())
+        return weights, expert_ids
+
+    def sigmoid_gating(
+        self, logits: Tensor, bias: Tensor, top_k: int, renormalize: bool, routing: SigmoidRouting
+    ) -> tuple[Tensor, Tensor]:
+        weights = self._empty(logits.shape[0], top_k)
+        expert_ids = self._empty(logits.shape[0], top_k, dtype=torch.int32)
+        settings = routing.groups, routing.top_groups, renormalize, routing.scale
+        self.kernels.sigmoid_gating(
+            logits.numpy(), bias.numpy(), *settings, weights.numpy(), expert_ids.numpy()
+        )
         return weights, expert_ids
 
     def init_routing(

@@ -37,12 +37,15 @@ class Packed:
     shared: tuple[Any, ...] = ()  # further arguments, which are the same for all experts
 
 
-def pack_float(backend: "CpuBackend", count: int, experts: Iterable[Sequence[Tensor]]) -> Packed:
+def pack_float(
+    backend: "CpuBackend", count: int, experts: Iterable[Sequence[Tensor]], dtype: torch.dtype | None = None
+) -> Packed:
+    dtype = dtype or backend.dtype
     for expert, parts in enumerate(experts):
         if expert == 0:
             outputs, inputs = sum(map(len, parts)), parts[0].shape[1]
-            panels = _new_panels(backend, count, outputs, inputs, backend.dtype)
-        _fill(backend, panels[expert], (part.to(backend.dtype) for part in parts))
+            panels = _new_panels(backend, count, outputs, inputs, dtype)
+        _fill(backend, panels[expert], (part.to(dtype) for part in parts))
     return Packed("grouped_matmul", (panels,), outputs, inputs)
 
 

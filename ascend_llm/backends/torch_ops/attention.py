@@ -23,6 +23,7 @@ class PagedCache:
         """The pools are [layers, pages, page_size, kv_heads, head_size]."""
         self.key_pool, self.value_pool, self.layer = key_pool, value_pool, layer
         self.keys, self.values = key_pool[layer], value_pool[layer]
+        self.pools = [key_pool, value_pool]
 
 
 class SequenceBatch(NamedTuple):
@@ -137,6 +138,11 @@ def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     return with_unrotated(turning * cos + torch.cat([-second, first], -1) * sin, x)
 
 
+def deinterleave(x: Tensor, turned: int) -> Tensor:
+    """Of the first `turned` numbers of each head, puts the even ones first."""
+    return with_unrotated(torch.unflatten(x[..., :turned], -1, (-1, 2)).mT.flatten(-2), x)
+
+
 def with_unrotated(rotated: Tensor, x: Tensor) -> Tensor:
     """Adds what RoPE left of x's heads."""
     size = rotated.shape[-1]
@@ -154,19 +160,30 @@ def write_kv(key: Tensor, value: Tensor, cache: PagedCache, views: StepViews) ->
     cache.values.flatten(0, 1).index_copy_(0, views.slots, value)
 
 
+def pages_of(views: StepViews, batch: SequenceBatch) -> Tensor:
+    """Its rows of the page table. A step that is replayed is uniform, and needs their full width."""
+    step = views.step
+    pages = step.page_table[batch.sequences]
+    return (
+        pages[:, : max(views.page_counts[batch.sequences])]
+        if len(set(step.host_query_lengths)) > 1
+        else pages
+    )
+
+
+def gatherable(views: StepViews, batch: SequenceBatch) -> Iterator[SequenceBatch]:
+    return batch.split(max(1, MAX_GATHERED_SLOTS // (views.step.page_table.shape[1] * views.page_size)))
+
+
 def attend(query: Tensor, cache: PagedCache, views: StepViews, batch: SequenceBatch, scale: float) -> Tensor:
     """query: all of the step's, [tokens, heads, head_size]. Returns the batch's rows."""
-    most = max(1, MAX_GATHERED_SLOTS // (views.step.page_table.shape[1] * views.page_size))
-    return join([_attend_at_once(query, cache, views, part, scale) for part in batch.split(most)])
+    return join([_attend_at_once(query, cache, views, part, scale) for part in gatherable(views, batch)])
 
 
 def _attend_at_once(
     query: Tensor, cache: PagedCache, views: StepViews, batch: SequenceBatch, scale: float
 ) -> Tensor:
-    step = views.step
-    pages = step.page_table[batch.sequences]
-    if len(set(step.host_query_lengths)) > 1:  # a step that is replayed is uniform, and needs its full width
-        pages = pages[:, : math.ceil(max(step.host_kv_lengths[batch.sequences]) / views.page_size)]
+    pages = pages_of(views, batch)
     sequences, slots = len(pages), pages.shape[1] * views.page_size
     kv_heads, head_size = cache.keys.shape[2:]
     visible = views.visible(batch)[:, None, None, :, :slots]  # [sequences, 1, 1, queries, slots]

@@ -16,6 +16,20 @@ class Linear:
         return functional.linear(x, self.weight, self.bias)
 
 
+class WideLinear(Linear):
+    def __call__(self, x: Tensor) -> Tensor:
+        return super().__call__(x.float())
+
+
+def head_linear(x: Tensor, heads: Tensor) -> Tensor:
+    """heads: [heads, in, out]."""
+    return (x.transpose(0, 1) @ heads).transpose(0, 1).contiguous()
+
+
+def layer_norm(x: Tensor, weight: Tensor, epsilon: float, bias: Tensor | None) -> Tensor:
+    return functional.layer_norm(x, weight.shape, weight, bias, epsilon)
+
+
 def rms_norm(x: Tensor, weight: Tensor, epsilon: float, bias: Tensor | None = None) -> Tensor:
     wide = x.float()
     unit = wide * torch.rsqrt(wide.square().mean(-1, keepdim=True) + epsilon)
@@ -32,8 +46,8 @@ def apply_gate(x: Tensor, gate: Tensor, *, silu: bool) -> Tensor:
     return (x * (functional.silu(gate.float()) if silu else gate.sigmoid())).to(x.dtype)
 
 
-def add_gated(x: Tensor, addend: Tensor, gate: Tensor) -> Tensor:
-    return x + gate.sigmoid() * addend
+def add_gated(x: Tensor, addend: Tensor, gate: Tensor | None) -> Tensor:
+    return x + (addend if gate is None else gate.sigmoid() * addend)
 
 
 def swiglu(gate_up: Tensor) -> Tensor:

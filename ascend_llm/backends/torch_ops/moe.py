@@ -6,14 +6,41 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from ascend_llm.backends.shapes import SigmoidRouting
+
 
 def gating(logits: Tensor, top_k: int, renormalize: bool) -> tuple[Tensor, Tensor]:
-    # Unlike topk, a stable sort gives ties to the lower id, as the vendor's operator does.
-    expert_ids = logits.float().sort(dim=-1, descending=True, stable=True).indices[:, :top_k]
+    expert_ids = _best_first(logits.float())[:, :top_k]
     weights = logits.float().softmax(-1).gather(1, expert_ids)
     if renormalize:
         weights = weights / weights.sum(-1, keepdim=True)
     return weights.to(logits.dtype), expert_ids.int()
+
+
+def sigmoid_gating(
+    logits: Tensor, bias: Tensor, top_k: int, renormalize: bool, routing: SigmoidRouting
+) -> tuple[Tensor, Tensor]:
+    """The weights are float32."""
+    shares = logits.float().sigmoid()
+    scores = shares + bias
+    if routing.top_groups < routing.groups:
+        dropped = _best_first(group_scores(scores, routing.groups))[:, routing.top_groups :]
+        penalties = scores.new_zeros(len(scores), routing.groups).scatter_(1, dropped, -math.inf)
+        scores = (scores.view(*penalties.shape, -1) + penalties[:, :, None]).flatten(1)
+    expert_ids = _best_first(scores)[:, :top_k]
+    weights = shares.gather(1, expert_ids)
+    if renormalize:
+        weights = weights / (weights.sum(-1, keepdim=True) + 1e-20)
+    return weights * routing.scale, expert_ids.int()
+
+
+def group_scores(scores: Tensor, groups: int) -> Tensor:
+    return scores.view(len(scores), groups, -1).topk(2).values.sum(-1)
+
+
+def _best_first(scores: Tensor) -> Tensor:
+    """Unlike topk, a stable sort gives ties to the lower id, as the vendor's operators do."""
+    return scores.sort(dim=-1, descending=True, stable=True).indices
 
 
 def forward_permutation(expert_ids: Tensor, own: range | None = None) -> tuple[Tensor, Tensor]:

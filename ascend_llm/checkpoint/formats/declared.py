@@ -1,13 +1,15 @@
 """Quantisation that config.json declares for all linear layers, with some exceptions."""
 
 import re
-from collections.abc import Container, Iterable
+from collections.abc import Container, Hashable, Iterable
 
 from ascend_llm.checkpoint.fields import Fields
 from ascend_llm.checkpoint.formats.base import QuantConfig, WeightFormat
 
 # Exporters leave these in float without saying so: routers, and gates with a few outputs.
-USUALLY_FLOAT = re.compile(r".*\.(gate|router|router\.layer|shared_expert_gate|in_proj_ba|in_proj_[ab])$")
+USUALLY_FLOAT = re.compile(
+    r".*\.(gate|router|router\.layer|shared_expert_gate|in_proj_ba|in_proj_[ab]|weights_proj)$"
+)
 
 
 def compiled(section: Fields, pattern: str) -> re.Pattern[str]:
@@ -58,6 +60,10 @@ class OneFormat(QuantConfig):
         if f"{module}.{self._marker}" in stored:
             return self._format
         return None if f"{module}.weight" in stored else self.format_of(module)
+
+    def layer_key(self, prefix: str) -> Hashable:
+        """Rules that name a layer have a digit."""
+        return prefix if re.search(r"\d", self._skipped.pattern) else None
 
     def adds_bias(self, name: str, stored: Container[str]) -> bool:
         """Some exporters give every projection one, of zeros."""

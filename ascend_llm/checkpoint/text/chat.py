@@ -16,8 +16,10 @@ from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from ascend_llm.checkpoint.fields import Fields, read_text
-from ascend_llm.checkpoint.text.calls.formats import CallFormat, format_asked_by
+from ascend_llm.checkpoint.text.calls.formats import CallFormat, NamedJson, format_asked_by
+from ascend_llm.checkpoint.text.calls.prompting import with_numbered_calls, with_tools_in_system_message
 from ascend_llm.checkpoint.text.conversation import REASONING_KEYS, Conversation
+from ascend_llm.checkpoint.text.reasoning import THINK
 from ascend_llm.errors import CheckpointError, InvalidInputError, quote
 
 logger = logging.getLogger(__name__)
@@ -35,13 +37,21 @@ class ChatFormat:
         """`template` is a template's text, or the name of one of the model's."""
         source = self.source(template, has_tools=conversation.tools is not None)
         messages = conversation.messages_for(source)
+        form = call_format_of(source) if conversation.has_tool_calls or conversation.tools else None
         if conversation.has_tool_calls and "tool_calls" not in source:  # Granite's
-            form = call_format_of(source)
             messages = [_with_calls_as_content(message, form) for message in messages]
+        tools = conversation.tools
+        if form and isinstance(form.call, NamedJson):
+            if form.call.is_numbered:
+                messages = with_numbered_calls(messages)
+            elif tools and not re.search(r"\btools\b", source):
+                messages, tools = with_tools_in_system_message(messages, tools, form), None
         if conversation.continued_key:
             messages[-1] = _mark_continuation(messages[-1], conversation.continued_key)
         context = {**self._special_tokens, **conversation.variables, "messages": messages}
-        context |= {"tools": conversation.tools, "add_generation_prompt": conversation.add_generation_prompt}
+        if THINK in source and "enable_thinking" in context:  # DeepSeek's have another name for it
+            context.setdefault("thinking", context["enable_thinking"])
+        context |= {"tools": tools, "add_generation_prompt": conversation.add_generation_prompt}
         try:
             text = _render(source, context)
         except InvalidInputError:
@@ -116,11 +126,17 @@ def call_format_of(source: str) -> CallFormat | None:
         "bos_token": "",
         "eos_token": "",
     }
-    return format_asked_by(_try_render(source, context) or "")
+    if form := format_asked_by(_try_render(source, context) or ""):
+        return form
+    # DeepSeek's and Kimi's show the format only in an earlier call.
+    call = {"id": "0", "type": "function", "function": {"name": "f", "arguments": "{}"}}
+    context["messages"] = [*messages, {"role": "assistant", "content": "", "tool_calls": [call]}]
+    form = format_asked_by(_try_render(source, context) or "")
+    return form if form and isinstance(form.call, NamedJson) else None
 
 
 def _with_calls_as_content(message: dict[str, Any], form: CallFormat | None) -> dict[str, Any]:
-    if "tool_calls" not in message or not form or not form.separator:
+    if "tool_calls" not in message or not form or not form.separator or not isinstance(form.call, str):
         return message
     message = dict(message)
     calls = [call.get("function", call) for call in message.pop("tool_calls")]

@@ -17,7 +17,8 @@ from ascend_llm.errors import InvalidInputError, check_choice, check_flag, quote
 
 
 class PromptBuilder:
-    """`built_in_format` is the default of a family whose checkpoints have no chat template."""
+    """`built_in_format` is the default of a family whose checkpoints have no chat template: one of
+    Qwen-1's formats, or the name of a template beside this file."""
 
     def __init__(
         self,
@@ -32,7 +33,11 @@ class PromptBuilder:
         self.end_tokens = defaults.end_token_ids
         self._templates = self.tokenizer.chat_format if self.tokenizer else None
         self._format, self._window = None, qwen_chat.DEFAULT_WINDOW
-        if built_in_format:
+        if built_in_format and built_in_format not in qwen_chat.STOP_TOKENS:
+            if self.tokenizer and self._templates and not self._templates.templates:
+                template = Path(__file__).with_name(f"{built_in_format}.jinja").read_text(encoding="utf-8")
+                self.tokenizer.chat_template = self._templates.templates["default"] = template
+        elif built_in_format:
             fields = defaults.fields
             self._format = fields.text("chat_format", default=built_in_format)
             self._window = fields.integer("max_window_size", default=self._window)

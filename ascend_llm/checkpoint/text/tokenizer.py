@@ -9,6 +9,7 @@ from pathlib import Path
 from ascend_llm.checkpoint.text.added_tokens import named_tokens, read_tokenizer_config
 from ascend_llm.checkpoint.text.vocabularies import (
     END_OF_TEXT,
+    KIMI_FILE,
     REPLACEMENT,
     JsonVocabulary,
     TiktokenVocabulary,
@@ -26,8 +27,10 @@ class Tokenizer:
         if os.path.lexists(folder / "tokenizer.json"):
             self._vocabulary = JsonVocabulary(folder / "tokenizer.json", config)
         elif os.path.lexists(folder / "qwen.tiktoken"):
-            self._vocabulary = TiktokenVocabulary(folder / "qwen.tiktoken")
+            self._vocabulary = TiktokenVocabulary(folder / "qwen.tiktoken", config)
             self.special_tokens.setdefault("eos_token", END_OF_TEXT)
+        elif os.path.lexists(folder / KIMI_FILE):
+            self._vocabulary = TiktokenVocabulary(folder / KIMI_FILE, config)
         elif os.path.lexists(folder / "vocab.json") and is_qwen2:
             self._vocabulary = JsonVocabulary(folder / "vocab.json", config)
         else:

@@ -23,6 +23,15 @@ QWEN_PATTERN = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*"
     r"|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
+_UPPER, _LOWER = (
+    rf"[{kinds}\p{{Lm}}\p{{Lo}}\p{{M}}&&[^\p{{Han}}]]" for kinds in (r"\p{Lu}\p{Lt}", r"\p{Ll}")
+)
+KIMI_PATTERN = (
+    rf"[\p{{Han}}]+|[^\r\n\p{{L}}\p{{N}}]?{_UPPER}*{_LOWER}+(?i:'s|'t|'re|'ve|'m|'ll|'d)?"
+    rf"|[^\r\n\p{{L}}\p{{N}}]?{_UPPER}+{_LOWER}*(?i:'s|'t|'re|'ve|'m|'ll|'d)?"
+    r"|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
+KIMI_FILE, KIMI_ADDED_TOKENS = "tiktoken.model", 256
 # Byte-level vocabularies spell a visible byte as itself, and the others as the letters from U+0100 on.
 _VISIBLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
 _BYTE_OF_LETTER = {chr(byte): byte for byte in _VISIBLE} | {
@@ -116,20 +125,33 @@ def _qwen2_bpe(vocab_path: Path) -> tokenizers.Tokenizer:
 
 
 class TiktokenVocabulary:
-    """Qwen-1's. It puts no special tokens around a text."""
+    """Qwen-1's or Kimi's. It puts no special tokens around a text."""
 
     utf8_errors = "replace"
 
-    def __init__(self, path: Path) -> None:
-        ranks = _read_ranks(path)
-        self._ordinary_count = len(ranks)
-        self._special_ids = {token: i for i, token in enumerate(QWEN_SPECIAL_TOKENS, len(ranks))}
+    def __init__(self, path: Path, config: Fields) -> None:
+        ranks, self._is_kimi = _read_ranks(path), path.name == KIMI_FILE
+        added = dict(enumerate(QWEN_SPECIAL_TOKENS, len(ranks)))
+        self._shown: set[int] = set()  # added tokens that are ordinary text
+        if self._is_kimi:
+            listed = config.section("added_tokens_decoder")
+            entries = {
+                at: listed.section(str(at)) for at in range(len(ranks), len(ranks) + KIMI_ADDED_TOKENS)
+            }
+            added = {
+                at: entry.text("content", default=f"<|reserved_token_{at}|>") for at, entry in entries.items()
+            }
+            self._shown = {at for at, entry in entries.items() if not entry.flag("special", default=True)}
+        self._ordinary_count, self._special_ids = len(ranks), {token: at for at, token in added.items()}
+        if len(self._special_ids) < len(added):
+            raise config.error("added_tokens_decoder lists a token twice. Restore the model's original file.")
+        pattern = KIMI_PATTERN if self._is_kimi else QWEN_PATTERN
         self._encoding = tiktoken.Encoding(
-            "qwen", pat_str=QWEN_PATTERN, mergeable_ranks=ranks, special_tokens=self._special_ids
+            path.name, pat_str=pattern, mergeable_ranks=ranks, special_tokens=self._special_ids
         )
 
     def encode(self, text: str, add_special: bool, split_special: bool) -> list[int]:
-        text = unicodedata.normalize("NFC", text)
+        text = text if self._is_kimi else unicodedata.normalize("NFC", text)
         try:
             if split_special:
                 return self._encoding.encode(text, disallowed_special=())
@@ -139,7 +161,8 @@ class TiktokenVocabulary:
 
     def decode(self, token_ids: list[int], skip_special: bool) -> str:
         end = self._ordinary_count if skip_special else self._encoding.n_vocab
-        return self._encoding.decode([token for token in token_ids if token < end], errors="replace")
+        kept = [token for token in token_ids if token < end or token in self._shown]
+        return self._encoding.decode(kept, errors="replace")
 
     def token_bytes(self, token: int, first: bool) -> bytes:
         return self._encoding.decode_single_token_bytes(token) if token < self._encoding.n_vocab else b""

@@ -13,12 +13,21 @@ from torch.nn import functional
 
 from ascend_llm.compare.explain.differences import differences, weight_names
 from ascend_llm.compare.explain.evidence import MOST_UNEXPLAINED, NORMS, Evidence, Mistakes
+from ascend_llm.compare.explain.latent import in_latent_attention, in_sigmoid_routing
 from ascend_llm.compare.explain.products import in_products
 from ascend_llm.compare.explain.recurrence import in_convolution, in_delta_rule
 from ascend_llm.compare.explain.rope import in_rope
 from ascend_llm.compare.judge import routing
 from ascend_llm.compare.run.widening import ExpertsOnDisk
-from ascend_llm.compare.stages import EXPERT_IDS, EXPERT_ROWS, EXPERT_WEIGHTS, ROUTER_LOGITS, finalize_stage
+from ascend_llm.compare.stages import (
+    EXPERT_IDS,
+    EXPERT_ROWS,
+    EXPERT_WEIGHTS,
+    ROUTER_LOGITS,
+    SCORES,
+    finalize_stage,
+)
+from ascend_llm.models.blocks.latent import EPSILON as LATENT_EPSILON
 from ascend_llm.models.stored import StoredModel
 
 GATED = {"attn.gated": ("attn.context", "attn.gate"), "delta.gated": ("delta.norm", "delta.z")}
@@ -33,7 +42,19 @@ def likely_cause(evidence: Evidence, stored: StoredModel | None) -> str | None:
 
 
 def _known_mistake(evidence: Evidence, stored: StoredModel | None) -> str | None:
-    need_the_model = (in_norms, in_rope, in_attention, in_convolution, in_delta_rule, in_products, in_experts)
+    # These come first, because a fitted factor would always beat the one that has a name.
+    if stored and (named := evidence.best_of(in_sigmoid_routing(evidence, stored))):
+        return named
+    need_the_model = (
+        in_norms,
+        in_rope,
+        in_attention,
+        in_latent_attention,
+        in_convolution,
+        in_delta_rule,
+        in_products,
+        in_experts,
+    )
     specific = [mistakes(evidence, stored) for mistakes in need_the_model] if stored else []
     likeliest = evidence.best_of(itertools.chain(*specific, in_any_stage(evidence)))
     return likeliest or evidence.best_of(in_each_channel(evidence))
@@ -85,6 +106,8 @@ def in_any_stage(evidence: Evidence) -> Mistakes:
         yield "The gate is a sigmoid, not a SiLU.", x * gate.sigmoid()
         yield "The gate is a SiLU, not a sigmoid.", x * functional.silu(gate)
     if evidence.stage == EXPERT_WEIGHTS and {ROUTER_LOGITS, EXPERT_IDS} <= evidence.known.keys():
+        if SCORES in evidence.known:
+            return
         shares = evidence.known[ROUTER_LOGITS].softmax(1).gather(1, evidence.known[EXPERT_IDS].long())
         yield "The top-k weights are not renormalised to sum to 1.", shares
         yield "The top-k weights are renormalised, unlike this model's.", shares / shares.sum(1, keepdim=True)
@@ -98,7 +121,10 @@ def in_norms(evidence: Evidence, stored: StoredModel) -> Mistakes:
     if piece := vectors.get(f"{role}_bias"):
         bias = stored.shards.read(piece).float()
         yield from evidence.bias_mistakes(bias, f"The norm's bias {piece.name}")
-    right, expected = stored.config.norm_epsilon, evidence.expected - bias
+    right, expected = (
+        (LATENT_EPSILON if evidence.stage.startswith("mla.") else stored.config.norm_epsilon),
+        evidence.expected - bias,
+    )
     weight, offset = stored.shards.read(vectors[role]).float(), vectors[role].offset
     mistake = (
         "The norm multiplies by its weight, not by 1 + weight."

@@ -23,6 +23,7 @@ NORMS = {
     "final_norm": ("final_input", "final_norm"),
     "attn.q_norm": ("attn.q", "query_norm"),
     "attn.k_norm": ("attn.k", "key_norm"),
+    "mla.q_norm": ("mla.q_a", "query_norm"),
     "delta.norm": ("delta.context", "delta_norm"),
 }
 

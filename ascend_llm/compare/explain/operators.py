@@ -7,12 +7,15 @@ from ascend_llm.runtime.layerwise import Section
 
 # Each of the Ascend backend's operators, and the stages that it computes.
 STAGES = {
-    "rms_norm": "attn.q_norm attn.k_norm delta.norm",
+    "rms_norm": "attn.q_norm attn.k_norm delta.norm mla.q_norm mla.latent",
     "add_rms_norm": "input attn_norm ffn_input ffn_norm output final_input final_norm",
     "rope": "attn.q_rope attn.k_rope",
     **dict.fromkeys(("kv_write", "causal_attention", "tree_attention"), "attn.context"),
     "swiglu": "mlp.act moe.act moe.shared.act",
-    "gating": "moe.topk_idx moe.topk_w",
+    **dict.fromkeys(("gating", "sigmoid_gating"), "moe.topk_idx moe.topk_w"),
+    "rotate": "mla.q_rope mla.k_rope mla.index_q_rope mla.index_k_rope",
+    "indexer": "mla.selected",
+    **dict.fromkeys(("latent_write", "latent_attention", "sparse_attention"), "mla.context"),
     "routing": "moe.counts moe.row_idx moe.expanded_x",
     **dict.fromkeys(("delta_step", "delta_chunks"), "delta.context"),
 }

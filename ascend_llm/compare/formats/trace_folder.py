@@ -20,7 +20,15 @@ from ascend_llm.compare.run.references import Reference
 from ascend_llm.compare.run.sharding import Parallelism
 from ascend_llm.compare.run.tested import ModelUnderTest
 from ascend_llm.compare.run.workload import EXTRA_PARENTS, Workload
-from ascend_llm.compare.stages import EXPERT_IDS, EXPERT_ROWS, INTEGER_STAGES, Architecture, Taps, shapes_of
+from ascend_llm.compare.stages import (
+    EXPERT_IDS,
+    EXPERT_ROWS,
+    INTEGER_STAGES,
+    SELECTED,
+    Architecture,
+    Taps,
+    shapes_of,
+)
 from ascend_llm.errors import InvalidInputError, check_integer
 from ascend_llm.models.taps import Split, TapSpec
 from ascend_llm.runtime.layerwise import Section
@@ -92,7 +100,9 @@ def write_manifest(
 
 def _is_complete(taps: dict[str, TapSpec]) -> bool:
     """Whether a layer has the stages that the checks of its others rely on."""
-    routed = {*INTEGER_STAGES, *EXPERT_ROWS, "moe.router_logits"}
+    routed = {*INTEGER_STAGES, *EXPERT_ROWS, "moe.router_logits"} - {SELECTED}
+    if SELECTED in taps and len(taps[SELECTED].shape) > 1:
+        return False
     return "input" in taps and (routed <= taps.keys() or routed.isdisjoint(taps))
 
 

@@ -8,7 +8,7 @@ from torch.linalg import vector_norm
 from torch.nn import functional
 
 from ascend_llm.compare.run.workload import Workload
-from ascend_llm.compare.stages import EXPERT_ROWS, SHARED_GATE
+from ascend_llm.compare.stages import EXPERT_ROWS, GROUP_LEAD, SHARED_GATE
 
 TINY = 1e-10
 
@@ -53,7 +53,9 @@ def row_errors(stage: str, got: Tensor, expected: Tensor) -> Tensor:
     """
     shape = (len(got), got.shape[1] if stage in EXPERT_ROWS else 1, -1)
     got, expected = got.float().reshape(shape), expected.float().reshape(shape)
-    least_size = 1 if stage == SHARED_GATE else TINY  # a single logit may be near zero by chance
+    least_size = (
+        1 if stage in (SHARED_GATE, GROUP_LEAD) else TINY
+    )  # a single number may be near zero by chance
     return norm(got - expected, 2) / (norm(expected, 2) + least_size)
 
 

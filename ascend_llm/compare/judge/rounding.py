@@ -10,12 +10,20 @@ import torch
 from torch import Tensor
 
 from ascend_llm.compare.judge.metrics import TINY, norm, rms, row_errors
-from ascend_llm.compare.judge.routing import in_order_of
+from ascend_llm.compare.judge.routing import in_order_of, within_reach
 from ascend_llm.compare.run.arithmetic import Quantizer
 from ascend_llm.compare.run.runner import PlainRunner
 from ascend_llm.compare.run.widening import rounds_activations
 from ascend_llm.compare.run.workload import Workload
-from ascend_llm.compare.stages import EXPERT_IDS, EXPERT_WEIGHTS, INTEGER_STAGES, ROUTER_LOGITS, Taps
+from ascend_llm.compare.stages import (
+    CHOICES,
+    EXPERT_IDS,
+    EXPERT_WEIGHTS,
+    INTEGER_STAGES,
+    ROUTER_LOGITS,
+    SELECTED,
+    Taps,
+)
 from ascend_llm.models.decoder import Hidden
 from ascend_llm.models.stored import StoredModel
 from ascend_llm.runtime.layerwise import Section
@@ -147,14 +155,14 @@ class Baseline:
 
     def isolated(self, hidden: Hidden | None, feed: Taps, exact: Taps) -> Taps:
         """Each stage's rounding since the last stage that `feed` has."""
+        feed = {SELECTED: exact[SELECTED]} | feed if SELECTED in exact else feed
         flipped = self._flipping.run(hidden, feed) if self._flipping else None
         return self._isolated.estimate(self.exact.section, self._narrow.run(hidden, feed), exact, flipped)
 
     def accumulated(self, feed: Taps, exact: Taps | None = None) -> Taps:
         """The rounding since the start. Call it once for each section, with `exact` if that is known."""
         exact = exact or self.exact.advance(feed)
-        if EXPERT_IDS in exact:
-            feed = {EXPERT_IDS: exact[EXPERT_IDS]} | feed
+        feed = {stage: exact[stage] for stage in CHOICES if stage in exact} | feed
         return self._accumulated.estimate(self.exact.section, self._drifting.advance(feed), exact)
 
     def unluckiest_routing(self, exact: Taps) -> Tensor:
@@ -164,7 +172,7 @@ class Baseline:
         if top_k == logits.shape[1]:
             return ids
         noise = (rounded.float() - logits).square().mean(1).sqrt() * self._precision.scale
-        ranked = logits.topk(top_k + 1)
+        ranked = within_reach(exact).topk(top_k + 1)
         tied = ranked.values[:, -2] - ranked.values[:, -1] <= OVERALL_MARGIN * noise
         is_dropped = tied[:, None] & (ids == ranked.indices[:, -2:-1])
         return torch.where(is_dropped, ranked.indices[:, -1:].to(ids.dtype), ids)
@@ -177,7 +185,7 @@ class Baseline:
         if stage is None:
             return ids
         slack = self._precision.router_slack(logits, self.isolated(hidden, reference, exact)[ROUTER_LOGITS])
-        ranked = logits.sort(dim=1, descending=True, stable=True)
+        ranked = within_reach(exact).sort(dim=1, descending=True, stable=True)
         places, top_k = range(logits.shape[1]), ids.shape[1]
         best_ids, best_errors = ids, row_errors(stage, exact[stage], reference[stage])
         chosen, passed_over = places[:top_k][-NEAR_THE_CUT:], places[top_k:][:NEAR_THE_CUT]

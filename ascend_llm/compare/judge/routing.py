@@ -4,7 +4,15 @@ import torch
 from torch import Tensor
 
 from ascend_llm.compare.run.workload import Workload
-from ascend_llm.compare.stages import COUNTS, EXPERT_IDS, EXPERT_WEIGHTS, ROW_INDEX, Taps
+from ascend_llm.compare.stages import (
+    COUNTS,
+    EXPERT_IDS,
+    EXPERT_WEIGHTS,
+    ROUTER_LOGITS,
+    ROW_INDEX,
+    SCORES,
+    Taps,
+)
 from ascend_llm.errors import InvalidInputError
 
 OUR_CONVENTION = "gather, token-major"  # of the row index, in the backend interface
@@ -103,6 +111,20 @@ def check_valid(expert_ids: Tensor, experts: int, origin: object) -> None:
 def differs(own: Tensor, other: Tensor) -> Tensor:
     """Bool [tokens]: the sets of experts differ."""
     return (own.sort(1).values != other.sort(1).values).any(1)
+
+
+def ranking(taps: Taps) -> Tensor:
+    """[tokens, experts]: what the experts are chosen by, on about the scale of the logits."""
+    if SCORES not in taps:
+        return taps[ROUTER_LOGITS]
+    return 4 * taps[SCORES]  # a sigmoid's slope is at most a quarter
+
+
+def within_reach(taps: Taps) -> Tensor:
+    """The ranking, less the experts that only their groups have kept from being chosen."""
+    scores, ids = ranking(taps), taps[EXPERT_IDS].long()
+    chosen = scores.gather(1, ids)
+    return scores.masked_fill(scores > chosen.amin(1, keepdim=True), -torch.inf).scatter(1, ids, chosen)
 
 
 def flip_gaps(own: Tensor, other: Tensor, logits: Tensor, slack: Tensor) -> Tensor:

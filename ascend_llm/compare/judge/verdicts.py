@@ -10,7 +10,7 @@ from torch import Tensor
 from ascend_llm.compare.explain.causes import likely_cause
 from ascend_llm.compare.explain.evidence import Evidence
 from ascend_llm.compare.explain.operators import vendor_operators
-from ascend_llm.compare.judge import routing
+from ascend_llm.compare.judge import routing, selection
 from ascend_llm.compare.judge.metrics import difference, logit_agreement, rms, row_errors
 from ascend_llm.compare.judge.rounding import OVERALL_MARGIN, Precision, tolerance_used
 from ascend_llm.compare.report.results import (
@@ -24,7 +24,16 @@ from ascend_llm.compare.report.results import (
 from ascend_llm.compare.run.arithmetic import Quantizer
 from ascend_llm.compare.run.runner import StageError
 from ascend_llm.compare.run.workload import Workload
-from ascend_llm.compare.stages import EXPERT_IDS, EXPERT_ROWS, EXPERT_WEIGHTS, ROUTED, ROUTER_LOGITS, Taps
+from ascend_llm.compare.stages import (
+    EXPERT_IDS,
+    EXPERT_ROWS,
+    EXPERT_WEIGHTS,
+    GROUP_LEAD,
+    ROUTED,
+    ROUTER_LOGITS,
+    SELECTED,
+    Taps,
+)
 from ascend_llm.models.stored import StoredModel
 from ascend_llm.runtime.layerwise import Section
 
@@ -97,6 +106,10 @@ class Judge:
                     result.phases, result.cause = list(causes), next(iter(causes.values()))
             elif stage == EXPERT_IDS and stage in own:
                 self._judge_routing(result, seen)
+            elif stage == SELECTED:
+                if stage not in own or not set(selection.INPUTS) <= seen.known.keys():
+                    continue
+                self._judge_selection(result, seen)
             elif stage in seen.reference and stage != seen.given:
                 self._judge_values(result, seen)
             elif stage not in stacks:
@@ -144,7 +157,11 @@ class Judge:
         own, expected = seen.judged.taps[EXPERT_IDS], seen.reference[EXPERT_IDS]
         accumulated, logits = seen.accumulated.taps[EXPERT_IDS], seen.known[ROUTER_LOGITS]
         slack = self.precision.router_slack(logits, seen.judged.rounding[ROUTER_LOGITS])
-        gaps, experts = routing.flip_gaps(own, expected, logits, slack), logits.shape[1]
+        gaps, experts = routing.flip_gaps(own, expected, routing.ranking(seen.known), slack), logits.shape[1]
+        if GROUP_LEAD in seen.known:  # a near-tie of two groups changes any of the experts
+            of_groups = 2 * seen.known[GROUP_LEAD][:, 0] / slack
+            gaps = torch.where(routing.is_valid(own, experts), gaps.minimum(of_groups), gaps)
+        gaps = gaps.masked_fill(seen.absent.get(EXPERT_IDS, torch.tensor(False)), 0)
         wrong = gaps > 1
         result.tolerance_used = float(gaps.max())
         if wrong.any():
@@ -167,6 +184,17 @@ class Judge:
                 reference_load=routing.expert_counts(expected, experts).tolist(),
             )
         )
+
+    def _judge_selection(self, result: TapResult, seen: Observation) -> None:
+        gaps = selection.gaps(seen.judged.taps[SELECTED], seen.known, seen.judged.rounding, self.workload)
+        result.tolerance_used = float(gaps.max())
+        if result.tolerance_used > 1:
+            result.verdict, result.token = "fault", int(gaps.argmax())
+            result.phases = self.workload.phases_of(gaps > 1)
+            reason = "keys with lower scores than some that it leaves out, which is no near-tie"
+            if result.tolerance_used == torch.inf:
+                reason = "too few or too many keys, a key twice, or one that it cannot see"
+            result.cause = f"For token {result.token}, the indexer chooses {reason}."
 
     def _judge_values(self, result: TapResult, seen: Observation) -> None:
         stage, run = result.stage, seen.judged

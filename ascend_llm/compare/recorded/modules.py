@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from ascend_llm.compare.run.hugging_face import LAYER_MODULES, ROUTERS
-from ascend_llm.compare.stages import EXPERT_IDS, EXPERT_WEIGHTS, ROUTED, ROUTER_LOGITS, Taps
+from ascend_llm.compare.stages import EXPERT_IDS, EXPERT_WEIGHTS, ROUTED, ROUTER_LOGITS, Taps, stage_in
 from ascend_llm.errors import InvalidInputError, quote
 from ascend_llm.models.config import ModelConfig
 from ascend_llm.runtime.layerwise import EMBED, HEAD, Section, sections_of
@@ -24,6 +24,7 @@ IN_A_LAYER: dict[str, Stages] = {
     "self_attn.qkv_proj": (None, QKV),
     "linear_attn.norm": ("delta.context", "delta.gated"),
     "mlp.gate_up_proj": (None, "mlp.gate_up"),
+    "mlp.shared_experts.gate_up_proj": (None, "moe.shared.gate_up"),
     "block_sparse_moe": (None, "moe.out"),
 }
 AT_THE_ENDS: dict[str, tuple[Section, Stages]] = {
@@ -109,16 +110,13 @@ class CallReader:
         # vLLM adds the last branch inside the next norm, and passes the stream on beside the result.
         has_stream = len(outputs) == 2 and outputs[0].shape == outputs[1].shape
         if before and (inputs := outputs[1:] if has_stream else call.inputs()):
-            yield (
-                "attn.context" if before == "attn.gated" and before not in section.taps else before,
-                inputs[0],
-            )
+            yield stage_in(section, before), inputs[0]
         if after == "unscaled logits":
             yield "logits", outputs[0] / self._config.logits_divisor
         elif after == "embed" and call.module.endswith("embed_tokens"):
             yield after, outputs[0] * self._config.embedding_scale
         elif not (after == "output" and has_stream):
-            yield after, outputs[0]
+            yield stage_in(section, after), outputs[0]
 
     def _join_and_split(self, taps: Taps, section: Section) -> None:
         """Where the engine joins other projections than we do. The taps are flat."""

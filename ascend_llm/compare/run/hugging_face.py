@@ -18,11 +18,15 @@ from ascend_llm.compare.stages import (
     EXPERT_IDS,
     EXPERT_ROWS,
     EXPERT_WEIGHTS,
+    GROUP_LEAD,
     ROUTED,
     ROUTER_LOGITS,
+    SCORES,
+    SELECTED,
     SHARED_GATE,
     Taps,
     shapes_of,
+    stage_in,
 )
 from ascend_llm.errors import InvalidInputError
 from ascend_llm.models.stored import StoredModel
@@ -36,8 +40,9 @@ OLDEST_RELEASES = {
     "qwen2": (5, 0),
     "qwen3": (5, 0),
     "qwen3_moe": (5, 6),
-    # The hybrid families are tested with no older release.
+    # These are tested with no older release.
     **dict.fromkeys(("qwen3_5", "qwen3_5_text", "qwen3_5_moe", "qwen3_5_moe_text", "qwen3_next"), (5, 27)),
+    **dict.fromkeys(("deepseek_v3", "deepseek_v32", "glm4_moe", "glm_moe_dsa"), (5, 27)),
 }
 WATCHED_ATTENTION = "ascend_llm_watched"
 # For each module of a layer that may exist, the stages that its input and its output are.
@@ -49,6 +54,15 @@ LAYER_MODULES = {
     "self_attn.q_norm": (None, "attn.q_norm"),
     "self_attn.k_norm": (None, "attn.k_norm"),
     "self_attn.o_proj": ("attn.gated", "attn.out"),
+    "self_attn.q_a_proj": (None, "mla.q_a"),
+    "self_attn.q_a_layernorm": (None, "mla.q_norm"),
+    "self_attn.q_b_proj": (None, "mla.q"),
+    "self_attn.kv_a_proj_with_mqa": (None, "mla.kv_a"),
+    "self_attn.kv_a_layernorm": (None, "mla.latent"),
+    "self_attn.indexer.wq_b": (None, "mla.index_q"),
+    "self_attn.indexer.wk": (None, "mla.index_k"),
+    "self_attn.indexer.k_norm": (None, "mla.index_k_norm"),
+    "self_attn.indexer.weights_proj": (None, "mla.index_w"),
     "linear_attn": (None, "delta.out"),
     "post_attention_layernorm": ("ffn_input", "ffn_norm"),
     "mlp.gate_proj": (None, "gate"),
@@ -56,14 +70,22 @@ LAYER_MODULES = {
     "mlp.down_proj": ("mlp.act", "mlp.out"),
     "mlp.experts": (None, ROUTED),
     "block_sparse_moe.experts": (None, ROUTED),
-    "mlp.shared_expert.gate_proj": (None, "gate"),
-    "mlp.shared_expert.up_proj": (None, "up"),
-    "mlp.shared_expert.down_proj": ("moe.shared.act", "moe.shared.down"),
+    **{
+        f"mlp.{shared}.{part}_proj": stages
+        for shared in ("shared_expert", "shared_experts")
+        for part, stages in (
+            ("gate", (None, "gate")),
+            ("up", (None, "up")),
+            ("down", ("moe.shared.act", "moe.shared.down")),
+        )
+    },
     "mlp.shared_expert_gate": (None, SHARED_GATE),
     "mlp": (None, "moe.out"),
     "": (None, "output"),
 }
 AFTER_RECURRENCE = ("delta.context", "delta.z", "delta.gated")  # its gated norm's inputs and output
+# It expands the latents, and keeps the indexer's and the router's workings to itself.
+HIDDEN = ("mla.q_latent", "mla.context", "mla.index_q_rope", "mla.index_k_rope", SCORES, GROUP_LEAD)
 ROUTERS = ("mlp.gate", "block_sparse_moe.router")
 
 
@@ -103,12 +125,12 @@ class TransformersReference(Reference):
         self._model = model
         # It hides these, but the stages that follow from them check ours.
         in_recurrence = {stage for each in self.sections for stage in each.taps if stage.startswith("delta.")}
-        self.borrowed = (*EXPERT_ROWS, *in_recurrence - {*AFTER_RECURRENCE, "delta.out"})
+        self.borrowed = (*EXPERT_ROWS, *HIDDEN, *in_recurrence - {*AFTER_RECURRENCE, "delta.out"})
 
     def read(self, section: Section) -> Taps:
         if section == self.sections[0]:
             self._taps = _run(self._model, self.workload)
-        return _in_our_shapes(self._taps.pop(section.name), shapes_of(section, len(self.workload)))
+        return _in_our_shapes(self._taps.pop(section.name), section, self.workload)
 
 
 def _run(tested: ModelUnderTest, workload: Workload) -> dict[str, Taps]:
@@ -124,11 +146,15 @@ def _run(tested: ModelUnderTest, workload: Workload) -> dict[str, Taps]:
 
     # All phases in one pass: the mask and the positions say what each token follows.
     mask = torch.zeros(workload.visible.shape).masked_fill(~workload.visible, -torch.inf)[None, None]
-    masks = {"full_attention": mask, "linear_attention": None} if tested.stored.config.delta else mask
+    config, masks = (
+        tested.stored.config,
+        {"full_attention": mask, "linear_attention": None, "indexed_attention": None},
+    )
+    has_kinds = config.delta or (config.latent and config.latent.indexer)
     with torch.no_grad(), contextlib.suppress(_ReachedLayer):
         seen["head"]["logits"] = model(
             torch.tensor([workload.tokens]),
-            attention_mask=masks,
+            attention_mask=masks if has_kinds else mask,
             position_ids=torch.tensor([workload.positions]),
             use_cache=False,
         ).logits
@@ -142,6 +168,8 @@ def _load(stored: StoredModel) -> Any:
 
     def attend(module: Any, query: Tensor, key: Tensor, *others: Any, **options: Any) -> Any:
         module.taps.update({"attn.q_rope": query.transpose(1, 2), "attn.k_rope": key.transpose(1, 2)})
+        if (indices := options.pop("indices", None)) is not None:
+            module.taps[SELECTED] = indices
         results = sdpa_attention_forward(module, query, key, *others, **options)
         module.taps["attn.context"] = results[0]
         return results
@@ -149,7 +177,12 @@ def _load(stored: StoredModel) -> Any:
     transformers.AttentionInterface.register(WATCHED_ATTENTION, attend)
     stored.check()
     sections = [stored.layout.ends(), *map(stored.layout.layer, range(stored.config.num_layers))]
-    dtypes = {stored.shards.dtype(piece.name) for pieces in sections for piece in pieces}
+    dtypes = {
+        stored.shards.dtype(piece.name)
+        for pieces in sections
+        for piece in pieces
+        if not piece.is_wide or stored.config.delta
+    }
     try:
         with _no_progress_bar(transformers.utils.logging):
             return transformers.AutoModelForCausalLM.from_pretrained(
@@ -189,6 +222,8 @@ def _watch_layer(layer: Any, taps: Taps, workload: Workload) -> None:
         _run_each_branch(layer.linear_attn, taps, workload)
     else:
         layer.self_attn.taps = taps
+        if indexer := getattr(layer.self_attn, "indexer", None):
+            _select_on_each_branch(indexer, workload)
     for name, module in layer.named_modules():
         if name in LAYER_MODULES:
             _watch(module, taps, *LAYER_MODULES[name])
@@ -215,9 +250,31 @@ def _run_each_branch(mixer: Any, taps: Taps, workload: Workload) -> None:
     mixer.forward = on_paths
 
 
+def _select_on_each_branch(indexer: Any, workload: Workload) -> None:
+    """It takes no tree's mask either. A last run on all tokens is only for the hooks."""
+    forward, leaves = indexer.forward, sorted(set(range(len(workload))) - set(workload.parents))
+
+    def on_paths(hidden_states: Tensor, q_resid: Tensor, position_embeddings: Any, **_: Any) -> Tensor:
+        def select(path: Tensor) -> Tensor:
+            angles, counts = (
+                tuple(each[:, path] for each in position_embeddings),
+                torch.arange(len(path) + 1)[None],
+            )
+            positions: Tensor = forward(hidden_states[:, path], q_resid[:, path], angles, counts)
+            return torch.where(positions < 0, -1, path[positions]).int()
+
+        selected = torch.empty(1, len(workload), indexer.index_topk, dtype=torch.int32)
+        for path in (sees.nonzero().flatten() for sees in workload.visible[leaves]):
+            selected[:, path] = select(path)
+        select(torch.arange(len(workload)))
+        return selected
+
+    indexer.forward = on_paths
+
+
 def _watch(module: Module, taps: Taps, input_stage: str | None, output_stage: str) -> None:
     def keep(module: Module, inputs: tuple[Tensor, ...], output: Tensor) -> None:
-        taps[output_stage] = output
+        taps[output_stage] = output[0] if isinstance(output, tuple) else output
         if input_stage:
             taps[input_stage] = inputs[0]
 
@@ -244,7 +301,18 @@ def _stop(*_: object) -> None:
     raise _ReachedLayer
 
 
-def _in_our_shapes(taps: Taps, shapes: dict[str, tuple[int, ...]]) -> Taps:
+def _in_our_shapes(taps: Taps, section: Section, workload: Workload) -> Taps:
+    shapes = shapes_of(section, len(workload))
+    taps = {stage_in(section, stage): tap for stage, tap in taps.items()}
+    if "mla.k_rope" in shapes:
+        rotary = slice(-shapes["mla.k_rope"][-1], None)
+        taps["mla.q_rope"], taps["mla.k_rope"] = (
+            taps["attn.q_rope"][..., rotary],
+            taps["attn.k_rope"][..., 0, rotary],
+        )
+    if SELECTED in taps:
+        positions = torch.tensor([*workload.positions, -1], dtype=torch.int32)[taps[SELECTED][0]]
+        taps[SELECTED] = positions.sort(descending=True).values
     if "gate" in taps:
         taps["mlp.gate_up"] = taps["moe.shared.gate_up"] = torch.cat([taps["gate"], taps["up"]], -1)
     if "attn.gate" in shapes:

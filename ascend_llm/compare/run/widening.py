@@ -68,6 +68,9 @@ class WideningBackend(ReferenceBackend):
     def load_matrix(self, parts: Sequence[Weight], bias: Tensor | None = None) -> Any:
         return MappedMatrix(parts, bias)
 
+    def load_wide_matrix(self, weight: Tensor) -> Any:
+        return MappedMatrix([weight])
+
     def embed(self, table: Any, token_ids: Tensor, scale: float) -> Tensor:
         rows: Tensor = table.parts[0].index_select(0, token_ids)
         return rows.to(self.dtype) * scale

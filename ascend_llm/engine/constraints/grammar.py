@@ -8,8 +8,7 @@ from typing import Any, Literal
 import llguidance
 from llguidance.gbnf_to_lark import any_to_lark
 
-from ascend_llm.checkpoint.text.calls import formats
-from ascend_llm.checkpoint.text.calls.formats import FORMATS, CallFormat
+from ascend_llm.checkpoint.text.calls.formats import FORMATS, CallFormat, NamedJson, Tags
 from ascend_llm.checkpoint.text.calls.parameters import ANNOTATIONS, DEFINITIONS, Parameter
 from ascend_llm.checkpoint.text.calls.tool_use import ToolUse
 from ascend_llm.checkpoint.text.reasoning import END_THINK, THINK
@@ -21,6 +20,7 @@ Reasoning = Literal["open", "optional", "none"]
 Schema = Mapping[str, Any]
 
 ANY_TEXT, ANY_OBJECT = "/(?s:.*)/", {"type": "object"}
+ANY_KEY = r'/[^<>"\n]+/'
 NEWLINE = r'"\n"'
 GAP = r"/\n{1,2}/?"  # after the reasoning
 NO_ARGUMENTS = {"type": "object", "properties": {}, "additionalProperties": False}
@@ -100,15 +100,21 @@ class _Writer:
         )
         # Llama's template refuses a turn with several calls.
         is_parallel = tools["is_parallel"] and not form.is_bare
-        more = f"({_quoted(form.separator)} {call})*" if is_parallel and form.separator else ""
-        rest = self.rule(f"{_quoted(form.start)} {call} {more} {_quoted(form.end)}")
+        more = (
+            f"({_quoted(form.separator or '')} {call})*" if is_parallel and form.separator is not None else ""
+        )
+        # The lexer never backs up, so an end that begins as the separator does must be two lexemes.
+        shared = form.separator if form.separator and form.end.startswith(form.separator) else ""
+        end = " ".join(map(_quoted, (shared, form.end.removeprefix(shared))))
+        rest = self.rule(f"{_quoted(form.start)} {call} {more} {end}")
         first = opener = f"({' | '.join(map(_quoted, form.openers))})"
         if form.is_bare:
             first += "?"
         elif after_text:
             first = self.rule(f"{self._text_without(THINK)} {opener}", lazy=True)
+        between = "" if form.name == "glm47" else NEWLINE
         return f"{first} {rest}" + (
-            f" ({NEWLINE} {opener} {rest})*" if is_parallel and not form.separator else ""
+            f" ({between} {opener} {rest})*" if is_parallel and form.separator is None else ""
         )
 
     def text_without_calls(self, form: CallFormat) -> str:
@@ -133,34 +139,49 @@ class _Writer:
         return self._call_with(form, name, None)
 
     def _call_with(self, form: CallFormat, name: str, schema: Schema | None) -> str:
-        if form.arguments_key:
-            # The lexer never backs up, so these must end where those of an answer in JSON would.
-            lexemes = ("{", '"name"', ": ", _quoted(name), ", ", _quoted(form.arguments_key), ": ")
-            head = " ".join(map(_quoted, lexemes))
-            return f'{head} {self._json(ANY_OBJECT | dict(schema or {}))} "}}"'
-        if schema is None:
-            parameters = f'({_quoted(formats.PARAMETER)} /[^<>\\n]+/ ">\\n" {self._any_value()})*'
-        else:
-            parameters = " ".join(self._parameter(schema, key) for key in schema.get("properties", ()))
-        opening = _quoted(f"{formats.FUNCTION}{name}>\n")
-        return f"{opening} {parameters} {_quoted(formats.END_FUNCTION)}"
+        call = form.call
+        if isinstance(call, Tags):
+            if schema is None:
+                endings = " | ".join(map(_quoted, filter(None, (call.after_key, call.after_text_key))))
+                parameters = f"({_quoted(call.parameter)} {ANY_KEY} ({endings}) {self._any_value(call)})*"
+            else:
+                parameters = " ".join(
+                    self._parameter(call, schema, key) for key in schema.get("properties", ())
+                )
+            opening = _quoted(call.function + name + call.after_name)
+            return f"{opening} {parameters} {_quoted(call.end_function)}"
+        arguments = self._json(ANY_OBJECT | dict(schema or {}))
+        if isinstance(call, NamedJson):
+            number = "/:[0-9]{1,4}/" if call.is_numbered else ""
+            head = f"{_quoted(call.before + name)} {number} {_quoted(call.between)}"
+            return f"{head} {arguments} {_quoted(call.after)}"
+        # The lexer never backs up, so these must end where those of an answer in JSON would.
+        lexemes = ("{", '"name"', ": ", _quoted(name), ", ", _quoted(call), ": ")
+        return f'{" ".join(map(_quoted, lexemes))} {arguments} "}}"'
 
-    def _parameter(self, schema: Schema, key: str) -> str:
-        parameter, end = Parameter(schema, key), _quoted(f"\n{formats.END_PARAMETER}\n")
+    def _parameter(self, tags: Tags, schema: Schema, key: str) -> str:
+        parameter, end = Parameter(schema, key), _quoted(tags.end_parameter)
+        as_json, as_text = (
+            _quoted(tags.parameter + key + after)
+            for after in (tags.after_key, tags.after_text_key or tags.after_key)
+        )
         if not parameter.is_text:
             definitions = {name: schema[name] for name in DEFINITIONS if name in schema}
             as_in_python = ' | "True" | "False"' if parameter.is_flag else ""  # as Qwen's templates print it
-            value = f"({self._json({**definitions, 'allOf': [parameter.schema]})}{as_in_python}) {end}"
+            written = (
+                f"{as_json} ({self._json({**definitions, 'allOf': [parameter.schema]})}{as_in_python}) {end}"
+            )
         elif parameter.choices:
-            choices = [*parameter.choices, *["null"] * ("null" in parameter.types)]
-            value = f"({' | '.join(map(_quoted, choices))}) {end}"
+            written = f"{as_text} ({' | '.join(map(_quoted, parameter.choices))}) {end}"
         else:
-            value = self._any_value()
-        opening = _quoted(f"{formats.PARAMETER}{key}>\n")
-        return f"({opening} {value})" + ("" if key in schema.get("required", ()) else "?")
+            written = f"{as_text} {self._any_value(tags)}"
+        if parameter.is_text and "null" in parameter.types and (parameter.choices or tags.after_text_key):
+            written += f' | {as_json} "null" {end}'
+        return f"({written})" + ("" if key in schema.get("required", ()) else "?")
 
-    def _any_value(self) -> str:
-        return self.rule(f"{ANY_TEXT} {_quoted(formats.END_PARAMETER)}", lazy=True) + f" {NEWLINE}"
+    def _any_value(self, tags: Tags) -> str:
+        value = self.rule(f"{ANY_TEXT} {_quoted(tags.end_parameter.strip())}", lazy=True)
+        return f"{value} {NEWLINE}" if tags.end_parameter.endswith("\n") else value
 
     def _json(self, schema: Schema, whitespace_pattern: str | None = None) -> str:
         spacing = SPACING if whitespace_pattern is None else {"whitespace_pattern": whitespace_pattern}
@@ -178,7 +199,7 @@ def _problem_with(form: CallFormat, schema: object) -> str | None:
         return 'Its parameters must be a schema of "type": "object".'
     writer = _Writer()
     problem = _compile_problem(writer.finish(writer._json(schema)))
-    if problem or form.arguments_key:
+    if problem or not isinstance(form.call, Tags):
         return problem
     if other := schema.keys() - KEYWORDS_OF_TAGGED_CALLS:
         return f"This model writes a tag for each argument, so {min(other)!r:.60} cannot be at the top."

@@ -22,9 +22,11 @@ class LayerWeights:
     rank: Rank
     norm_epsilon: float
 
-    def norm(self, x: Tensor, role: str) -> Tensor:
+    def norm(self, x: Tensor, role: str, epsilon: float | None = None) -> Tensor:
         weights = self.weights
-        return self.backend.rms_norm(x, weights[role], self.norm_epsilon, weights.get(f"{role}_bias"))
+        return self.backend.rms_norm(
+            x, weights[role], epsilon or self.norm_epsilon, weights.get(f"{role}_bias")
+        )
 
 
 class Folding(NamedTuple):

@@ -72,7 +72,7 @@ class Moe(FeedForward):
     def forward(self, x: Tensor, layer: LayerWeights, tap: Tap) -> Tensor:
         backend, weights, own = layer.backend, layer.weights, self.own_experts(layer.rank)
         logits = tap("moe.router_logits", backend.linear(x, weights["router"]))  # [tokens, experts]
-        shares, expert_ids = backend.gating(logits, self.top_k, self.renormalize)  # [tokens, top_k]
+        shares, expert_ids = self.choose(logits, layer, tap)  # [tokens, top_k]
         expert_ids, shares = tap("moe.topk_idx", expert_ids), tap("moe.topk_w", shares)
         # If nobody looks at the rows, the backend may quantise them as it makes them.
         reader = weights["gate_up"] if tap is untapped else None
@@ -86,6 +86,9 @@ class Moe(FeedForward):
             rows = tap("moe.act", backend.swiglu(rows))
         rows = tap("moe.down", backend.grouped_matmul(rows, weights["down"], counts))
         return backend.finalize(rows, row_index, shares, expert_ids, own)
+
+    def choose(self, logits: Tensor, layer: LayerWeights, tap: Tap) -> tuple[Tensor, Tensor]:
+        return layer.backend.gating(logits, self.top_k, self.renormalize)
 
     def _expert(self, slicer: Slicer, expert: int, fused: FusedExperts | None) -> list[Piece]:
         """Its gate, up and down projections."""

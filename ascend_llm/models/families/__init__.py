@@ -1,11 +1,16 @@
 """A family is data: a reader for its config.json, and the names of its tensors."""
 
 from ascend_llm.checkpoint.fields import Fields
-from ascend_llm.models.families import granite_moe, llama, qwen, qwen1, qwen_hybrid
+from ascend_llm.models.families import deepseek, glm, granite_moe, llama, qwen, qwen1, qwen_hybrid
 from ascend_llm.models.families.family import Family
 
 FAMILIES = {
+    "deepseek_v3": deepseek.DEEPSEEK_V3,
+    "deepseek_v32": deepseek.DEEPSEEK_V32,
+    "glm4_moe": glm.GLM4_MOE,
+    "glm_moe_dsa": glm.GLM_MOE_DSA,
     "granitemoe": granite_moe.GRANITE_MOE,
+    "kimi_k2": deepseek.DEEPSEEK_V3,
     "llama": llama.LLAMA,
     "qwen": qwen1.QWEN1,
     "qwen2": qwen.QWEN2,

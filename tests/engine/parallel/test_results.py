@@ -26,6 +26,8 @@ MODELS = {
     "qwen1": lambda folder: write_qwen1(folder, hidden_size=128, num_attention_heads=8, kv_channels=16),
     "qwen3.5 moe": lambda folder: write_tiny(folder, "qwen3_5_moe_text", **FOUR_KEY_HEADS),
     "qwen3-next": lambda folder: write_tiny(folder, "qwen3_next", mlp_only_layers=[0], **FOUR_KEY_HEADS),
+    "glm5": lambda folder: write_tiny(folder, "glm_moe_dsa"),
+    "deepseek": lambda folder: write_tiny(folder, "deepseek_v3"),
     "tied, biases": lambda folder: write_tiny(
         folder, "llama", attention_bias=True, mlp_bias=True, tie_word_embeddings=True
     ),
@@ -47,6 +49,8 @@ def assert_close(results, expected):
         *[("qwen1", ranks, False, "cpu") for ranks in (2, 4, 8)],
         ("qwen3.5 moe", 4, True, "cpu"),
         ("qwen3-next", 2, False, "reference"),
+        ("glm5", 4, True, "cpu"),
+        ("deepseek", 2, False, "reference"),
         ("tied, biases", 2, False, "reference"),
     ],
 )

@@ -7,6 +7,7 @@ from npu_sim.kernels import (  # noqa: F401
     elementwise,
     experts,
     kv_write,
+    latent,
     layouts,
     quantization,
     routing,

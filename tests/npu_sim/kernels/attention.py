@@ -91,6 +91,8 @@ class _Attention:
     inner_precise: int
     block_size: int
     wants_lse: bool
+    query_rope: Tensor | None = None
+    key_rope: Tensor | None = None
 
     def prepare(self) -> Compute:
         if self.layout not in ("BSH", "BSND", "BNSD", "TND") or self.mode == 4:
@@ -110,6 +112,7 @@ class _Attention:
             self.query_spans = [_Span(row, 0, count) for row, count in enumerate(lengths)]
         width = self._lay_out_dense() if self.block_table is None else self._lay_out_pages(self.block_table)
         require(not self.decoding or width <= 262144, f"one query sees 262144 keys at most, not {width}")
+        self._check_rope()
         self._check_mask(width)
         self._check_bias(width)
         return self._compute
@@ -123,7 +126,9 @@ class _Attention:
         require_shape(self.key.shape, value=self.value)
         require(0 < self.heads <= 256, f"there must be 1 to 256 query heads, not {self.heads}")
         require(
-            self.kv_heads > 0 and self.heads % self.kv_heads == 0 and self.heads <= 64 * self.kv_heads,
+            self.kv_heads > 0
+            and self.heads % self.kv_heads == 0
+            and self.heads <= (64 if self.key_rope is None else 128) * self.kv_heads,
             f"{self.heads} query heads are not 1 to 64 times {self.kv_heads} key heads",
         )
 
@@ -135,6 +140,25 @@ class _Attention:
         # The documents leave out 64, which CANN's tiling code accepts.
         require(not self.packed or size in (64, 128, 192), f"TND needs head size 64, 128 or 192, not {size}")
         require(self.inner_precise in range(2 if self.decoding else 4), "inner_precise is out of range")
+
+    def _check_rope(self) -> None:
+        if self.query_rope is None and self.key_rope is None:
+            return
+        if self.layout != "BSND" or self.block_table is None:
+            raise NotImplementedError("The simulated NPU models query_rope only in paged BSND.")
+        require(self.query_rope is not None and self.key_rope is not None, "both rope inputs are needed")
+        require_dtype((self.query.dtype,), query_rope=self.query_rope, key_rope=self.key_rope)
+        require_contiguous(query_rope=self.query_rope, key_rope=self.key_rope)
+        require_shape((*self.query.shape[:3], 64), query_rope=self.query_rope)
+        require_shape((*self.key.shape[:2], 64), key_rope=self.key_rope)
+        _, length, heads, size = self.query.shape
+        fits = length <= 16 and heads in (32, 64, 128) and (size, self.kv_heads) == (512, 1)
+        require(fits, "with query_rope there are up to 16 queries of 32, 64 or 128 heads of size 512")
+        require(self.block_size in (16, 128), "with query_rope, block_size must be 16 or 128")
+        require(
+            (self.mode, self.mask is None) == ((0, True) if length == 1 else (3, False)),
+            "wrong mask for query_rope",
+        )
 
     def _lay_out_dense(self) -> int:
         self.keys = _as_bsnd(self.key, self.layout, self.kv_heads, "key")
@@ -259,6 +283,13 @@ class _Attention:
                 continue
             query = span.of(self.queries).float().transpose(0, 1).reshape(self.kv_heads, -1, self.head_size)
             scores = (query @ self._cached(self.keys, kv_span).mT * self.scale).view(self.heads, count, keys)
+            if (
+                self.query_rope is not None
+                and self.key_rope is not None
+                and "key_rope_ignored" not in faults.active
+            ):
+                rotary_keys = self._cached(self.key_rope[:, :, None], kv_span)
+                scores += span.of(self.query_rope).float().transpose(0, 1) @ rotary_keys.mT * self.scale
             if self.bias is not None:
                 scores += self.bias[row, :, :count, :keys]
             blocked = self._blocked(row, count, keys)
@@ -299,6 +330,8 @@ def npu_fused_infer_attention_score(
     inner_precise: int,
     block_size: int,
     softmax_lse_flag: bool,
+    query_rope: Tensor | None,
+    key_rope: Tensor | None,
 ) -> Compute:
     return _Attention(
         query,
@@ -319,6 +352,8 @@ def npu_fused_infer_attention_score(
         inner_precise,
         block_size,
         softmax_lse_flag,
+        query_rope,
+        key_rope,
     ).prepare()
 
 

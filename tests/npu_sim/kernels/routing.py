@@ -69,6 +69,44 @@ def npu_moe_gating_top_k_softmax_v2(
     return compute
 
 
+@kernel()
+def npu_moe_gating_top_k(
+    x: Tensor,
+    k: int,
+    bias: Tensor | None,
+    k_group: int,
+    group_count: int,
+    group_select_mode: int,
+    norm_type: int,
+    routed_scaling_factor: float,
+    eps: float,
+) -> Compute:
+    if (norm_type, group_select_mode) != (1, 1):
+        raise NotImplementedError(
+            "The simulated NPU models only sigmoid scores, and groups by their best two."
+        )
+    require_dtype(FLOATS, x=x)
+    require_rank((2,), x=x)
+    require_dtype((x.dtype,), bias=bias)
+    require_shape(x.shape[1:], bias=bias)
+    size, rest = divmod(x.shape[1], group_count)
+    require(not rest and size > 2 and (size + -size % 32) * group_count <= 2048, "the groups do not fit")
+    require(1 <= k_group <= group_count and 1 <= k <= k_group * size, "k or k_group is out of range")
+
+    def compute() -> tuple[Tensor, Tensor, Tensor]:
+        shares = x.float().sigmoid()
+        scores = shares if bias is None else shares + bias.float()
+        by_group = scores.view(len(x), group_count, size)
+        _, groups = _top_k(by_group.topk(2).values.sum(-1), None, k_group)
+        is_kept = (groups[:, :, None] == torch.arange(group_count, device="cpu")).any(1)
+        _, ids = _top_k(by_group.masked_fill(~is_kept[:, :, None], -torch.inf).flatten(1), None, k)
+        weights = (scores if "bias_in_weights" in faults.active else shares).gather(1, ids.long())
+        weights = weights / (weights.sum(-1, keepdim=True) + eps) * routed_scaling_factor
+        return weights.to(x.dtype), ids, poison(x.shape, torch.float32)
+
+    return compute
+
+
 def _check_dispatch(x: Tensor, expert_idx: Tensor) -> None:
     require_rank((2,), x=x, expert_idx=expert_idx)
     require_dtype((torch.int32,), expert_idx=expert_idx)

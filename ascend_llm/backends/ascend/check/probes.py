@@ -96,12 +96,11 @@ class Probes:
     def graph_update(self, after_attention: Callable[[Tensor], Tensor] = Tensor.clone) -> list[Tensor]:
         """Two layers of decoding, captured at one key each and replayed at their real lengths."""
         backend, step = self.backend, self._step(CAUSAL_STEPS[0]).step
-        cache, query = self._cache(loud_slots=step.slots.cpu().long()), self._qkv(len(step.slots))[0]
+        layer = self._layer_for(step)
 
         def forward(step: Step) -> Tensor:
-            views, scale = backend.prepare(step), self.shapes.head_size**-0.5
-            layers = [after_attention(backend.attention(x, cache, views, scale)) for x in (query, -query)]
-            return torch.cat(layers)
+            views = backend.prepare(step)
+            return torch.cat([after_attention(layer(views, sign)) for sign in (1, -1)])
 
         if not self.captures:
             return [forward(step)]
@@ -188,10 +187,14 @@ class Probes:
             yield make_rows(rows + spare_rows, depth), self._on_device(counts), rows
 
     def _attend(self, step: StepViews) -> Tensor:
+        return self._layer_for(step.step)(step, 1)
+
+    def _layer_for(self, step: Step) -> Callable[[StepViews, int], Tensor]:
+        """Attention on seeded inputs. It takes a step of that shape, and a sign for the queries."""
         # The step's own values are large, so that one of them seen wrongly stands out among hundreds.
-        cache = self._cache(loud_slots=step.step.slots.cpu().long())
-        query = self._qkv(len(step.step.slots))[0]
-        return self.backend.attention(query, cache, step, self.shapes.head_size**-0.5)
+        cache, query = self._cache(loud_slots=step.slots.cpu().long()), self._qkv(len(step.slots))[0]
+        scale = self.shapes.head_size**-0.5
+        return lambda views, sign: self.backend.attention(query if sign > 0 else -query, cache, views, scale)
 
     def _cache(self, loud_slots: Tensor | None = None) -> PagedCache:
         shape = (PAGES, self.backend.page_size, self.shapes.kv_heads, self.shapes.head_size)

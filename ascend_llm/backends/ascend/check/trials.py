@@ -11,6 +11,7 @@ from ascend_llm.backends.ascend import device
 from ascend_llm.backends.ascend.backend import AscendBackend
 from ascend_llm.backends.ascend.check.delta_probes import DeltaProbes
 from ascend_llm.backends.ascend.check.grouped_probes import GroupedProbes
+from ascend_llm.backends.ascend.check.latent_probes import LatentProbes
 from ascend_llm.backends.ascend.check.probes import disagreement
 from ascend_llm.backends.ascend.environment import describe_error
 from ascend_llm.backends.ascend.kernels import FULL_MASK, UPDATE_DURING_REPLAY, Choices
@@ -18,7 +19,7 @@ from ascend_llm.backends.reference import ReferenceBackend
 from ascend_llm.backends.shapes import OperatorShapes
 
 
-class AllProbes(DeltaProbes, GroupedProbes):
+class AllProbes(DeltaProbes, LatentProbes, GroupedProbes):
     """A method for each operator."""
 
 
@@ -41,7 +42,7 @@ class Trial:
         probes = AllProbes(backend, self._shapes, backend.dtype)
         # The other order needs no trial here: each graph's first replay is made in it, and is checked.
         if kernel == UPDATE_DURING_REPLAY:
-            backend.kernels["causal_attention"], probes.captures = attention, True
+            backend.kernels[_attention_of(self._shapes)], probes.captures = attention, True
         return disagreement(probes.run(self._operator), self._expected, backend.dtype)
 
 
@@ -58,7 +59,7 @@ def serve(job: dict[str, Any]) -> Iterator[str | None]:
         trial = Trial(backend, shapes, operator)
         for kernel in candidates:
             try:
-                problem = trial.problem(kernel, passed["causal_attention"])
+                problem = trial.problem(kernel, passed[_attention_of(shapes)])
             except Exception as error:
                 problem = f"raised {describe_error(error)}"
                 if not _still_works(backend.device):
@@ -67,6 +68,10 @@ def serve(job: dict[str, Any]) -> Iterator[str | None]:
             if problem is None:
                 passed[operator] = kernel
                 break
+
+
+def _attention_of(shapes: OperatorShapes) -> str:
+    return "latent_attention" if shapes.latent_size else "causal_attention"
 
 
 def _still_works(place: torch.device) -> bool:

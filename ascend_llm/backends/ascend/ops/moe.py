@@ -7,6 +7,7 @@ import torch_npu
 from torch import Tensor
 
 from ascend_llm.backends.ascend.kernels import BY_COUNTS, PLAIN
+from ascend_llm.backends.shapes import SigmoidRouting
 from ascend_llm.backends.torch_ops import moe as plain
 
 OLD_ROUTING_LIMIT = 1 << 24  # numbers in the input of npu_moe_init_routing
@@ -25,6 +26,24 @@ def gating(logits: Tensor, top_k: int, renormalize: bool, kernel: str) -> tuple[
     weights, expert_ids, _ = torch_npu.npu_moe_gating_top_k_softmax(logits, None, top_k)
     if renormalize:
         weights = weights / weights.sum(-1, keepdim=True)
+    return weights, expert_ids
+
+
+def sigmoid_gating(
+    logits: Tensor, bias: Tensor, top_k: int, routing: SigmoidRouting
+) -> tuple[Tensor, Tensor]:
+    """It always renormalises. The weights are float32."""
+    weights, expert_ids, _ = torch_npu.npu_moe_gating_top_k(
+        logits.float(),
+        top_k,
+        bias=bias,
+        k_group=routing.top_groups,
+        group_count=routing.groups,
+        group_select_mode=1,
+        norm_type=1,
+        routed_scaling_factor=routing.scale,
+        eps=1e-20,
+    )
     return weights, expert_ids
 
 

@@ -8,8 +8,13 @@ from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
 from ascend_llm.checkpoint.text.calls.arriving import ArrivingText, Reader
-from ascend_llm.checkpoint.text.calls.formats import CALL, FORMATS
-from ascend_llm.checkpoint.text.calls.reading import OpenCall, read_json_call, read_tagged_call
+from ascend_llm.checkpoint.text.calls.formats import CALL, FORMATS, NamedJson, Tags
+from ascend_llm.checkpoint.text.calls.reading import (
+    OpenCall,
+    read_json_call,
+    read_named_call,
+    read_tagged_call,
+)
 from ascend_llm.checkpoint.text.calls.tool_use import ToolUse
 from ascend_llm.checkpoint.text.reasoning import ReasoningSplitter, TagScanner, strip_gap
 
@@ -78,10 +83,10 @@ class AnswerParser:
         scanner.unread += reasoning
         reasoning = ""
         if not self._call_in_reasoning:
-            reasoning, self._call_in_reasoning = scanner.take_until(CALL, final or not unclosed)
+            reasoning, self._call_in_reasoning = scanner.take_until(calls.opener, final or not unclosed)
         if self._call_in_reasoning and (final or not unclosed):
             self._call_in_reasoning = False
-            space, held = scanner.take_space(), CALL + scanner.take_all()
+            space, held = scanner.take_space(), calls.opener + scanner.take_all()
             if unclosed and not truncated:
                 parts = calls.feed(held, final=True)
                 if calls.has_called:
@@ -95,6 +100,8 @@ class CallSplitter:
 
     def __init__(self, tools: ToolUse) -> None:
         self._tools, self._format = tools, FORMATS[tools["format"]]
+        form = self._format
+        self.opener = CALL if CALL in form.openers or form.is_bare else form.openers[0]  # in a reasoning
         self._text, self._parts = ArrivingText(), list[Part]()
         self._reader = self._read_answer()
         self._space = ""  # at the end of the content so far, which a call would take with it
@@ -128,18 +135,21 @@ class CallSplitter:
         """After an opener. The text from `start` on stays content unless it is a call."""
         text, form = self._text, self._format
         separator, end = (form.separator or "").strip(), form.end.strip()
+        are_adjacent = form.separator is not None and not separator  # each has its own closing tag
         goes_on = not form.start.strip() or (yield from text.take_all(form.start.strip()))
         while goes_on and self._may_call:
             call = OpenCall(self._begin_call, lambda piece: self._parts.append(Part("arguments", piece)))
-            if form.arguments_key is None:
-                is_valid = yield from read_tagged_call(text, call, self._tools["functions"])
+            if isinstance(form.call, Tags):
+                is_valid = yield from read_tagged_call(text, call, form.call, self._tools["functions"])
+            elif isinstance(form.call, NamedJson):
+                is_valid = yield from read_named_call(text, call, form.call)
             else:
                 is_valid = yield from read_json_call(text, call, self._is_tool)
             following = yield from text.take(*filter(None, (separator, end)))
-            if not call.is_sent and not (is_valid and (following or text.is_over)):
+            if not call.is_sent and not (is_valid and (following or text.is_over or are_adjacent)):
                 break
             call.send()
-            start, goes_on = text.at, following == separator
+            start, goes_on = text.at, following == separator or (are_adjacent and not following)
         self._add_content(text.text[start : text.at])
 
     def _is_tool(self, name: str) -> bool:
