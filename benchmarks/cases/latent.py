@@ -1,7 +1,7 @@
 """The speed of latent attention on the CPU: two layers at real widths, with 16 experts and random weights.
 
-peers:  DeepSeek-V3.1 against the read bandwidth and, after 4,096 tokens, against llama.cpp with flash attention
-        on or off, whichever is faster. The checkpoint and its conversion take 9 GB in .peers/.
+peers:  DeepSeek-V3.1 against the read bandwidth and, after 4,096 tokens, against llama.cpp with flash
+        attention on or off, whichever is faster. The checkpoint and its conversion take 9 GB in .peers/.
 length: A decode step of GLM-5.1 after 32,000 tokens over one after 4,096. The cache holds random numbers.
 """
 

@@ -6,7 +6,7 @@ import sys
 import pytest
 
 from ascend_llm.compare import compare, compare_module, trace
-from tests.compare.models import CPU, blamed, compare_on
+from tests.compare.models import CPU, REFERENCE, blamed, compare_on
 from tests.compare.test_hybrid import plant_everywhere  # noqa: F401
 from tests.tiny import LATENT_FAMILIES, random_prompt, write_tiny
 
@@ -28,6 +28,14 @@ def tiny(tmp_path_factory):
 def test_rounding_raises_no_alarm(target, tiny, family, dtype, reference):
     dtype = target.dtype if dtype == "float32" else dtype
     compare_on(target, tiny(family)[0], token_ids=TOKENS, dtype=dtype, reference=reference).assert_passed()
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_experts_that_tie_only_with_their_biases_raise_no_alarm(tiny, seed):
+    tokens = random_prompt(120, seed)["prompt_token_ids"]
+    report = compare_on(REFERENCE, tiny("deepseek_v3")[0], token_ids=tokens)
+    report.assert_passed()
+    assert any(layer["accumulated_flips"] for layer in report.to_dict()["routing"])
 
 
 @pytest.mark.parametrize("reference", ["reference", "transformers"])

@@ -35,21 +35,18 @@ def in_sigmoid_routing(evidence: Evidence, stored: StoredModel) -> Mistakes:
             return weights
         return evidence.expected + ((weights - known[EXPERT_WEIGHTS])[..., None] * known["moe.down"]).sum(1)
 
-    def normed(shares: Tensor) -> Tensor:
-        return shares / shares.sum(1, keepdim=True) if moe.renormalize else shares
-
     ids, logits, scale = known[EXPERT_IDS].long(), known[ROUTER_LOGITS], moe.routing.scale
     shares, scores, softmax = (
         each.gather(1, ids) for each in (logits.sigmoid(), known[SCORES], logits.softmax(1))
     )
     yield (
         "The routing bias is in the experts' weights, but it may only choose the experts.",
-        output(scale * normed(scores)),
+        output(moe.weigh(scores)),
     )
-    yield f"The experts' weights lack routed_scaling_factor, {scale:g}.", output(normed(shares))
-    yield "routed_scaling_factor is applied twice.", output(scale**2 * normed(shares))
+    yield f"The experts' weights lack routed_scaling_factor, {scale:g}.", output(moe.weigh(shares) / scale)
+    yield "routed_scaling_factor is applied twice.", output(scale * moe.weigh(shares))
     yield "The experts' weights are not renormalised.", output(scale * shares)
-    yield "The router takes a softmax, not a sigmoid.", output(scale * normed(softmax))
+    yield "The router takes a softmax, not a sigmoid.", output(moe.weigh(softmax))
 
 
 def in_latent_attention(evidence: Evidence, stored: StoredModel) -> Mistakes:

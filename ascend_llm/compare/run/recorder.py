@@ -5,7 +5,17 @@ from torch import Tensor
 
 from ascend_llm.compare import stages
 from ascend_llm.compare.judge import routing
-from ascend_llm.compare.stages import COUNTS, EXPERT_IDS, EXPERT_ROWS, EXPERT_WEIGHTS, ROW_INDEX, Taps
+from ascend_llm.compare.stages import (
+    COUNTS,
+    EXPERT_IDS,
+    EXPERT_ROWS,
+    EXPERT_WEIGHTS,
+    ROUTER_LOGITS,
+    ROW_INDEX,
+    Taps,
+)
+from ascend_llm.models.blocks.moe import Moe
+from ascend_llm.models.blocks.sigmoid_moe import SigmoidMoe
 from ascend_llm.runtime.layerwise import Section
 
 
@@ -16,9 +26,9 @@ class Recorder:
     are those that follow from them, so that a wrong index cannot derail the stages after it.
     """
 
-    def __init__(self, section: Section, feed: Taps, own: range | None) -> None:
+    def __init__(self, section: Section, feed: Taps, own: range | None, moe: Moe | None) -> None:
         """own: this rank's experts, if it has only some. The rows of the others are recorded as zeros."""
-        self._section, self._feed, self._own = section, feed, own
+        self._section, self._feed, self._own, self._moe = section, feed, own, moe
         self._recorded: dict[str, list[Tensor]] = {}
         self.begin(slice(0))
 
@@ -51,8 +61,10 @@ class Recorder:
             experts = self._own or range(self._section.taps[COUNTS].shape[0])
             fed = routing.dispatch(self._ids, experts)[stage].flatten() if replays else None
             computed = computed[None] if stage == COUNTS else computed.reshape(self._ids.shape)
-        elif stage == EXPERT_WEIGHTS and fed is None and replays:
-            fed = computed.gather(1, routing.matching_slots(self._recorded[EXPERT_IDS][-1], self._ids))
+        elif stage == EXPERT_WEIGHTS and replays:
+            slots = routing.matching_slots(self._recorded[EXPERT_IDS][-1], self._ids)
+            computed = self._with_fed_experts(computed, slots)
+            fed = computed.gather(1, slots) if fed is None else fed
         self._recorded.setdefault(stage, []).append(computed)
         self._pending.pop(stage, None)
         if fed is None:
@@ -65,3 +77,16 @@ class Recorder:
         # keep the result of the fused add and norm.
         tensor.copy_(fed)
         return None
+
+    def _with_fed_experts(self, weights: Tensor, slots: Tensor) -> Tensor:
+        """Experts whose biased scores tie may have any weights, so a token that flipped gets new ones."""
+        if not isinstance(self._moe, SigmoidMoe):
+            return weights
+        logits = (
+            self._feed[ROUTER_LOGITS][self._rows]
+            if ROUTER_LOGITS in self._feed
+            else self._recorded[ROUTER_LOGITS][-1]
+        )
+        right = self._moe.weigh(logits.float().sigmoid().gather(1, self._ids.long())).to(weights.dtype)
+        flipped = routing.differs(self._recorded[EXPERT_IDS][-1], self._ids)
+        return torch.where(flipped[:, None], weights.scatter(1, slots, right), weights)

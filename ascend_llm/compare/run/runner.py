@@ -134,7 +134,7 @@ class LocalRunner(Runner):
 
     def run(self, hidden: Hidden | None, feed: Taps | None = None) -> Taps:
         moe, rank = self.stored.config.moe, self.stored.rank
-        recorder = Recorder(self.section, feed or {}, moe.own_experts(rank) if moe else None)
+        recorder = Recorder(self.section, feed or {}, moe.own_experts(rank) if moe else None, moe)
         # With a spare page, a slot that is slightly off gives the same error each time.
         cache = self.model.new_cache(len(self._pages) + 1, 1, len(self.workload.extra))
         for planned in self._steps:

@@ -38,6 +38,10 @@ class SigmoidMoe(MoeWithSharedExpert):
         lead = {"moe.group_lead": TapSpec((1,))} if self._drops_groups else {}
         return dict([logits]) | {"moe.scores": TapSpec((self.num_experts,))} | lead | dict(others)
 
+    def weigh(self, shares: Tensor) -> Tensor:
+        """What the gating makes of the chosen experts' shares, [tokens, top_k]."""
+        return self.routing.scale * (shares / shares.sum(1, keepdim=True) if self.renormalize else shares)
+
     def choose(self, logits: Tensor, layer: LayerWeights, tap: Tap) -> tuple[Tensor, Tensor]:
         bias, routing = layer.weights["score_offsets"], self.routing
         if tap is not untapped:  # only to show an observer how close the choice is

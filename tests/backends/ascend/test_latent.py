@@ -131,7 +131,7 @@ def test_compare_names_a_faulty_vendor_operator(real_sizes):
     assert report.first_divergence == "layers.0.mla.selected" and INDEXER in str(report)
 
 
-@pytest.mark.parametrize(("family", "launches"), [("deepseek_v3", 0), ("deepseek_v32", 0)])
+@pytest.mark.parametrize(("family", "launches"), [("deepseek_v3", 28), ("deepseek_v32", 40)])
 def test_the_launches_of_an_eager_layer_are_those_that_the_docs_give(tmp_path, family, launches):
     counts = []
     for layers in (2, 3):
