@@ -31,8 +31,9 @@ def config_folder(model: str, layers: int | None = None, revision: str | None = 
     config = (family.wrapped_names and whole.get("text_config")) or whole
     if layers is not None:
         config["num_hidden_layers"] = check_integer("--layers", layers, 1, depth)
-        if config.get("layer_types"):
-            config["layer_types"] = config["layer_types"][:layers]
+        for key in ("layer_types", "mlp_layer_types", "indexer_types"):
+            if config.get(key):
+                config[key] = config[key][:layers]
         if config.get("mlp_only_layers"):
             config["mlp_only_layers"] = [layer for layer in config["mlp_only_layers"] if layer < layers]
     with tempfile.TemporaryDirectory() as folder:

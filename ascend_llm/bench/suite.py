@@ -19,6 +19,7 @@ from ascend_llm.bench.results import Case, CaseResult, Report, Spread
 from ascend_llm.bench.timing import head_start, run_batch
 from ascend_llm.bench.traffic import step_bytes
 from ascend_llm.checkpoint.source import ModelSource
+from ascend_llm.checkpoint.text.tokenizer import TOKENIZER_FILES
 from ascend_llm.errors import InvalidInputError, check_integer
 from ascend_llm.lookahead.config import LookaheadSetting
 from ascend_llm.models.stored import StoredModel
@@ -27,7 +28,6 @@ from ascend_llm.util.files import check_writable
 logger = logging.getLogger(__name__)
 
 DEFAULTS = {"lookahead": None, "enable_prefix_caching": False, "max_num_batched_tokens": 512}
-TOKENIZER_FILES = ("tokenizer.json", "qwen.tiktoken", "vocab.json")
 HOST_WARM_UP_TOKENS = 512
 NPU_TRACE_FOLDER = Path("npu-trace")
 

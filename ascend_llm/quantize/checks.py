@@ -7,12 +7,12 @@ from pathlib import Path
 
 from rich import filesize
 
+from ascend_llm.checkpoint.text.tokenizer import TOKENIZER_FILES
 from ascend_llm.errors import CheckpointError, InvalidInputError, quote
 from ascend_llm.models.config import ModelConfig
 from ascend_llm.models.stored import StoredModel
 from ascend_llm.util.host import host_memory
 
-TOKENIZER_FILES = ("tokenizer.json", "qwen.tiktoken", "tiktoken.model", "vocab.json")
 SMALL_FILES_BYTES = 64 << 20
 
 

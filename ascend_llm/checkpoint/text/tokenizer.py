@@ -17,6 +17,8 @@ from ascend_llm.checkpoint.text.vocabularies import (
 )
 from ascend_llm.errors import CheckpointError, InvalidInputError
 
+TOKENIZER_FILES = ("tokenizer.json", "qwen.tiktoken", KIMI_FILE, "vocab.json")
+
 
 class Tokenizer:
     def __init__(self, folder: Path) -> None:
