@@ -3,6 +3,7 @@
 from types import SimpleNamespace
 
 from ascend_llm.api.llm import engine_of
+from ascend_llm.lookahead.budget import Budget
 
 NO_SEQUENCES = SimpleNamespace(host_kv_lengths=())  # the step for replaying a graph without attention
 
@@ -21,3 +22,9 @@ def watch_plans(monkeypatch, llm):
     submit = executor.submit
     monkeypatch.setattr(executor, "submit", lambda plan: plans.append(plan) or submit(plan))
     return plans
+
+
+def set_costs(llm, costs):
+    """In place of the measured ones."""
+    budget = loop_of(llm).budget
+    loop_of(llm).budget = Budget(costs, budget._step_size, budget._max_tokens)

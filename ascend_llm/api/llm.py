@@ -41,6 +41,7 @@ from ascend_llm.errors import (
 from ascend_llm.lookahead.config import LookaheadSetting
 from ascend_llm.models.rank import Rank
 from ascend_llm.models.stored import StoredModel
+from ascend_llm.runtime.drafts.config import SpeculativeConfig
 from ascend_llm.runtime.executor import Executor
 from ascend_llm.runtime.loading import LoadSettings, load
 from ascend_llm.runtime.parallel import torchrun
@@ -76,6 +77,9 @@ class LLM:
         skip_tokenizer_init: Work with token ids only.
         lookahead: "auto" drafts tokens only where that pays, and None never. A `LookaheadConfig` runs as
             given, and is the most that a request may ask for.
+        speculative_config: A trained drafter for "auto": {"method": "mtp"}, or "eagle3" or "draft_model" with
+            "model": a folder or a hub name. "num_speculative_tokens" is the most that it guesses ahead.
+            By default, a checkpoint's own MTP head is used if there is room for it.
         enable_prefix_caching: Reuse the KV cache of text that an earlier request began with.
         max_saved_states: For a model with recurrent layers, how many states are kept for later requests to
             resume from. By default an eighth of the cache's memory holds them, and on the CPU at most 2 GiB.
@@ -128,6 +132,7 @@ class LLM:
         quantization: str | None = None,
         trust_remote_code: bool = False,
         disable_log_stats: bool = True,
+        speculative_config: Mapping[str, Any] | None = None,
     ) -> None:
         rank = Rank(
             0,
@@ -140,6 +145,7 @@ class LLM:
             torchrun.follow(own_rank)
         with_tokenizer = not check_flag("skip_tokenizer_init", skip_tokenizer_init)
         check_choice("load_format", load_format, ("auto", "safetensors", "dummy"))
+        speculative = _read_speculative(speculative_config, lookahead, device_map)
         settings = LoadSettings(
             backend=backend,
             device=None if device is None else _as_name(device),
@@ -151,6 +157,7 @@ class LLM:
             enforce_eager=check_flag("enforce_eager", enforce_eager),
             gpu_memory_utilization=gpu_memory_utilization,
             mamba_ssm_cache_dtype=_as_name(mamba_ssm_cache_dtype).removeprefix("torch."),
+            speculative=speculative,
         )
         ((_, place),) = settings.places(1)  # a missing device is refused before any download
         if max_num_batched_tokens is None:
@@ -164,6 +171,7 @@ class LLM:
             enable_prefix_caching=check_flag("enable_prefix_caching", enable_prefix_caching),
             seed=seed,
             max_saved_states=max_saved_states,
+            most_passes=speculative.num_speculative_tokens if speculative else 0,
         )
 
         if quantization is not None:
@@ -180,7 +188,11 @@ class LLM:
             settings,
             step_tokens=config.step_tokens(stored.config),
             least_cache_tokens=0 if config.kv_cache_memory_bytes else config.max_model_len or 1,
+            context=config.context_length(stored.config),
+            cache_bytes=config.kv_cache_memory_bytes,
         )
+        if speculative_config is not None and speculative:
+            speculative.find(stored)  # one that does not fit is refused before any weights are downloaded
         folder = stored.source.folder
         self._defaults = GenerationDefaults.read(folder, stored.text_fields)
         if tokenizer is not None and tokenizer != model:
@@ -419,6 +431,15 @@ def engine_of(llm: LLM) -> Engine:
     if llm._engine is None:
         raise InvalidInputError(CLOSED)
     return llm._engine
+
+
+def _read_speculative(given: object, lookahead: object, device_map: object) -> SpeculativeConfig | None:
+    is_auto = isinstance(lookahead, str) and lookahead == "auto"
+    if given is None:
+        return SpeculativeConfig("mtp", is_optional=True) if is_auto and device_map is None else None
+    if not is_auto:
+        raise InvalidInputError('speculative_config needs lookahead="auto". Drop one of the two.')
+    return SpeculativeConfig.read(given)
 
 
 def _read_overrides(given: object) -> dict[str, Any]:

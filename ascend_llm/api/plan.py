@@ -14,6 +14,7 @@ from ascend_llm.errors import check_integer, check_number
 from ascend_llm.models.rank import Rank
 from ascend_llm.models.stored import StoredModel
 from ascend_llm.runtime.cache import padding_pages
+from ascend_llm.runtime.drafts.config import SpeculativeConfig
 from ascend_llm.runtime.footprint import Footprint
 
 
@@ -103,7 +104,13 @@ def ranks_to_plan(stored: StoredModel, size: int | None, expert_parallel: bool) 
     return sorted(ranks, key=lambda rank: rank.world_size)
 
 
-def plan_split(stored: StoredModel, rank: Rank, hardware: Hardware, settings: PlanSettings) -> PlannedSplit:
+def plan_split(
+    stored: StoredModel,
+    rank: Rank,
+    hardware: Hardware,
+    settings: PlanSettings,
+    speculative: SpeculativeConfig | None = None,
+) -> PlannedSplit:
     config, model, on_host = settings.engine_config(), stored.config, hardware.on_host
     wanted, itemsize = config.context_length(model), settings.dtype_for(stored, hardware).itemsize
     # The first rank has the biases, and the last has the larger part of whatever divides unevenly.
@@ -112,14 +119,18 @@ def plan_split(stored: StoredModel, rank: Rank, hardware: Hardware, settings: Pl
         for index in {0, rank.world_size - 1}
     ]
     fullest = max(shares, key=lambda own: own.own_bytes(itemsize).total)
+    state_itemsize = select.parse_state_dtype(settings.mamba_ssm_cache_dtype).itemsize
     footprint = Footprint.of(
         fullest,
         itemsize,
         config.step_tokens(model),
         on_host=on_host,
         logit_rows=config.logit_rows(on_host=on_host),
-        state_itemsize=select.parse_state_dtype(settings.mamba_ssm_cache_dtype).itemsize,
+        state_itemsize=state_itemsize,
     )
+    if speculative:
+        draft = speculative.find(fullest)
+        footprint += Footprint.of_drafter(draft, itemsize, on_host=on_host, state_itemsize=state_itemsize)
 
     sharers = rank.world_size if on_host else 1
     memory = hardware.memory_bytes // sharers

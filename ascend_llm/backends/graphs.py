@@ -4,16 +4,39 @@ import os
 import time
 import weakref
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
+from ascend_llm.backends.group import ProcessGroup
 from ascend_llm.backends.step import Step
 from ascend_llm.errors import DeviceError, seconds_from_environment
 
 TIMEOUT_VARIABLE = "ASCEND_LLM_REPLAY_TIMEOUT"
 RESTART = "Restart the process with enforce_eager=True (--enforce-eager)."
+
+T = TypeVar("T")
+
+
+class BadGraphError(Exception):
+    """All ranks raise it together."""
+
+
+def on_all_ranks(group: ProcessGroup, trial: Callable[[], T], *, in_step: bool = False) -> T:
+    """Raises BadGraphError on every rank if the trial raises on any."""
+    try:
+        result = trial()
+    except DeviceError:
+        raise
+    except Exception as error:  # vendor code raises anything
+        if in_step and group.size > 1 and not isinstance(error, BadGraphError):
+            raise  # the other ranks are waiting in a collective, and would not follow
+        group.all_agree(False)
+        raise BadGraphError(str(error)) from None
+    if not group.all_agree(True):
+        raise BadGraphError("it failed on another rank")
+    return result
 
 
 class DeviceGraph:

@@ -48,7 +48,7 @@ def benchmark(
     random_weights = random_weights or options.get("load_format") == "dummy"
     if layers is not None and not random_weights:
         raise InvalidInputError("--layers cuts a model with random weights. Add --random-weights.")
-    options = DEFAULTS | options
+    options = DEFAULTS | ({"lookahead": "auto"} if options.get("speculative_config") else {}) | options
     if profile and options["enable_prefix_caching"]:
         raise InvalidInputError("--profile repeats its prompts, so it cannot be used with prefix caching.")
     if (profile or trace) and (options.get("tensor_parallel_size", 1) != 1 or options.get("device_map")):

@@ -53,6 +53,10 @@ ENGINE_OPTIONS: Group = {
     "gpu_memory_utilization": (float, "The share of the device's memory to use."),
     "kv_cache_memory_bytes": (int, "The size of the KV cache."),
     "lookahead": (str, "auto, off, or WINDOW,NGRAM,GUESSES such as 5,4,5."),
+    "speculative_config": (
+        str,
+        'A trained drafter, as JSON: {"method": "mtp"}, or "eagle3" or "draft_model" with a "model".',
+    ),
     "enable_prefix_caching": (bool, "Reuse the KV cache of text that an earlier request began with."),
     "max_saved_states": (
         int,
@@ -143,6 +147,7 @@ def flag_of(name: str) -> str:
 PARSERS: dict[str, Callable[[Any], Any]] = {
     "device_map": parse_device_map,
     "lookahead": parse_lookahead,
+    "speculative_config": functools.partial(parse_json_object, "--speculative-config", '{"method": "mtp"}'),
     "names": functools.partial(parse_json_object, "--names", '{"head": "logits"}'),
     "hf_overrides": functools.partial(parse_json_object, "--hf-overrides", '{"rope_theta": 1000000}'),
 }

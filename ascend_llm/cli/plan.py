@@ -20,7 +20,7 @@ GIB = 1 << 30
 A2_MEMORY_GIB, A2_BANDWIDTH_GB_S = 60.96, 1600.0  # what a 64 GB card is reported to show; an assumed rate
 SETTINGS = (
     *("dtype", "max_model_len", "max_num_seqs", "max_num_batched_tokens", "gpu_memory_utilization"),
-    *("max_saved_states", "mamba_ssm_cache_dtype"),
+    *("max_saved_states", "mamba_ssm_cache_dtype", "speculative_config"),
 )
 HEADINGS = ("ranks", "split", "weights", "workspace", "KV", "KV tokens", "context", "batch", "tok/s", "fits")
 LEGEND = """\
@@ -32,6 +32,9 @@ It leaves out launches, collectives and the KV cache, so real speed is lower."""
 LATENT_LEGEND = """
 This model's heads all read one cache, so every rank keeps the whole of it.
 More ranks leave more room beside the weights, but do not divide a token's bytes."""
+MTP_LEGEND = """
+An MTP head is not counted. If the checkpoint has one, it is loaded where the
+context still fits. To count it, add --speculative-config '{"method": "mtp"}'."""
 STATE_HEADINGS = ("state", "running", "saved")
 STATE_LEGEND = """
 state: MiB of one request's recurrent state. The states are part of KV.
@@ -73,10 +76,13 @@ def plan(
     from ascend_llm.checkpoint.source import ModelSource
     from ascend_llm.engine.config import default_step_tokens
     from ascend_llm.models.stored import StoredModel
+    from ascend_llm.runtime.drafts.config import SpeculativeConfig
 
     if quantization is not None:
         check_choice("--quantization", quantization, SCHEMES)
     engine.setdefault("max_num_batched_tokens", default_step_tokens(on_host=device == "cpu"))
+    given = engine.pop("speculative_config", None)
+    speculative = None if given is None else SpeculativeConfig.read(given)
     settings = PlanSettings(**engine, shared_prefix_tokens=shared_prefix_tokens)
     with config_folder(_local_path(model, revision), revision=revision) as folder:
         stored = StoredModel(ModelSource(folder), planned_scheme=quantization)
@@ -84,7 +90,7 @@ def plan(
         ranks = ranks_to_plan(stored, split.get("tensor_parallel_size"), "enable_expert_parallel" in split)
         context = settings.engine_config().context_length(stored.config)
         hardware, bandwidth_source = _hardware(device, memory_gib, bandwidth_gb_s)
-        splits = [plan_split(stored, rank, hardware, settings) for rank in ranks]
+        splits = [plan_split(stored, rank, hardware, settings, speculative) for rank in ranks]
     report: dict[str, Any] = {
         "format_version": FORMAT_VERSION,
         "model": model,
@@ -102,6 +108,7 @@ def plan(
     }
     legend = LEGEND + STATE_LEGEND if stored.config.has_states else LEGEND
     legend += LATENT_LEGEND if stored.config.latent else ""
+    legend += MTP_LEGEND if stored.family.names.mtp and not speculative else ""
     print(printable(_heading(report)), _table(report["splits"]), legend, _verdict(report), sep="\n\n")
     write_json(json_file, report)
     raise typer.Exit(0 if report["fits"] else 1)

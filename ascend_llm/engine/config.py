@@ -32,6 +32,7 @@ class EngineConfig:
     enable_prefix_caching: bool
     seed: int | None
     max_saved_states: int | None = None
+    most_passes: int = 0  # of a trained drafter, in one step
 
     def __post_init__(self) -> None:
         check_setting(self.lookahead)

@@ -1,17 +1,21 @@
 """Gives the decoding requests of a step their draft trees."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from ascend_llm.engine.cache.pages import PagePool
 from ascend_llm.engine.cache.states import StatePool
 from ascend_llm.engine.request import Completion
-from ascend_llm.lookahead.budget import Bid, Budget
+from ascend_llm.lookahead.budget import Bid, Budget, Drafting
 from ascend_llm.lookahead.proposers import Proposer
 from ascend_llm.lookahead.tree import DraftTree
 
 
 def plan_drafts(
-    completions: Sequence[Completion], pages: PagePool, budget: Budget | None, states: StatePool | None = None
+    completions: Sequence[Completion],
+    pages: PagePool,
+    budget: Budget | None,
+    states: StatePool | None = None,
+    drafting: Callable[[dict[Completion, Bid]], Drafting] | None = None,
 ) -> dict[Completion, DraftTree]:
     """A draft never takes pages from another request: one that has no room is dropped for this step."""
     trees: dict[Completion, DraftTree] = {}
@@ -35,7 +39,8 @@ def plan_drafts(
 
     if budget and bids and len(decoding) == len(completions):  # a step with a prompt has no idle compute
         lengths = [len(trees[completion]) if completion in trees else 1 for completion in completions]
-        budget.spend(list(bids.values()), lengths, sum(completion.cached for completion in completions))
+        cached = sum(completion.cached for completion in completions)
+        budget.spend(list(bids.values()), lengths, cached, drafting(bids) if drafting else None)
         for completion, bid in bids.items():
             if bid.taken:
                 draft(completion, bid.proposer, bid.taken, keep_free=len(completions) - 1)

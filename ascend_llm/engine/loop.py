@@ -1,8 +1,12 @@
 """The step loop: schedule, draft, run one step, sample, accept."""
 
 import logging
+from functools import partial
 from operator import attrgetter
 from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
 
 from ascend_llm.backends.sampling import NOT_FINITE, Sampled
 from ascend_llm.checkpoint.text.prompts import PromptBuilder
@@ -15,13 +19,14 @@ from ascend_llm.engine.outputs import FinishReason, Logprob, TokenLogprobs
 from ascend_llm.engine.request import Completion
 from ascend_llm.engine.sampling import SamplingRows, greedy_batch
 from ascend_llm.engine.scheduler import Scheduler
-from ascend_llm.engine.step_costs import step_costs
+from ascend_llm.engine.step_costs import drafter_costs, step_costs
+from ascend_llm.engine.trained_drafts import StepDrafting, TrainedDrafter
 from ascend_llm.lookahead.budget import Budget
 from ascend_llm.lookahead.tree import ROOT, DraftTree
 from ascend_llm.runtime.executor import Executor
 from ascend_llm.runtime.padding import padded_size
 from ascend_llm.runtime.states import Commit, unkept_runs
-from ascend_llm.runtime.step_plan import StepPlan, StepResult
+from ascend_llm.runtime.step_plan import Passes, StepPlan, StepResult
 from ascend_llm.runtime.steps import Segment, slots_of
 from ascend_llm.util.interrupts import DeferredInterrupts
 
@@ -69,8 +74,12 @@ class StepLoop:
         self._next: Submitted | None = None  # started before the last step's tokens were known
         self.warm_up()
         self.budget: Budget | None = None
+        self.trained: TrainedDrafter | None = None
         if config.lookahead == "auto" and (costs := step_costs(executor, self.max_model_len, logit_rows)):
             self.budget = Budget(costs, padded_size if traits.uses_graphs else None, logit_rows)
+            if traits.draft_method and (own := drafter_costs(executor, self.max_model_len, logit_rows)):
+                limits = config.most_passes, config.max_num_batched_tokens
+                self.trained = TrainedDrafter(executor, self.pages, own, *limits)
 
     def step(self) -> None:
         """Finishes one step. On a device, it may start the next before that."""
@@ -103,7 +112,8 @@ class StepLoop:
         chosen = self.scheduler.schedule()
         if not chosen:
             return None
-        trees = plan_drafts([completion for completion, _ in chosen], self.pages, self.budget, self.states)
+        drafting = partial(StepDrafting, self.trained, self._run_passes) if self.trained else None
+        trees = plan_drafts([each for each, _ in chosen], self.pages, self.budget, self.states, drafting)
         works = sorted((Work(c, count, trees.get(c)) for c, count in chosen), key=attrgetter("branches"))
         rows = SamplingRows(self.model.vocab_size)
         segments = [_with_state(self._segment(work, rows), work.completion) for work in works]
@@ -113,6 +123,14 @@ class StepLoop:
         self._moves, self._commits = [], []
         self.pages.dirty.clear()
         return Submitted(works, segments, result)
+
+    def _run_passes(self, segments: list[Segment], passes: Passes) -> NDArray[np.float32]:
+        plan = StepPlan("engine", segments, None, self._moves, sorted(self.pages.dirty), passes=passes)
+        guesses = self.executor.submit(plan).wait().guesses
+        self._moves = []
+        self.pages.dirty.clear()
+        assert guesses is not None
+        return guesses
 
     def _submit_ahead(self, completions: list[Completion]) -> Submitted | None:
         """Starts the step after the running one, if only its tokens depend on that one's result.
@@ -207,7 +225,7 @@ class StepLoop:
             completion.cached += 1
             if finish_reason := self._emit(completion, sampled, rows[node]):
                 break
-        completion.metrics.draft_tokens += len(tree) - 1
+        completion.count_drafts(tree, accepted[: completion.cached - root_place - 1])
         completion.report(finish_reason)
         if self.states and completion.state:
             emitted = accepted[: completion.cached - root_place - 1]

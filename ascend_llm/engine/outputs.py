@@ -32,6 +32,14 @@ class CompletionOutput:
 
 
 @dataclass
+class DraftCounts:
+    """One proposer's guesses. Entry d is for those that lay d + 1 tokens ahead."""
+
+    verified: list[int] = field(default_factory=list)
+    accepted: list[int] = field(default_factory=list)
+
+
+@dataclass
 class RequestMetrics:
     """For a request with several completions, these describe the first."""
 
@@ -41,6 +49,8 @@ class RequestMetrics:
     preemptions: int = 0
     draft_tokens: int = 0  # guesses that were verified, right or wrong
     acceptance_histogram: list[int] = field(default_factory=list)  # entry a: steps that emitted a + 1 tokens
+    # By proposer: "lookup", "grammar", "jacobi", or the method of a trained drafter.
+    drafts: dict[str, DraftCounts] = field(default_factory=dict)
 
     @property
     def tokens_per_step(self) -> float:

@@ -15,6 +15,7 @@ from ascend_llm.engine.constraints.constraint import Constraint, Rules
 from ascend_llm.engine.detokenizer import OutputText
 from ascend_llm.engine.outputs import (
     CompletionOutput,
+    DraftCounts,
     FinishReason,
     RequestMetrics,
     RequestOutput,
@@ -25,6 +26,7 @@ from ascend_llm.engine.params import SamplingParams
 from ascend_llm.engine.penalties import TokenCounts, has_penalties
 from ascend_llm.lookahead.config import LookaheadSetting
 from ascend_llm.lookahead.proposers import new_proposer
+from ascend_llm.lookahead.tree import DraftTree
 from ascend_llm.models.rope import Rope
 
 _request_ids = itertools.count()
@@ -145,6 +147,18 @@ class Completion:
             while len(metrics.acceptance_histogram) <= accepted_drafts:
                 metrics.acceptance_histogram.append(0)
             metrics.acceptance_histogram[accepted_drafts] += 1
+
+    def count_drafts(self, tree: DraftTree, accepted: list[int]) -> None:
+        drafts = self.metrics.drafts
+        self.metrics.draft_tokens += len(tree) - 1
+        for source, depth in zip(tree.sources[1:], tree.offsets[1:], strict=True):
+            counts = drafts.get(source) or drafts.setdefault(source, DraftCounts())
+            if (missing := depth - len(counts.verified)) > 0:
+                counts.verified += [0] * missing
+                counts.accepted += [0] * missing
+            counts.verified[depth - 1] += 1
+        for node in accepted:
+            drafts[tree.sources[node]].accepted[tree.offsets[node] - 1] += 1
 
     def drop_working_state(self) -> None:
         """A call keeps its finished completions until the last one ends."""

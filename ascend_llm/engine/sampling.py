@@ -7,11 +7,14 @@ import numpy as np
 
 from ascend_llm.backends.sampling import NO_PENALTIES, Masks, Penalties, SamplingBatch
 from ascend_llm.engine.constraints.constraint import Mask
+from ascend_llm.engine.params import SamplingParams
 from ascend_llm.engine.request import Completion
 from ascend_llm.lookahead.tree import DraftTree
 
 COLDEST = 1e-5  # lower temperatures are greedy, as in vLLM
 GREEDY = (0.0, 0.0, 1.0, 0.0, 0.0)
+# Fitted to SmolLM2's 135M as the drafter of its 1.7B. With a wide spread, the uniform number does not count.
+GREEDY_DRAFT, DRAFT_WARMING, DRAFT_SPREAD = (0.7, 0.5, 4.0), 1.2, 0.14
 
 
 def uniform(seed: int, index: int, position: int) -> float:
@@ -19,6 +22,23 @@ def uniform(seed: int, index: int, position: int) -> float:
     preemption, nor drafts change a draw."""
     digest = hashlib.blake2b(f"{seed} {index} {position}".encode(), digest_size=3).digest()
     return int.from_bytes(digest, "little") / (1 << 24)
+
+
+def is_greedy(params: SamplingParams) -> bool:
+    return params.temperature < COLDEST or params.top_k == 1
+
+
+def drafter_draw(completion: Completion, depth: int) -> tuple[float, float, float]:
+    """What `best_guesses` needs to foresee the draw after `depth` guesses."""
+    if is_greedy(completion.params):
+        return GREEDY_DRAFT
+    number = uniform(completion.request.seed, completion.index, completion.generated + depth)
+    temperature = completion.params.temperature  # the colder, the less a draw depends on its number
+    return (
+        max(DRAFT_WARMING * temperature, GREEDY_DRAFT[0]),
+        number,
+        min(GREEDY_DRAFT[2], DRAFT_SPREAD / temperature),
+    )
 
 
 def greedy_batch(rows: int) -> SamplingBatch:
@@ -57,7 +77,7 @@ class SamplingRows:
         params = completion.params
         if completion.token_counts:
             self._penalties.append(completion.token_counts.penalties(draft, len(self._settings)))
-        if params.temperature < COLDEST or params.top_k == 1:
+        if is_greedy(params):
             self._settings.append(GREEDY)
         else:
             number = uniform(completion.request.seed, completion.index, completion.generated + len(draft))

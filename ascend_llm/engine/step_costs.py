@@ -6,18 +6,21 @@ import math
 import random
 import time
 
+import numpy as np
+
 from ascend_llm import __version__
 from ascend_llm.backends.step import BLANK, SPARE
-from ascend_llm.engine.sampling import greedy_batch
+from ascend_llm.engine.sampling import GREEDY_DRAFT, greedy_batch
 from ascend_llm.lookahead.costs import StepCosts
 from ascend_llm.runtime.executor import Executor
 from ascend_llm.runtime.states import Commit, Run
-from ascend_llm.runtime.step_plan import StepPlan
+from ascend_llm.runtime.step_plan import Passes, StepPlan
 from ascend_llm.runtime.steps import Segment
 from ascend_llm.util.result_cache import CachedResult
 
 HOST_SIZES = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32)
 DEVICE_SIZES = (1, 4, 8, 16, 32, 64, 128, 256)
+DRAFTER_SIZES = (1, 4, 8, 16, 64, 128)
 LONG_CONTEXT, LONG_QUERIES = 2048, 8
 SLOW_STEP_SECONDS = 0.3  # larger sizes are extrapolated, so that a slow device still loads quickly
 ROUNDS, SECONDS = 5, 2.0  # whichever ends first, after two rounds
@@ -27,10 +30,17 @@ UNSTEADY_SECONDS = 3600  # for which a busy host's figures serve; it would other
 Probe = tuple[int, int]  # new tokens, cached tokens
 
 
-def step_costs(executor: Executor, context: int, max_tokens: int) -> StepCosts | None:
+def drafter_costs(executor: Executor, context: int, max_tokens: int) -> StepCosts | None:
+    """Of one pass of the trained drafter."""
+    return step_costs(executor, context - 1, max_tokens, of_drafter=True)
+
+
+def step_costs(
+    executor: Executor, context: int, max_tokens: int, *, of_drafter: bool = False
+) -> StepCosts | None:
     """Needs an idle cache. None if the limits leave no room for drafts."""
     traits, model = executor.traits, executor.model
-    sizes = HOST_SIZES if traits.on_host else DEVICE_SIZES
+    sizes = DRAFTER_SIZES if of_drafter else HOST_SIZES if traits.on_host else DEVICE_SIZES
     fitting = [size for size in sizes if size <= min(max_tokens, context - 1)]
     if len(fitting) < 2:
         return None
@@ -43,11 +53,13 @@ def step_costs(executor: Executor, context: int, max_tokens: int) -> StepCosts |
         "weight_bytes": traits.weight_bytes,  # a quantised model has the same shapes
         "probes": [fitting, long_context],
     }
+    if of_drafter:
+        key["drafter"] = [traits.draft_method, traits.draft_weight_bytes]
     kept = CachedResult("step-costs", key)
     if (stored := kept.read()) and time.time() < stored.pop("until", math.inf):
         return StepCosts(**stored)
 
-    times = _Stopwatch(executor).measure(fitting, long_context)
+    times = _Stopwatch(executor, of_drafter).measure(fitting, long_context)
     costs = _fit({probe: min(samples) for probe, samples in times.items()}, long_context)
     if not traits.batch_invariant:  # the costs shape the drafts, and those the rounding
         return StepCosts(**kept.settle(dataclasses.asdict(costs)))
@@ -67,8 +79,8 @@ def _fit(best: dict[Probe, float], long_context: int) -> StepCosts:
 
 
 class _Stopwatch:
-    def __init__(self, executor: Executor) -> None:
-        self._executor, self._random = executor, random.Random(0)
+    def __init__(self, executor: Executor, of_drafter: bool) -> None:
+        self._executor, self._of_drafter, self._random = executor, of_drafter, random.Random(0)
         self._times: dict[Probe, list[float]] = {}
         self._written: set[int] = set()
 
@@ -98,12 +110,16 @@ class _Stopwatch:
         (size, cached), traits, model = probe, self._executor.traits, self._executor.model
         # Low ids are common tokens, which spread over experts about as text does.
         tokens = [self._random.randrange(min(model.vocab_size, 4000)) for _ in range(size)]
-        pages = list(range(math.ceil((cached + size) / traits.page_size)))
+        pages = list(range(math.ceil((cached + size + self._of_drafter) / traits.page_size)))
         self._written.update(pages[cached // traits.page_size :])
         plan = StepPlan(
             "engine", [Segment(tokens, cached, pages, model.rope_for(1), size)], greedy_batch(size)
         )
-        if model.has_states:  # drafts pay only if some are accepted, and those must be committed
+        if self._of_drafter:
+            plan.segments[0].logit_count, plan.sampling = 1, None
+            plan.segments[0].runs = [Run(BLANK, SPARE, size)] if traits.draft_has_states else []
+            plan.passes = Passes(np.array([[GREEDY_DRAFT]], np.float32))
+        elif model.has_states:  # drafts pay only if some are accepted, and those must be committed
             plan.segments[0].runs = [Run(BLANK, SPARE, 1)]
             plan.commits = [Commit(SPARE, SPARE, [BLANK] * (size // 2))] if size > 1 else []
         start = time.perf_counter()

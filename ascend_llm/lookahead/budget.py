@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 from ascend_llm.lookahead.costs import StepCosts
 from ascend_llm.lookahead.proposers import LONGEST_CHAIN, Proposer
@@ -24,7 +24,18 @@ class Bid:
     proposer: Proposer
     cached: int
     depth: int  # tokens that it may still emit after the next one
+    is_drafted: bool = False  # whether the trained drafter's passes are for it too
     taken: int = 0  # how many of its proposer's offers the budget took
+
+
+class Drafting(Protocol):
+    """A trained drafter's part in one step."""
+
+    def choices(self) -> dict[int, float]:
+        """The seconds that so many more passes would take."""
+
+    def run(self, passes: int) -> float:
+        """Runs those, or only the first if it can stop there at no cost. Returns the seconds to count."""
 
 
 class _Saving(NamedTuple):
@@ -33,10 +44,10 @@ class _Saving(NamedTuple):
     bid: int
 
 
-def _savings(index: int, bid: Bid, break_even: float) -> list[_Saving]:
+def _savings(index: int, bid: Bid, break_even: float, passes: int) -> list[_Saving]:
     """Best first. A draft token must promise `break_even` accepted tokens."""
     savings, expected = [], 1.0
-    for gain, tokens in bid.proposer.offers(bid.depth, break_even):
+    for gain, tokens in bid.proposer.offers(bid.depth, break_even, passes):
         before, expected = expected, expected + gain * tokens
         savings.append(_Saving(gain / (before * expected), tokens, index))
     return savings
@@ -48,7 +59,9 @@ class Budget:
         self._seconds = [costs.of_size(size) for size in range(min(2 * max_tokens, 1024) + 1)]
         self._cheapest_tokens: dict[tuple[int, int, int], float] = {}
 
-    def spend(self, bids: Sequence[Bid], lengths: Sequence[int], cached: int) -> None:
+    def spend(
+        self, bids: Sequence[Bid], lengths: Sequence[int], cached: int, drafting: Drafting | None = None
+    ) -> None:
         """Minimises the requests' mean time for a token.
 
         Aiming at the step's tokens a second would speed up a few requests at the cost of all the others.
@@ -59,6 +72,28 @@ class Budget:
             for bid in bids:
                 bid.proposer.resting_steps -= 1
             return
+        spent = 0.0  # seconds, on the drafter
+        waiting, taken = self._best(bids, lengths, cached, 0, spent)
+        while drafting and (choices := drafting.choices()):
+            hoped, passes = min(
+                (self._best(bids, lengths, cached, passes, spent + seconds)[0], passes)
+                for passes, seconds in choices.items()
+            )
+            if hoped < waiting:
+                spent += drafting.run(passes)
+            is_done = hoped >= waiting
+            waiting, taken = self._best(bids, lengths, cached, 0, spent)  # the last offers must be real ones
+            if is_done:
+                break
+        for bid in bids:
+            bid.proposer.resting_steps = 0 if taken else min(len(lengths) // SEQUENCES_PER_REST, LONGEST_REST)
+        for saving in taken:
+            bids[saving.bid].taken += 1
+
+    def _best(
+        self, bids: Sequence[Bid], lengths: Sequence[int], cached: int, passes: int, drafter_seconds: float
+    ) -> tuple[float, list[_Saving]]:
+        """The least time until each sequence has one more token, and the offers that give it."""
         sequences, longest, tokens = len(lengths), max(lengths), sum(lengths)
         attention = cached * self._costs.first_query
         plain_cost = self._cost(sequences, longest, tokens) + attention
@@ -67,12 +102,12 @@ class Budget:
         for index, bid in enumerate(bids):
             break_even = (cheapest + bid.cached * self._costs.extra_query) * sequences / plain_cost
             if break_even < HOPELESS:
-                savings += _savings(index, bid, break_even)
-        savings.sort(key=lambda saving: -saving.steps)  # stable, and savings fall along a chain
+                savings += _savings(index, bid, break_even, passes if bid.is_drafted else 0)
+        savings.sort(key=lambda saving: -saving.steps)  # stable, and each request's savings fall
 
-        own_lengths, steps = [1] * len(bids), float(sequences)  # until each sequence has one more token
-        best, taken = plain_cost * steps / MARGIN, 0
+        own_lengths, steps = [1] * len(bids), float(sequences)
         surcharge = 1 + BATCH_SURCHARGE * (1 - 1 / sequences)
+        best, taken = (plain_cost + surcharge * drafter_seconds) * steps / MARGIN, 0
         for count, (saved_steps, size, index) in enumerate(savings, 1):
             own_lengths[index] += size
             tokens, longest = tokens + size, max(longest, own_lengths[index])
@@ -80,14 +115,11 @@ class Budget:
                 break
             steps -= saved_steps * size
             attention += bids[index].cached * size * self._costs.extra_query
-            extra_cost = self._cost(sequences, longest, tokens) + attention - plain_cost
+            extra_cost = self._cost(sequences, longest, tokens) + attention - plain_cost + drafter_seconds
             waiting = (plain_cost + surcharge * extra_cost) * steps
             if waiting < best:
                 best, taken = waiting, count
-        for bid in bids:
-            bid.proposer.resting_steps = 0 if taken else min(sequences // SEQUENCES_PER_REST, LONGEST_REST)
-        for saving in savings[:taken]:
-            bids[saving.bid].taken += 1
+        return best, savings[:taken]
 
     def _cost(self, sequences: int, longest: int, tokens: int) -> float:
         size = self._step_size(sequences, longest, tokens) if self._step_size else tokens

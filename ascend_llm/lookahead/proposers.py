@@ -1,12 +1,14 @@
-"""Whatever makes a request's drafts, and the two proposers that need no model."""
+"""Whatever makes a request's drafts, and the two proposers."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from itertools import compress
 from typing import NamedTuple, Protocol
 
 from ascend_llm.lookahead.config import LookaheadConfig, LookaheadSetting
 from ascend_llm.lookahead.jacobi import JacobiDrafter
 from ascend_llm.lookahead.lookup import Lookup
+from ascend_llm.lookahead.trained import Chain, Node, TrainedGuesses
 from ascend_llm.lookahead.tree import DraftTree
 
 LONGEST_CHAIN = 31
@@ -43,8 +45,11 @@ class Proposer(ABC):
     max_accepted: int | None = None  # guesses in one step
     resting_steps = 0  # until the budget asks it for offers again
 
-    def offers(self, depth: int, least_gain: float) -> list[Offer]:
-        """Best first, each after any that it depends on. The request may emit `depth` guessed tokens."""
+    def offers(self, depth: int, least_gain: float, passes: int = 0) -> list[Offer]:
+        """Best first, each after any that it depends on. The request may emit `depth` guessed tokens.
+
+        With `passes`, it is what to expect after so many more passes of a trained drafter.
+        """
         return []
 
     @abstractmethod
@@ -79,7 +84,7 @@ class JacobiProposer(Proposer):
         if self._guide:
             self._forced, _ = self._guide.forced_tokens(self._config.max_accepted_draft_len)
         if self._forced:
-            tree.add_branch(self._forced)
+            tree.add_branch(self._forced, source="grammar")
             return
         if self._jacobi is None:
             self._jacobi = JacobiDrafter(self._config, self._text)
@@ -95,37 +100,66 @@ class JacobiProposer(Proposer):
 
 
 class AutoProposer(Proposer):
-    """Offers a chain, forced or found by n-gram lookup, token by token, and a small lookahead window."""
+    """Offers a small lookahead window, and token by token a tree: a chain that is forced or found by n-gram
+    lookup, joined with any trained drafter's guesses."""
 
     def __init__(self, text: Sequence[int], guide: Guide | None = None) -> None:
-        self.lookup, self._guide = Lookup(text), guide
+        self.lookup, self._text, self._guide = Lookup(text), text, guide
+        self.trained: TrainedGuesses | None = None
         self._window = JacobiProposer(AUTO_WINDOW, text)
         self._window_steps = self._window_accepted = 0
         self._first_window_node: int | None = None
-        self._offered: list[int | None] = []  # a token of the chain, or None for the window
+        self._chain, self._chain_asked = Chain([], [], ""), (0, 0, 0.0)
+        self._nodes: list[Node] = []
+        self._offered: list[int | None] = []  # an index of a node, or None for the window
 
-    def offers(self, depth: int, least_gain: float) -> list[Offer]:
-        chain, chances = self._chain(min(depth, LONGEST_CHAIN), max(LEAST_CHANCE, least_gain))
-        offers = [Offer(chance, 1) for chance in chances]
-        self._offered = [*chain]
+    def offers(self, depth: int, least_gain: float, passes: int = 0) -> list[Offer]:
+        least_chance = max(LEAST_CHANCE, least_gain)
+        chain = self._find_chain(min(depth, LONGEST_CHAIN), least_chance)
+        self._nodes = nodes = self.trained.nodes(chain, passes) if self.trained else chain.nodes()
+        worthy = (
+            i for i, node in enumerate(nodes) if node.chance >= least_chance and len(node.path) <= depth
+        )
+        order = sorted(worthy, key=lambda index: -nodes[index].chance)[:LONGEST_CHAIN]
+        offers = [Offer(nodes[index].chance, 1) for index in order]
+        self._offered = [*order]
         earned = self._window_accepted + PRIOR_WINDOW_GAIN * PRIOR_WINDOW_STEPS
         window_gain = earned / (self._window_steps + PRIOR_WINDOW_STEPS) / WINDOW_TOKENS
-        if depth and window_gain > least_gain:
-            place = sum(chance >= window_gain for chance in chances)
+        if depth and window_gain > least_gain and not (self.trained and (passes or self.trained.path)):
+            place = sum(offer.gain >= window_gain for offer in offers)
             offers.insert(place, Offer(window_gain, WINDOW_TOKENS))
             self._offered.insert(place, None)
         return offers
 
-    def _chain(self, limit: int, least_chance: float) -> tuple[list[int], list[float]]:
-        if self._guide and (forced := self._guide.forced_tokens(limit))[0]:
-            return forced
-        chain, chances = self.lookup.draft(limit, least_chance)
-        count = self._guide.count_possible(chain) if self._guide else len(chain)
-        return chain[:count], chances[:count]
+    def add_pass(self, tokens: list[int], confidences: list[float], *, follows_best: bool) -> None:
+        """A trained drafter's guesses. follows_best: whether its next pass has already taken the first."""
+        assert self.trained is not None
+        path, best = self.trained.path, tokens[0]
+        if guide := self._guide:
+            possible = [guide.count_possible([*path, token]) > len(path) for token in tokens]
+            left = 1 - sum(share for share, is_ok in zip(confidences, possible, strict=True) if not is_ok)
+            tokens = list(compress(tokens, possible))
+            confidences = [min(1, share / max(left, 1e-3)) for share in compress(confidences, possible)]
+        if not follows_best:
+            best = self.trained.likeliest(tokens, confidences, self._chain)
+        self.trained.add_pass(tokens, confidences, best)
+
+    def _find_chain(self, limit: int, least_chance: float) -> Chain:
+        if self._chain_asked != (asked := (len(self._text), limit, least_chance)):
+            self._chain_asked = asked
+            if self._guide and (forced := self._guide.forced_tokens(limit))[0]:
+                self._chain = Chain(*forced, "grammar")
+            else:
+                tokens, chances = self.lookup.draft(limit, least_chance)
+                count = self._guide.count_possible(tokens) if self._guide else len(tokens)
+                self._chain = Chain(tokens[:count], chances[:count], "lookup")
+        return self._chain
 
     def propose(self, tree: DraftTree, taken: int) -> None:
         chosen = self._offered[:taken]
-        tree.add_branch(token for token in chosen if token is not None)
+        # In the nodes' own order, the likeliest path lies where it stays if it is accepted.
+        for index in sorted(index for index in chosen if index is not None):
+            tree.add_branch(self._nodes[index].path, source=self._nodes[index].source)
         self._first_window_node = None
         if None in chosen:
             self._first_window_node = len(tree)

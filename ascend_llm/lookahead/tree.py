@@ -17,12 +17,13 @@ class DraftTree:
     Nodes deeper than `max_offset` are dropped, which keeps a draft inside the context and the token budget.
     """
 
-    __slots__ = ("_children", "_max_offset", "offsets", "parents", "tokens")
+    __slots__ = ("_children", "_max_offset", "offsets", "parents", "sources", "tokens")
 
     def __init__(self, root_token: int, max_offset: int | None = None) -> None:
         self.tokens = [root_token]
         self.parents = [-1]
         self.offsets = [0]
+        self.sources = [""]  # the proposer that each node came from
         self._max_offset = sys.maxsize if max_offset is None else max_offset
         self._children: dict[tuple[int, int], int] = {}  # (parent, token) -> node
 
@@ -34,7 +35,7 @@ class DraftTree:
         """Whether no node has two children, so that a causal mask will do. True of the root alone."""
         return self.offsets[-1] == len(self.offsets) - 1
 
-    def add_branch(self, branch: Iterable[int], parent: int = ROOT) -> int | None:
+    def add_branch(self, branch: Iterable[int], parent: int = ROOT, source: str = "jacobi") -> int | None:
         """Hang a run of tokens under `parent`, reusing the nodes that already spell its beginning.
 
         Returns the node of its last token (`parent` for an empty run), or None if that token was too deep.
@@ -51,6 +52,7 @@ class DraftTree:
                 tokens.append(token)
                 self.parents.append(parent)
                 self.offsets.append(offset)
+                self.sources.append(source)
             parent = node
         return parent
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -35,6 +35,15 @@ class Hidden(NamedTuple):
         moved = Hidden(move(self.residual), None if self.branch is None else move(self.branch))
         backend.activate()
         return moved
+
+
+class StateReader(Protocol):
+    """What a draft head takes from the decoder in every step."""
+
+    layers: Sequence[int]  # it reads the streams that enter these
+
+    def keep(self, streams: list[Hidden], normed: Tensor, step: Step) -> None:
+        """normed: the stream after the final norm."""
 
 
 class _Module:
@@ -81,8 +90,14 @@ class Layer(_Module):
         self, hidden: Hidden, step: PreparedStep, cache: LayerCache, observer: Observer | None = None
     ) -> Hidden:
         tap = tap_for(observer, self.prefix)
+        readers = self.blocks[0].input_roles
+        x, stream = self._add_and_norm(hidden, "attention_norm", tap, "input", "attn_norm", readers)
+        return self.after_norm(x, stream, step, cache, tap)
+
+    def after_norm(
+        self, x: Tensor, stream: Tensor, step: PreparedStep, cache: LayerCache, tap: Tap = untapped
+    ) -> Hidden:
         mixer, block = self.blocks
-        x, stream = self._add_and_norm(hidden, "attention_norm", tap, "input", "attn_norm", mixer.input_roles)
         term = mixer.forward(x, self.loaded, step, cache, tap)
         hidden = Hidden(stream, self._sum_over_ranks(mixer, term, tap))
         x, stream = self._add_and_norm(hidden, "ffn_norm", tap, "ffn_input", "ffn_norm", block.input_roles)
@@ -106,8 +121,14 @@ class EmbeddingAndHead(_Module):
 
     def logits(self, hidden: Hidden, step: Step, observer: Observer | None = None) -> Tensor:
         tap = tap_for(observer)
-        x, _ = self._add_and_norm(hidden, "final_norm", tap, "final_input", "final_norm")
-        head = self.weights.get("head", self.weights["embedding"])
+        return self.logits_of_normed(self.final_norm(hidden, tap)[0], step, tap)
+
+    def final_norm(self, hidden: Hidden, tap: Tap = untapped) -> tuple[Tensor, Tensor]:
+        """Returns the normed stream and the stream."""
+        return self._add_and_norm(hidden, "final_norm", tap, "final_input", "final_norm")
+
+    def logits_of_normed(self, x: Tensor, step: Step, tap: Tap = untapped) -> Tensor:
+        head = self.weights["head" if "head" in self.weights else "embedding"]
         logits = self.backend.logits(x, step.logit_rows, head, self.config.logits_divisor)
         exact_in = x.dtype if self.config.logits_divisor == 1 else logits.dtype  # they were only widened
         return tap("logits", self._joined(logits, self.config.vocab_size, exact_in))
@@ -123,10 +144,14 @@ def run_layers(
     hidden: Hidden,
     steps: Mapping[Backend, Step],
     observer: Observer | None = None,
+    entering: dict[int, Hidden] | None = None,
 ) -> Hidden:
-    """`steps` has the same step for each backend that the layers are on."""
+    """`steps` has the same step for each backend that the layers are on. Each key of `entering` gets the
+    stream that enters the layer of that index."""
     backend = selected = None
-    for layer, cache in zip(layers, caches, strict=True):
+    for index, (layer, cache) in enumerate(zip(layers, caches, strict=True)):
+        if entering and index in entering:
+            entering[index] = hidden
         if layer.backend is not backend:
             backend = layer.backend
             if len(steps) > 1:
@@ -160,11 +185,21 @@ class Decoder:
             on_layer()
 
     def forward(
-        self, steps: Mapping[Backend, Step], caches: Sequence[LayerCache], observer: Observer | None = None
+        self,
+        steps: Mapping[Backend, Step],
+        caches: Sequence[LayerCache],
+        observer: Observer | None = None,
+        reader: StateReader | None = None,
     ) -> Tensor:
         """Returns float32 logits [len(step.logit_rows), vocab_size]."""
-        step = steps[self.backend]
-        hidden = run_layers(self.layers, caches, self.ends.embed(step, observer), steps, observer)
+        step, tap = steps[self.backend], tap_for(observer)
+        hidden = self.ends.embed(step, observer)
+        entering = dict.fromkeys(reader.layers, hidden) if reader else {}
+        hidden = run_layers(self.layers, caches, hidden, steps, observer, entering)
         if len(steps) > 1:
             hidden = hidden.moved_to(self.backend)
-        return self.ends.logits(hidden, step, observer)
+        normed, _ = self.ends.final_norm(hidden, tap)
+        if reader:
+            entering[len(self.layers)] = hidden
+            reader.keep([entering[index] for index in reader.layers], normed, step)
+        return self.ends.logits_of_normed(normed, step, tap)

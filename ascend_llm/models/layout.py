@@ -37,14 +37,19 @@ class Layout:
         if is_tied:  # a tied pair may be saved under either name
             only_head = slicer.has(f"{names.head}.weight") and not slicer.has(f"{names.embedding}.weight")
             embedding_module = head_module = names.head if only_head else names.embedding
-        # Ranks split the embedding by its width, so that no rank has to test whose token it is.
-        shape = (config.vocab_size, config.hidden_size)
-        table = slicer.tensor(f"{embedding_module}.weight", shape, ALL, rank.share(config.hidden_size))
-        pieces.matrices["embedding"] = MatrixPieces([table])
+        pieces.matrices["embedding"] = self._embedding(slicer, embedding_module, config.vocab_size)
         if not is_tied or rank.world_size > 1:
-            own_tokens = Rows(head_module, config.vocab_size, rank.share(config.vocab_size))
-            pieces.matrices["head"] = slicer.column_parallel(own_tokens)
+            pieces.matrices["head"] = self._head(slicer, head_module)
         return pieces
+
+    def _embedding(self, slicer: Slicer, module: str, tokens: int) -> MatrixPieces:
+        """Ranks split it by its width, so that no rank has to test whose token it is."""
+        size = self.config.hidden_size
+        return MatrixPieces([slicer.tensor(f"{module}.weight", (tokens, size), ALL, self.rank.share(size))])
+
+    def _head(self, slicer: Slicer, module: str) -> MatrixPieces:
+        tokens = self.config.vocab_size
+        return slicer.column_parallel(Rows(module, tokens, self.rank.share(tokens)))
 
     def layer(self, index: int) -> Pieces:
         """The weights of both blocks, and of the norm before each."""

@@ -11,6 +11,18 @@ class FusedExperts:
 
 
 @dataclass(frozen=True)
+class MtpNames:
+    """The modules of a multi-token prediction head. Its prefixes take the target's number of layers."""
+
+    layer: str
+    prefix: str  # of the rest
+    embedding_norm: str
+    state_norm: str
+    projection: str
+    final_norm: str
+
+
+@dataclass(frozen=True)
 class TensorNames:
     """Module names, without ".weight" or ".bias". Those from `attention_norm` on follow a layer's prefix."""
 
@@ -41,7 +53,8 @@ class TensorNames:
     delta: str = "linear_attn."  # before the names of a gated delta layer's modules
     latent: str = "self_attn."  # and before those of latent attention
     norm_offset: float = 0.0  # the norms named here multiply by their stored weight plus this
-    # Beginnings of the tensors of parts that we do not run, such as a vision tower.
+    mtp: MtpNames | None = None
+    # Beginnings of the tensors of parts that are not the decoder's, such as a vision tower.
     left_out: tuple[str, ...] = ()
     # Endings of stored buffers that do not change the result.
     harmless: tuple[str, ...] = ("rotary_emb.inv_freq",)

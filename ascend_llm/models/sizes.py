@@ -50,7 +50,8 @@ def weight_bytes(
     dense = experts = embedding = 0
     if ends:
         pieces = layout.ends()
-        embedding = size_of(pieces.parts_of("embedding")) if "head" in pieces.matrices else 0
+        is_untied = {"embedding", "head"} <= pieces.matrices.keys()
+        embedding = size_of(pieces.parts_of("embedding")) if is_untied else 0
         dense = size_of(pieces) - embedding
     alike: defaultdict[Hashable, list[int]] = defaultdict(list)
     for index in range(layout.config.num_layers) if layers is None else layers:

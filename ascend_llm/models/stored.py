@@ -19,6 +19,7 @@ from ascend_llm.checkpoint.shards import Piece, Shards, first_present, stored_te
 from ascend_llm.checkpoint.source import ModelSource
 from ascend_llm.errors import CheckpointError
 from ascend_llm.models.families import family_of
+from ascend_llm.models.families.family import Family
 from ascend_llm.models.layout import Layout
 from ascend_llm.models.pieces import Pieces, has_one_format
 from ascend_llm.models.rank import Rank
@@ -54,15 +55,18 @@ class StoredModel:
     ) -> None:
         """`overrides` replace settings of config.json, and `planned_scheme` any quantisation that it has."""
         self.source, self.rank, self.random_weights = source, rank, random_weights
-        self.overrides = overrides or {}
+        self.overrides, self.planned_scheme = overrides or {}, planned_scheme
         self.fields = _overridden(Fields.read(source.folder / "config.json"), self.overrides)
-        self.family = family_of(self.fields)
+        self.family = self._family()
         self.text_fields = self.family.text_fields(self.fields)
         self.config = self.family.read_config(self.text_fields)
         planned = planned_scheme and Planned(planned_scheme, self.config.moe is not None)
         self.quant_config = planned or read_quant_config(self.fields, source.folder)
         self.is_quantized = self.quant_config is not UNQUANTIZED
         self._weights_files = self.quant_config.weights_files()
+
+    def _family(self) -> Family:
+        return family_of(self.fields)
 
     def for_rank(self, rank: Rank) -> "StoredModel":
         other = copy.copy(self)
@@ -116,7 +120,7 @@ class StoredModel:
             )
 
     def left_out(self) -> list[str]:
-        """The stored tensors of parts that we do not run."""
+        """The stored tensors of parts that are not the decoder's."""
         names, config = self.family.names, self.config
         mtp = (names.layer.format(config.num_layers + index) for index in range(config.mtp_layers))
         starts = (*names.left_out, *mtp)

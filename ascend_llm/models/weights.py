@@ -38,9 +38,12 @@ def project(backend: Backend, x: Tensor, matrix: Matrix) -> Tensor:
     """`backend.linear` for a matrix that joins several projections."""
     if type(matrix) is not MixedMatrix:
         return backend.linear(x, matrix)
-    products = [backend.linear(x, each) for each in matrix]
-    columns = sum(product.shape[1] for product in products)
-    return backend.run_torch(lambda out: torch.cat(products, 1, out=out), products[0], columns)
+    return side_by_side(backend, [backend.linear(x, each) for each in matrix])
+
+
+def side_by_side(backend: Backend, parts: list[Tensor]) -> Tensor:
+    columns = sum(part.shape[1] for part in parts)
+    return backend.run_torch(lambda out: torch.cat(parts, 1, out=out), parts[0], columns)
 
 
 def _load_vector(shards: Shards, piece: Piece, backend: Backend) -> Tensor:

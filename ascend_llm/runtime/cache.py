@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -73,9 +73,17 @@ class Cache:
     the pool's pages. That is what lets many requests read one shared prefix.
     """
 
-    def __init__(self, layers: Sequence[Layer], pages: int, states: int = 0, log_rows: int = 0) -> None:
-        """The slots of the `states`, and the `log_rows`, count from FIRST_USABLE."""
-        self.page_size = page_size_of(layers)
+    def __init__(
+        self,
+        layers: Sequence[Layer],
+        pages: int,
+        states: int = 0,
+        log_rows: int = 0,
+        on_move: Callable[[Tensor], None] | None = None,
+    ) -> None:
+        """The slots of the `states`, and the `log_rows`, count from FIRST_USABLE. `on_move` moves whatever
+        else is kept by slot."""
+        self.page_size, self._on_move = page_size_of(layers), on_move
         self.tensors: list[LayerCache] = [None] * len(layers)  # in the layers' order
         self._pools: list[tuple[Backend, CacheSpec, Sequence[LayerCache]]] = []
         self._states: list[tuple[Backend, LayerCache]] = []
@@ -101,6 +109,8 @@ class Cache:
         for backend, spec, pool in self._pools:
             backend.activate()
             spec.move(backend, pool, moves.to(backend.device))
+        if self._on_move:
+            self._on_move(moves)
 
     def commit(self, commits: Tensor) -> None:
         """Takes accepted drafts into the states. `pack_commits` makes the argument."""

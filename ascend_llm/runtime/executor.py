@@ -12,9 +12,10 @@ from ascend_llm.backends.step import MAX_GRAPH_TOKENS
 from ascend_llm.errors import CLOSED, InvalidInputError
 from ascend_llm.models.config import ModelConfig
 from ascend_llm.models.decoder import Decoder
+from ascend_llm.models.drafts.drafter import Drafter
 from ascend_llm.models.sizes import weight_bytes
 from ascend_llm.runtime.cache import CacheBytes, padding_pages, page_size_of
-from ascend_llm.runtime.footprint import Reserve
+from ascend_llm.runtime.footprint import Footprint, Reserve
 from ascend_llm.runtime.graphs import GraphRunner
 from ascend_llm.runtime.runners import EagerRunner, RecordingRunner
 from ascend_llm.runtime.step_plan import CacheName, StepPlan, StepResult
@@ -35,6 +36,11 @@ class ExecutorTraits:
     state_bytes: int = 0  # of one request's recurrent state, on one rank
     log_row_bytes: int = 0
     is_quantized: bool = False
+    draft_method: str = (
+        ""  # of the trained drafter, if there is one. Its cache counts in `kv_bytes_per_token`
+    )
+    draft_weight_bytes: int = 0
+    draft_has_states: bool = False
 
     @property
     def cache_bytes(self) -> CacheBytes:
@@ -74,8 +80,16 @@ class Executor(Protocol):
 
 class LocalExecutor:
     def __init__(
-        self, decoder: Decoder, reserves: Mapping[Backend, Reserve], *, replays: bool, ranks_on_host: int = 1
+        self,
+        decoder: Decoder,
+        reserves: Mapping[Backend, Reserve],
+        *,
+        replays: bool,
+        ranks_on_host: int = 1,
+        drafter: tuple[Drafter, Footprint] | None = None,
     ) -> None:
+        self.drafter = drafter[0] if drafter else None
+        self._draft_size = drafter[1] if drafter else Footprint(0, CacheBytes(0), 0)
         self.decoder, self.backend, self.model = decoder, decoder.backend, decoder.config
         self.runners: dict[CacheName, EagerRunner] = {}
         self._reserves, self._ranks_on_host = reserves, ranks_on_host
@@ -97,6 +111,9 @@ class LocalExecutor:
             description=description,
             state_bytes=kept.state,
             log_row_bytes=kept.log_row,
+            draft_method=self.drafter.method if self.drafter else "",
+            draft_weight_bytes=self._draft_size.weights,
+            draft_has_states=bool(self.drafter and self.drafter.config.has_states),
         )
 
     def cache_room(self, step: Sequence[int] | None) -> int:
@@ -108,13 +125,15 @@ class LocalExecutor:
         kind = EagerRunner
         if replay:
             kind = GraphRunner if self.traits.uses_graphs else RecordingRunner
-        self.runners[cache] = kind(self.decoder, pages, states, log_rows)
+        self.runners[cache] = kind(
+            self.decoder, pages, states, log_rows, self.drafter if cache == "engine" else None
+        )
 
     def submit(self, plan: StepPlan) -> StepResult:
         runner = self.runners.get(plan.cache)
         if runner is None:  # another thread has closed it
             raise InvalidInputError(CLOSED)
-        return runner.submit(plan)
+        return runner.draft(plan) if plan.passes else runner.submit(plan)
 
     def ping(self) -> None:
         """There is no worker to lose."""
@@ -122,7 +141,7 @@ class LocalExecutor:
     def close(self) -> None:
         backends = self.decoder.backends
         self.runners.clear()
-        del self.decoder
+        del self.decoder, self.drafter
         if devices := [backend for backend in backends if backend.device.type != "cpu"]:
             gc.collect()
         for backend in devices:
@@ -131,7 +150,8 @@ class LocalExecutor:
 
     def _cache_bytes(self, backend: Backend) -> CacheBytes:
         specs = [layer.cache_spec for layer in self.decoder.layers if layer.backend is backend]
-        return CacheBytes.of(specs, backend.dtype.itemsize, backend.state_dtype.itemsize)
+        own = CacheBytes.of(specs, backend.dtype.itemsize, backend.state_dtype.itemsize)
+        return own._replace(token=own.token + self._draft_size.cache.token)
 
     def _cache_room_on(self, backend: Backend, step: Sequence[int] | None) -> int:
         on_host, workspace = backend.device.type == "cpu", 0
@@ -143,6 +163,7 @@ class LocalExecutor:
                 workspace += MAX_GRAPH_TOKENS * self.model.vocab_size * 4
                 padding_tokens = padding_pages(backend.page_size) * backend.page_size
                 workspace += padding_tokens * self.traits.kv_bytes_per_token
+        workspace += self._draft_size.workspace if step else 0
         reserve = self._reserves[backend] if step else Reserve()
         room = max(0, reserve.leaves(backend.memory()[0] - workspace))
         sharers = self._ranks_on_host if on_host else 1

@@ -7,8 +7,10 @@ from ascend_llm.backends.select import planned_formats
 from ascend_llm.backends.step import MAX_GRAPH_TOKENS
 from ascend_llm.backends.torch_ops.sampler import ROWS_AT_ONCE
 from ascend_llm.errors import InvalidInputError
+from ascend_llm.models.drafts.drafter import StoredHead
 from ascend_llm.models.stored import StoredModel
 from ascend_llm.runtime.cache import CacheBytes, cache_specs
+from ascend_llm.runtime.step_plan import DRAFT_STATES, MAX_DRAFTING
 from ascend_llm.runtime.workspace import COPIES_OF_LOGITS, MAX_LOGIT_ROWS, state_workspace
 from ascend_llm.util.host import memory_advice
 
@@ -77,6 +79,21 @@ class Footprint:
             cache=CacheBytes.of(specs, itemsize, state_itemsize),
             workspace=workspace,
         )
+
+    @classmethod
+    def of_drafter(
+        cls, stored: StoredModel, itemsize: int, *, on_host: bool, state_itemsize: int
+    ) -> "Footprint":
+        """What it adds to its target's. Long passes reuse the target's workspace."""
+        own = cls.of(stored, itemsize, 1, on_host=on_host, state_itemsize=state_itemsize)
+        features = stored.config.hidden_size * itemsize if isinstance(stored, StoredHead) else 0
+        logits = SORTING_COPIES * MAX_DRAFTING * stored.config.vocab_size * 4
+        workspace = own.cache.of_states(2 * DRAFT_STATES) + (0 if on_host else logits)
+        return cls(own.weights, CacheBytes(own.cache.token + features), workspace)
+
+    def __add__(self, other: "Footprint") -> "Footprint":
+        cache = CacheBytes(*map(sum, zip(self.cache, other.cache, strict=True)))
+        return Footprint(self.weights + other.weights, cache, self.workspace + other.workspace)
 
     def reserve(self, free: int, total: int, utilization: float | None, *, on_host: bool) -> Reserve:
         """Given the memory before loading."""

@@ -4,20 +4,19 @@ import copy
 import dataclasses
 import logging
 from collections import OrderedDict
-from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TypeVar
 
 import torch
 from torch import Tensor
 
+from ascend_llm.backends.graphs import BadGraphError, on_all_ranks
 from ascend_llm.backends.interface import Graph
 from ascend_llm.backends.step import MAX_GRAPH_TOKENS, SPARE, Step
 from ascend_llm.backends.torch_ops import sampler as sampling
 from ascend_llm.backends.torch_ops.sampler import TOKEN, Sampler
 from ascend_llm.errors import DeviceError
 from ascend_llm.models.decoder import Decoder
-from ascend_llm.runtime.cache import padding_pages
+from ascend_llm.models.drafts.drafter import Drafter
 from ascend_llm.runtime.padding import COMMIT_WIDTH, Bucket, Padder, logit_rows, padded_sampler
 from ascend_llm.runtime.runners import EagerRunner
 from ascend_llm.runtime.states import pack_commits
@@ -26,14 +25,8 @@ from ascend_llm.runtime.steps import StepBuffers, StepShape
 
 logger = logging.getLogger(__name__)
 
-T = TypeVar("T")
-
 MAX_GRAPHS = 32  # each takes streams, and an NPU runs out of those
 MAX_DIFFERENCE = 0.02  # relative; a replay runs the same kernels, but some add in no fixed order
-
-
-class _BadGraphError(Exception):
-    """All ranks raise it together."""
 
 
 @dataclass(frozen=True)
@@ -50,10 +43,13 @@ class GraphRunner(EagerRunner):
     fails too, steps run eagerly.
     """
 
-    def __init__(self, decoder: Decoder, pages: int, states: int = 0, log_rows: int = 0) -> None:
-        size = decoder.backend.page_size
-        super().__init__(decoder, pages + padding_pages(size), states, log_rows)
-        self._padder = Padder(pages, size, decoder.config)
+    _pads = True
+
+    def __init__(
+        self, decoder: Decoder, pages: int, states: int = 0, log_rows: int = 0, drafter: Drafter | None = None
+    ) -> None:
+        super().__init__(decoder, pages, states, log_rows, drafter)
+        self._padder = Padder(pages, decoder.backend.page_size, decoder.config)
         self.cache.clear([self._padder.blank_page])
         self._graphs: OrderedDict[Bucket, _Captured] = OrderedDict()  # least recently used first
         # One place for all logits, or each graph would pin its own in the pool.
@@ -76,6 +72,18 @@ class GraphRunner(EagerRunner):
                 self._add_graph(bucket, _repeatable(plan))
             result = self._sample(self.run(plan.segments), plan) if plan.segments else StepResult(StepOutput)
         self._running = result
+        return result
+
+    def draft(self, plan: StepPlan) -> StepResult:
+        if self._hang:
+            raise self._hang
+        self._finish_last_step(plan)
+        try:
+            result = super().draft(plan)
+            result.wait()  # the engine has nothing to do meanwhile
+        except DeviceError as hang:
+            self._hang = hang
+            raise
         return result
 
     def _bucket_for(self, plan: StepPlan) -> Bucket | None:
@@ -178,7 +186,7 @@ class GraphRunner(EagerRunner):
             self._graphs.popitem(last=False)
         try:
             self._graphs[bucket] = self._capture(bucket, plan)
-        except _BadGraphError as error:
+        except BadGraphError as error:
             self._graphs.clear()
             problem = _on_one_line(error)
             if not self._replays_whole_steps:
@@ -209,7 +217,7 @@ class GraphRunner(EagerRunner):
         blank_step = self._write(buffers, bucket, StepPlan(plan.cache))
         buffers.inputs.upload()
         # The graph keeps this function, which must not keep the runner and so close a cycle.
-        decoder, cache, inputs = self.decoder, self.cache, buffers.inputs.tensors
+        decoder, cache, inputs, forward = self.decoder, self.cache, buffers.inputs.tensors, self._forward
         logits = self._logits[: bucket.tokens]
 
         def run() -> Tensor:
@@ -217,14 +225,14 @@ class GraphRunner(EagerRunner):
                 cache.move(inputs["moves"])
             if bucket.commits:
                 cache.commit(inputs["commits"])
-            logits.copy_(decoder.forward({decoder.backend: blank_step}, cache.tensors))
+            logits.copy_(forward({decoder.backend: blank_step}))
             if sampler and samples is not None:
                 samples.copy_(_with_first_ranks_tokens(decoder, sampler.run(logits, inputs)))
             return logits
 
-        graph, _ = self._on_all_ranks(lambda: self.backend.capture(run))
+        graph, _ = on_all_ranks(decoder.group, lambda: self.backend.capture(run))
         captured = _Captured(buffers, graph, samples)
-        self._on_all_ranks(lambda: self._check_first_replay(captured, bucket, plan), in_step=True)
+        on_all_ranks(decoder.group, lambda: self._check_first_replay(captured, bucket, plan), in_step=True)
         return captured
 
     def _check_first_replay(self, captured: _Captured, bucket: Bucket, plan: StepPlan) -> None:
@@ -233,35 +241,17 @@ class GraphRunner(EagerRunner):
         captured.graph.replay(step)
         self._wait_for(captured.graph)
         logits = self._logits[: bucket.tokens]
-        difference = _largest_difference(
-            logits, self.decoder.forward({self.backend: step}, self.cache.tensors)
-        )
+        difference = _largest_difference(logits, self._forward({self.backend: step}))
         if bucket.sampler and captured.samples is not None:
             eager = _with_first_ranks_tokens(
                 self.decoder, bucket.sampler.run(logits, captured.buffers.inputs.tensors)
             )
             if not torch.allclose(captured.samples.cpu(), eager.cpu(), rtol=0, atol=1e-3, equal_nan=True):
-                raise _BadGraphError(f"the first replay of {bucket} samples other tokens than the eager step")
+                raise BadGraphError(f"the first replay of {bucket} samples other tokens than the eager step")
         if not difference <= MAX_DIFFERENCE:
-            raise _BadGraphError(
+            raise BadGraphError(
                 f"the first replay of {bucket} differs from the eager step by {difference:.2g}"
             )
-
-    def _on_all_ranks(self, trial: Callable[[], T], *, in_step: bool = False) -> T:
-        """Raises _BadGraphError on every rank if the trial raises on any."""
-        group = self.decoder.group
-        try:
-            result = trial()
-        except DeviceError:
-            raise
-        except Exception as error:  # vendor code raises anything
-            if in_step and group.size > 1 and not isinstance(error, _BadGraphError):
-                raise  # the other ranks are waiting in a collective, and would not follow
-            group.all_agree(False)
-            raise _BadGraphError(str(error)) from None
-        if not group.all_agree(True):
-            raise _BadGraphError("it failed on another rank")
-        return result
 
     def _empty(self, *shape: int) -> Tensor:
         return torch.empty(shape, dtype=torch.float32, device=self.backend.device)

@@ -9,13 +9,16 @@ import numpy as np
 from ascend_llm.backends.step import MAX_GRAPH_TOKENS
 from ascend_llm.backends.torch_ops.sampler import Sampler
 from ascend_llm.models.config import ModelConfig
-from ascend_llm.runtime.runners import next_power_of_two
 from ascend_llm.runtime.states import Commit, unkept_runs
 from ascend_llm.runtime.steps import Segment, slots_of
 
 SHORTEST_CONTEXT = 1024
 FEWEST_MOVES, FEWEST_PENALTIES, FEWEST_TOP_LOGPROBS = 16, 1024, 32
 COMMIT_WIDTH = 32  # the most accepted drafts of a sequence that a graph commits
+
+
+def next_power_of_two(count: int) -> int:
+    return 1 << (count - 1).bit_length()
 
 
 class Bucket(NamedTuple):
@@ -81,7 +84,7 @@ class Padder:
     def __init__(self, pages: int, page_size: int, model: ModelConfig) -> None:
         self.blank_page, self._page_size = pages, page_size
         first_spare = (pages + 1) * page_size
-        self._spare_slots = range(first_spare, first_spare + MAX_GRAPH_TOKENS)
+        self.spare_slots = range(first_spare, first_spare + MAX_GRAPH_TOKENS)
         self._nobody = Segment([], 0, [], model.rope_for(1), 0, runs=unkept_runs(model, 1))
 
     def bucket_for(self, segments: Sequence[Segment], most_pages: int) -> Bucket | None:
@@ -102,7 +105,7 @@ class Padder:
     def pad(self, segments: Sequence[Segment], bucket: Bucket) -> list[Segment]:
         """Extra tokens come after the real ones, which never see them."""
         queries, size = bucket.queries, self._page_size
-        spare_slots = iter(self._spare_slots)
+        spare_slots = iter(self.spare_slots)
         padded = []
         for segment in [*segments, *[self._nobody] * (bucket.sequences - len(segments))]:
             count, cached = len(segment.tokens), segment.cached
@@ -125,7 +128,7 @@ class Padder:
 
     def pad_moves(self, moves: list[tuple[int, int]], bucket: Bucket) -> list[tuple[int, int]]:
         blank_slot = self.blank_page * self._page_size
-        return moves + [(blank_slot, spare) for spare in self._spare_slots[len(moves) : bucket.moves]]
+        return moves + [(blank_slot, spare) for spare in self.spare_slots[len(moves) : bucket.moves]]
 
 
 def logit_rows(segments: Sequence[Segment], bucket: Bucket) -> list[int]:

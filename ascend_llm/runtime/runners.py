@@ -11,20 +11,34 @@ from torch import Tensor
 from ascend_llm.backends.interface import Backend, Graph
 from ascend_llm.backends.step import Step
 from ascend_llm.models.decoder import Decoder
-from ascend_llm.runtime.cache import Cache
+from ascend_llm.models.drafts.drafter import Drafter
+from ascend_llm.runtime.cache import Cache, padding_pages
+from ascend_llm.runtime.drafts.runner import DraftRunner
+from ascend_llm.runtime.padding import next_power_of_two
 from ascend_llm.runtime.states import pack_commits
 from ascend_llm.runtime.step_plan import StepOutput, StepPlan, StepResult
 from ascend_llm.runtime.steps import Segment, StepBuffers, StepShape, build_step
 
 
-def next_power_of_two(count: int) -> int:
-    return 1 << (count - 1).bit_length()
-
-
 class EagerRunner:
-    def __init__(self, decoder: Decoder, pages: int, states: int = 0, log_rows: int = 0) -> None:
+    _replays = _pads = False
+
+    def __init__(
+        self, decoder: Decoder, pages: int, states: int = 0, log_rows: int = 0, drafter: Drafter | None = None
+    ) -> None:
         self.decoder, self.backend = decoder, decoder.backend
-        self.cache = Cache(decoder.layers, pages, states, log_rows)
+        self.drafts = DraftRunner(drafter, pages, pads=self._pads) if drafter else None
+        features = self.drafts.features if self.drafts else None
+        pages += self._pads * padding_pages(self.backend.page_size)
+        self.cache = Cache(decoder.layers, pages, states, log_rows, features.move if features else None)
+        # Graphs keep this. If it referred to the runner, that cycle would keep the weights after `close`.
+        self._forward = partial(decoder.forward, caches=self.cache.tensors, reader=features)
+
+    def draft(self, plan: StepPlan) -> StepResult:
+        assert self.drafts is not None and plan.passes is not None
+        self.update_cache(plan)
+        self.backend.activate()
+        return self.drafts.submit(plan.segments, plan.passes, replays=self._replays)
 
     def submit(self, plan: StepPlan) -> StepResult:
         self.update_cache(plan)
@@ -48,13 +62,15 @@ class EagerRunner:
             self.cache.move(torch.tensor(plan.moves, dtype=torch.int32).T.contiguous())
         if plan.clears:
             self.cache.clear(plan.clears)
+            if self.drafts:
+                self.drafts.cache.clear(plan.clears)
         if plan.commits:
             self.cache.commit(torch.from_numpy(pack_commits(plan.commits)))
 
     def run(self, segments: Sequence[Segment]) -> Tensor:
         """Returns the segments' logits, [rows, vocab_size], valid until the next run."""
         steps = {backend: self._step_on(backend, segments) for backend in self.decoder.backends}
-        return self.decoder.forward(steps, self.cache.tensors)
+        return self._forward(steps)
 
     def _step_on(self, backend: Backend, segments: Sequence[Segment]) -> Step:
         if backend.page_size != self.cache.page_size:
@@ -68,9 +84,12 @@ class RecordingRunner(EagerRunner):
 
     MAX_TOKENS = 64  # above this, Python's share of a step is too small to matter
     MAX_RECORDINGS = 192
+    _replays = True
 
-    def __init__(self, decoder: Decoder, pages: int, states: int = 0, log_rows: int = 0) -> None:
-        super().__init__(decoder, pages, states, log_rows)
+    def __init__(
+        self, decoder: Decoder, pages: int, states: int = 0, log_rows: int = 0, drafter: Drafter | None = None
+    ) -> None:
+        super().__init__(decoder, pages, states, log_rows, drafter)
         self._recordings: OrderedDict[StepShape, tuple[StepBuffers, Graph]] = OrderedDict()
 
     def run(self, segments: Sequence[Segment]) -> Tensor:
@@ -84,9 +103,8 @@ class RecordingRunner(EagerRunner):
             return graph.replay(buffers.fill(segments))
 
         buffers = StepBuffers(shape, self.backend.page_size, self.backend.device)
-        # The graph must not refer to this runner: that cycle would keep the weights after `close`.
         steps = {self.backend: buffers.fill(segments)}
-        graph, logits = self.backend.capture(partial(self.decoder.forward, steps, self.cache.tensors))
+        graph, logits = self.backend.capture(partial(self._forward, steps))
         self._recordings[shape] = buffers, graph
         if len(self._recordings) > self.MAX_RECORDINGS:
             self._recordings.popitem(last=False)

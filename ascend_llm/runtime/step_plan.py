@@ -5,6 +5,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Literal
 
+import numpy as np
+from numpy.typing import NDArray
 from torch import Tensor
 
 from ascend_llm.backends.sampling import Sampled, SamplingBatch
@@ -13,6 +15,20 @@ from ascend_llm.runtime.steps import Segment
 
 # `LLM.forward` has pages apart from the engine's, because its caller's cache cannot be preempted.
 CacheName = Literal["engine", "forward"]
+
+GUESSES = 4  # that a trained drafter makes for each sequence in a pass
+MAX_DRAFTING = 64  # sequences in a pass
+DRAFT_STATES = 8  # sequences for which a recurrent drafter has two states: after the text, and after guesses
+
+
+@dataclass(frozen=True)
+class Passes:
+    """Of a trained drafter. The first reads the segments, and each other the best guess before it.
+
+    With no passes, the drafter reads the segments and guesses nothing.
+    """
+
+    draws: NDArray[np.float32]  # [passes, segments, 3], as `best_guesses` takes them
 
 
 @dataclass
@@ -29,12 +45,16 @@ class StepPlan:
     # So this plan can be made and submitted while that step runs.
     follows: bool = False
     commits: list[Commit] = field(default_factory=list)
+    passes: Passes | None = None  # if given, the segments are for the drafter
 
 
 @dataclass
 class StepOutput:
     sampled: Sampled = field(default_factory=lambda: Sampled([], [], None, None))
     logits: Tensor | None = None  # [rows, vocab_size], valid until the next step
+    guesses: NDArray[np.float32] | None = (
+        None  # [passes, segments, 2, GUESSES]: tokens and chances, best first
+    )
 
 
 class StepResult:

@@ -31,6 +31,9 @@ class Metrics(Collector):
         self._prompt = counter("prompt_tokens", "Prompt tokens of answered requests.")
         self._cached = counter("prompt_tokens_cached", "Those of them that the prefix cache had.")
         self._preemptions = counter("num_preemptions", "Times that a choice gave up its pages.")
+        labels = "proposer", "position"
+        self._verified = counter("spec_decode_num_draft_tokens", "Guesses that were verified.", *labels)
+        self._accepted = counter("spec_decode_num_accepted_tokens", "Those that were right.", *labels)
         self._first_token = histogram("time_to_first_token_seconds", "Waiting included.")
         self._next_token = histogram(
             "request_time_per_output_token_seconds", "A choice's mean after its first."
@@ -47,6 +50,10 @@ class Metrics(Collector):
             self._cached.inc(0 if completion.index else completion.reused_tokens)
             self._preemptions.inc(completion.metrics.preemptions)
             self._first_token.observe(completion.metrics.first_token_seconds)
+            for proposer, counts in completion.metrics.drafts.items():
+                for position, verified in enumerate(counts.verified):
+                    self._verified.labels(proposer, position).inc(verified)
+                    self._accepted.labels(proposer, position).inc(counts.accepted[position])
             if completion.generated > 1:
                 self._next_token.observe(completion.metrics.decode_seconds / (completion.generated - 1))
 

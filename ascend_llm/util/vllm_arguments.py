@@ -23,7 +23,6 @@ _ADVICE = {
     "Use device_map to put some layers on the CPU.": "cpu_offload_gb",
     "Use hf_overrides.": "rope_scaling rope_theta",
     "Drop it: steps are replayed as graphs by default.": "compilation_config additional_config",
-    "Drop it: lookahead drafts tokens by default.": "speculative_config",
     "Drop it: that is always on.": "enable_chunked_prefill async_scheduling",
     "Drop it: the KV cache has the model's dtype.": "kv_cache_dtype",
     "Drop it: only text is supported.": "limit_mm_per_prompt mm_processor_kwargs allowed_local_media_path",

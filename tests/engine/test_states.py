@@ -13,7 +13,7 @@ from ascend_llm.runtime.states import Commit
 from tests.engine.checks import assert_idle, assert_same_bits, greedy, one_by_one
 from tests.engine.test_lookahead import FLAT_COSTS, LOOPING, accepted
 from tests.engine.test_prefix_cache import SYSTEM, ids
-from tests.insides import executor_of, loop_of, watch_plans
+from tests.insides import executor_of, loop_of, set_costs, watch_plans
 from tests.tiny import END, random_prompt, reference_logits
 
 TREES = LookaheadConfig(3, 4, 3)
@@ -188,7 +188,7 @@ def test_drafts_take_log_rows_and_no_states(hybrid_llm, monkeypatch):
 
 def test_automatic_lookahead_measures_its_costs_and_changes_nothing(hybrid_llm, alone):
     llm, params = hybrid_llm(lookahead="auto"), [greedy(40, **LOOPING), greedy(9, n=3, temperature=1, seed=2)]
-    loop_of(llm).budget.costs = FLAT_COSTS
+    set_costs(llm, FLAT_COSTS)
     prompts = [ids(SYSTEM[:20]), ids(SYSTEM[:50])]
     results = llm.generate(prompts, params)
     assert accepted(results)

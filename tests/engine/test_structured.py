@@ -17,7 +17,7 @@ from ascend_llm import StructuredOutputsParams as Structure
 from ascend_llm.engine.constraints import compiler
 from tests.engine.checks import assert_idle, assert_same_bits, greedy, one_by_one
 from tests.engine.test_lookahead import FLAT_COSTS, LOOPING, accepted
-from tests.insides import executor_of, loop_of, watch_plans
+from tests.insides import executor_of, loop_of, set_costs, watch_plans
 from tests.tiny import END, random_prompt, reference_logits
 from tests.vocabularies import WRITERS
 
@@ -97,7 +97,7 @@ def test_a_mixed_batch_has_the_same_bits_with_drafts_prefixes_and_preemption(cpu
     pages.count = 17
     pages.reset()
     if lookahead == "auto":
-        loop_of(llm).budget.costs = FLAT_COSTS
+        set_costs(llm, FLAT_COSTS)
     extras = [
         {},
         LOOPING,
@@ -135,7 +135,7 @@ def test_masks_reach_every_backend_and_leave_the_logits_raw(target, steady_moe, 
 
 def test_forced_tokens_are_drafted_and_all_accepted(cpu_llm):
     llm = cpu_llm(lookahead="auto")
-    loop_of(llm).budget.costs = FLAT_COSTS
+    set_costs(llm, FLAT_COSTS)
     (result,) = llm.generate("Hi", greedy(99, structured_outputs=Structure(regex="The quick brown fox[.!]")))
     assert len(result.outputs[0].token_ids) == 21 and result.metrics.steps == 2
 

@@ -105,6 +105,8 @@ def join_key(shards: Shards, piece: Piece) -> Hashable:
 class QuantConfig(ABC):
     """What a checkpoint says about its own quantisation. Only `format_of` has no default."""
 
+    is_rotated = False  # whether the exporter has turned the residual stream, as QuaRot does
+
     @abstractmethod
     def format_of(self, module: str) -> WeightFormat | None:
         """None for a float module."""

@@ -65,6 +65,7 @@ class Description(QuantConfig):
         metadata = fields.values.get("metadata")
         if isinstance(metadata, dict) and metadata.get("quarot"):
             raise fields.error(f"it needs QuaRot rotations at run time, which are not supported. {ADVICE}")
+        self.is_rotated = fields.flag("is_rot_used") or fields.section("optional").has("quarot")
         if not self.types:
             raise fields.error("it describes no tensors. Download it again.")
 

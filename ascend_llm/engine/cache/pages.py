@@ -16,6 +16,7 @@ class PageList(list[int]):
     def __init__(self, origin: Hashable) -> None:
         # The origin, and then the prefix cache's entry for each page that it knows.
         self.lineage: list[Hashable] = [origin]
+        self.drafted = 0  # places that a trained drafter has written for this sequence
 
 
 class PagePool:
@@ -43,6 +44,7 @@ class PagePool:
         self._holders.clear()
         self._cached: dict[Key, tuple[int, int]] = {}  # -> (page, entry)
         self._keys: dict[int, Key] = {}
+        self._drafted: set[int] = set()  # pages that a trained drafter has filled
         self._idle: OrderedDict[int, None] = OrderedDict()  # least recently used first
 
     def has_room(self, pages: list[int], tokens: int, keep_free: int = 0) -> bool:
@@ -55,6 +57,7 @@ class PagePool:
             return False
         while len(pages) * self.page_size < tokens:
             self._hold(pages, self._take())
+            self._drafted.discard(pages[-1])
         return True
 
     def reuse(self, pages: PageList, tokens: Sequence[int], limit: int) -> int:
@@ -79,7 +82,16 @@ class PagePool:
                 heapq.heappush(self._returned, twin)
             pages.lineage.append(self._cached[key][1])
 
+    def note_drafted(self, pages: PageList, places: int) -> None:
+        self._drafted.update(pages[pages.drafted // self.page_size : places // self.page_size])
+        pages.drafted = places
+
+    def drafted_tokens(self, pages: PageList) -> int:
+        """In the first pages, as far as the drafter has filled them for any sequence."""
+        return self.page_size * sum(1 for _ in itertools.takewhile(self._drafted.__contains__, pages))
+
     def release(self, pages: PageList, keep: int = 0) -> None:
+        pages.drafted = 0
         del pages.lineage[1 + keep :]
         while len(pages) > keep:  # from the end, so that a text's tail is evicted before its start
             page = pages.pop()

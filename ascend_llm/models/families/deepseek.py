@@ -11,10 +11,16 @@ from ascend_llm.models.config import ModelConfig
 from ascend_llm.models.families.family import Family
 from ascend_llm.models.families.llama import read_decoder
 from ascend_llm.models.families.qwen import QWEN3_MOE
+from ascend_llm.models.names import MtpNames
 from ascend_llm.models.rope import yarn_score_factor
 
 # ModelSlim adds "rot" for the MTP layer of a rotated model.
-NAMES = replace(QWEN3_MOE.names, shared_expert="mlp.shared_experts.{}_proj", left_out=("rot.",))
+NAMES = replace(
+    QWEN3_MOE.names,
+    shared_expert="mlp.shared_experts.{}_proj",
+    left_out=("rot.",),
+    mtp=MtpNames("model.layers.{}.", "model.layers.{}.", "enorm", "hnorm", "eh_proj", "shared_head.norm"),
+)
 
 
 def with_sigmoid_experts(config: ModelConfig, fields: Fields) -> ModelConfig:

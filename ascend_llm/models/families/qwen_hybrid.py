@@ -10,6 +10,7 @@ from ascend_llm.models.config import ModelConfig
 from ascend_llm.models.families.family import Family
 from ascend_llm.models.families.llama import read_decoder
 from ascend_llm.models.families.qwen import QWEN3_MOE, with_experts
+from ascend_llm.models.names import MtpNames
 
 LINEAR, FULL = "linear_attention", "full_attention"
 WIDEST_CONVOLUTION = 16  # that the cpu backend takes
@@ -74,7 +75,8 @@ def _read_qwen3_next(fields: Fields) -> ModelConfig:
     return _with_shared_expert(_read_hybrid(fields, is_stored_by_key_head=True), fields)
 
 
-_BARE = replace(QWEN3_MOE.names, norm_offset=1.0, left_out=("mtp.", "model.visual.", "visual."))
+_MTP = MtpNames("mtp.layers.0.", "mtp.", "pre_fc_norm_embedding", "pre_fc_norm_hidden", "fc", "norm")
+_BARE = replace(QWEN3_MOE.names, norm_offset=1.0, mtp=_MTP, left_out=("mtp.", "model.visual.", "visual."))
 _WRAPPED = replace(
     _BARE,
     embedding="model.language_model.embed_tokens",

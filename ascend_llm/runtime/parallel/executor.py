@@ -93,7 +93,14 @@ class ParallelExecutor:
             workers.close()
             raise
         description = {**traits[0].description, "ranks": size, "expert_parallel": splits_experts}
-        self.traits = replace(traits[0], replays=all(own.replays for own in traits), description=description)
+        self.traits = replace(
+            traits[0],
+            replays=all(own.replays for own in traits),
+            description=description,
+            # Each rank decides by its own memory whether an optional drafter fits.
+            draft_method=min(own.draft_method for own in traits),
+            kv_bytes_per_token=max(own.kv_bytes_per_token for own in traits),
+        )
 
     def cache_room(self, step: Sequence[int] | None) -> int:
         return int(min(self.workers.call("cache_room", step)))
@@ -129,8 +136,9 @@ class Service(RankService):
     def load(self, fields: dict[str, Any]) -> ExecutorTraits:
         fields["device"] = self.own_device(fields["backend"], fields["device"])
         fields["threads"] = self.own_threads(fields["threads"])
+        settings = msgspec.convert(fields, loading.LoadSettings)
         self._executor = loading.load(
-            self._stored, loading.LoadSettings(**fields), self.progress, self.group, self.place.local_size
+            self._stored, settings, self.progress, self.group, self.place.local_size
         )
         self.cache_room, self.open_cache = self._executor.cache_room, self._executor.open_cache
         return self._executor.traits

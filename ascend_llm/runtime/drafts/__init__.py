@@ -1,0 +1,1 @@
+"""Finds, loads and runs a trained drafter beside its target."""
