@@ -2,7 +2,9 @@
 
 import logging
 from bisect import bisect
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Hashable, Sequence
+from itertools import starmap
 from typing import NamedTuple
 
 logger = logging.getLogger(__name__)
@@ -10,7 +12,7 @@ logger = logging.getLogger(__name__)
 # How often a good drafter's first, second and third guess for a place is right.
 PRIOR_RATES = (0.7, 0.13, 0.05)
 PRIOR_TRIES, REQUEST_PRIOR_TRIES = 10.0, 8.0
-CONFIDENCE_BORDERS, PRIOR_HITS = (0.1, 0.3, 0.6, 0.85), 4.0
+CONFIDENCE_BORDERS, PRIOR_CONFIDENCE_TRIES = (0.1, 0.3, 0.6, 0.85), 12.0
 # The share of old evidence that survives a new piece, and a step without one. Forgetting is what makes the
 # budget try a drafter again.
 MEMORY, IDLE_MEMORY, REQUEST_MEMORY = 0.995, 0.999, 0.95
@@ -61,26 +63,30 @@ class _Rates:
         ]
 
 
+def _kind(rank: int, confidence: float) -> Hashable:
+    return rank == 0, bisect(CONFIDENCE_BORDERS, confidence)
+
+
 class TrackRecord:
     """A drafter's, over all requests."""
 
     def __init__(self, method: str) -> None:
         self.method, self.rates = method, _Rates()
-        self._hits, self._expected = ([0.0] * (len(CONFIDENCE_BORDERS) + 1) for _ in range(2))
+        self._hits, self._expected = defaultdict[Hashable, float](float), defaultdict[Hashable, float](float)
         self._first_tries = self._first_hits = 0
         self._has_warned = False
 
-    def chance(self, confidence: float) -> float:
-        """Corrected by how often guesses of about that confidence were right."""
-        kind = bisect(CONFIDENCE_BORDERS, confidence)
-        return min(SUREST, confidence * (self._hits[kind] + PRIOR_HITS) / (self._expected[kind] + PRIOR_HITS))
+    def chance(self, rank: int, confidence: float) -> float:
+        """Corrected by how often guesses like it were right."""
+        kind, prior = _kind(rank, confidence), PRIOR_CONFIDENCE_TRIES * confidence + 1e-9
+        return min(SUREST, confidence * (self._hits[kind] + prior) / (self._expected[kind] + prior))
 
     def add(self, confidences: Sequence[float], rank: int | None) -> None:
         """One place's guesses, and which of them was right."""
         self.rates.fade(MEMORY)
         self.rates.add(rank)
         for own_rank, confidence in enumerate(confidences):
-            kind = bisect(CONFIDENCE_BORDERS, confidence)
+            kind = _kind(own_rank, confidence)
             self._hits[kind] = self._hits[kind] * MEMORY + (own_rank == rank)
             self._expected[kind] = self._expected[kind] * MEMORY + confidence
 
@@ -172,7 +178,9 @@ class TrainedGuesses:
 
     def _chances(self, place: _Place, chain: Chain, depth: int, path: list[int]) -> dict[int, float]:
         """For each token, given the path before it."""
-        chances = dict(zip(place.tokens, map(self._record.chance, place.confidences), strict=True))
+        chances = dict(
+            zip(place.tokens, starmap(self._record.chance, enumerate(place.confidences)), strict=True)
+        )
         if depth < len(chain.tokens) and chain.tokens[:depth] == path:
             # A drafter sees the text too, so a short match tells little that it does not know.
             trust = _step_chance(chain, depth) ** 2

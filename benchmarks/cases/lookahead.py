@@ -87,11 +87,13 @@ class Run:
         return mock.patch.object(JacobiDrafter, "add_window", lambda *_: None)
 
 
-def race(llms: list[LLM], jobs: list[tuple[str, list[dict]]], *settings: Setting) -> Report:
-    """Prints the second setting against the first, for each kind of job."""
+def race(
+    llms: list[LLM], jobs: list[tuple[str, list[dict]]], *settings: Setting, alike: bool = True
+) -> Report:
+    """Prints the second setting against the first, for each kind of job. `alike` engines swap sides."""
     totals: dict[str, list[Counter]] = defaultdict(lambda: [Counter(), Counter()])
     for number, (kind, rows) in enumerate(jobs):
-        engines = in_turn(llms, number)  # in case one engine's memory lies better
+        engines = in_turn(llms, number * alike)  # in case one engine's memory lies better
         runs = [Run(llm, rows, setting) for llm, setting in zip(engines, settings, strict=True)]
         while waiting := [each for each in runs if each.streams]:
             min(waiting, key=lambda each: each.decoded).take_turn()

@@ -101,6 +101,17 @@ def build(avx2: bool = False, fork: Path | None = None) -> Path:
     return driver
 
 
+def build_speculative() -> Path:
+    """llama.cpp's own program for decoding with a draft model. It reuses the library of `build`."""
+    folder, name = build().parent, "llama-speculative-simple"
+    if not (folder / "bin" / name).exists():
+        options = ["-DLLAMA_BUILD_COMMON=ON", "-DLLAMA_BUILD_EXAMPLES=ON", "-DLLAMA_OPENSSL=OFF"]
+        run_logged("Configuring llama.cpp", "cmake", "-S", SOURCE, "-B", folder, *options)
+        jobs = host.default_threads()
+        run_logged("Building llama.cpp", "cmake", "--build", folder, "--target", name, "--parallel", jobs)
+    return folder / "bin" / name
+
+
 def digest(value: object) -> str:
     return hashlib.sha256(str(value).encode()).hexdigest()[:8]
 
@@ -167,6 +178,34 @@ def time_run(
     if saves:
         draft.replace(kept)
     return result
+
+
+class Speculation(NamedTuple):
+    format: str
+    flash_attention: bool
+    most_tokens: int
+    least_chance: float
+
+
+def time_speculative(
+    model: str, draft: str, settings: Speculation, threads: int, prompt: str, tokens: int
+) -> tuple[int, float]:
+    """The tokens that it decodes greedily, and the seconds for them."""
+    options = {
+        "--model": convert(model, settings.format),
+        "--spec-draft-model": convert(draft, settings.format),
+        "--spec-type": "draft-simple",
+        "--spec-draft-n-max": settings.most_tokens,
+        "--spec-draft-p-min": settings.least_chance,
+        "--flash-attn": "on" if settings.flash_attention else "off",
+    }
+    options |= {"--threads": threads, "--spec-draft-threads": threads, "--ctx-size": 1024, "--temp": 0}
+    options |= {"--top-k": 1, "--n-predict": tokens, "--prompt": prompt, "-lv": 4}
+    arguments = [str(part) for pair in options.items() for part in pair]
+    done = subprocess.run([build_speculative(), *arguments], capture_output=True, text=True, errors="replace")
+    if not (found := re.search(r"decoded +(\d+) tokens in +([\d.]+) seconds", done.stderr)):
+        raise BenchmarkError(f"llama.cpp ended with status {done.returncode}: {done.stderr[-500:]}")
+    return int(found[1]), float(found[2])
 
 
 def logits(

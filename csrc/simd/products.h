@@ -99,10 +99,18 @@ inline int64_t long_panel_lead_bytes() {
 
 // On Zen 5, 2048 and 16384 are both 3 to 5% slower. On Zen 4, 3072 is about 3% faster.
 constexpr int64_t kOneStreamLeadBytes = 6144;
+// Several rows fetch that stream only into L2, and leave L1 to the activations. On Zen 4, that takes a
+// quarter off the time of 8 rows, and an eighth with AVX2 off that of 6.
+constexpr int64_t kSecondLevelLeadBytes = 8192;
+
+// A pair dot takes its activations from memory, which leaves the registers to the sums of a taller tile.
+// So a step with drafts still reads each weight once, as it arrives.
+template <class T>
+constexpr int kOneStreamRows = kUsesPairDot<T> ? 14 : kMaxRows;
 
 template <class T>
 bool reads_one_stream(const PanelProduct<T>& product) {
-  return product.one_stream && product.rows <= kMaxRows;
+  return product.one_stream && product.rows <= kOneStreamRows<T>;
 }
 
 // Two addresses in turn, because on most CPUs one stream does not fill a core's share of the memory bus.
@@ -118,7 +126,7 @@ struct SharedPrefetch {
   }
 };
 
-template <int Rows, int Panels, class T>
+template <int Rows, int Panels, bool IntoSecondLevel = false, class T>
 __attribute__((noinline)) void multiply_tile(const PanelProduct<T>& product, int64_t row, int64_t panel,
                                              SharedPrefetch& shared_prefetch) {
   constexpr int kVectors = Panels * kPanelVectors;
@@ -144,7 +152,11 @@ __attribute__((noinline)) void multiply_tile(const PanelProduct<T>& product, int
         step * kStepBytes + lead_bytes + (step + lead_bytes / kStepBytes < steps ? 0 : to_upcoming);
     UNROLLED for (int p = 0; p < Panels; ++p) {
       UNROLLED for (int line = 0; line < kStepBytes; line += kCacheLine) {
-        if constexpr (Rows <= kMemoryBoundRows) {
+        if constexpr (IntoSecondLevel) {
+          const uintptr_t ahead = step * kStepBytes + kSecondLevelLeadBytes + line;
+          __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(panels[p]) + ahead), 0,
+                             2);
+        } else if constexpr (Rows <= kMemoryBoundRows) {
           prefetch(reinterpret_cast<uintptr_t>(panels[p]) + lead + line);
         } else {
           upcoming.advance();
@@ -197,17 +209,22 @@ void multiply(const PanelProduct<T>& product) {
   const uintptr_t upcoming = reinterpret_cast<uintptr_t>(product.upcoming);
   const uintptr_t half = product.panel_count * product.depth * kPanelWidth * sizeof(T) / 2;
   SharedPrefetch shared{upcoming, upcoming + half, kCacheLine / (row_tiles ? row_tiles : 1)};
-  const bool one_stream = reads_one_stream(product);
-  if (one_stream) {
+  if (reads_one_stream(product)) {
     const uintptr_t ahead = reinterpret_cast<uintptr_t>(product.panels[0]) + kOneStreamLeadBytes;
     shared = {ahead, ahead + kCacheLine, 2 * kCacheLine};
+    for_row_tiles<kOneStreamRows<T>>(product.rows, [&](auto rows, int64_t row) {
+      constexpr int kRows = decltype(rows)::value;
+      for (int64_t panel = 0; panel < product.panel_count; ++panel)
+        multiply_tile<kRows, 1, (kRows > 2 && !kIsInt8<T>)>(product, row, panel, shared);
+    });
+    return;
   }
   for_row_tiles(product.rows, [&](auto rows, int64_t row) {
     constexpr int kRows = decltype(rows)::value;
     constexpr int kForProduct = kIsInt8<T> && !kHasQuadDot;  // it passes through a register
     constexpr int kPanels = panels_per_tile(kRows, kSums - kForProduct);
     int64_t panel = 0;
-    for (; !one_stream && panel + kPanels <= product.panel_count; panel += kPanels) {
+    for (; panel + kPanels <= product.panel_count; panel += kPanels) {
       multiply_tile<kRows, kPanels>(product, row, panel, shared);
     }
     for (; panel < product.panel_count; ++panel) multiply_tile<kRows, 1>(product, row, panel, shared);

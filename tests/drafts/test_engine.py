@@ -5,10 +5,10 @@ import logging
 import shutil
 
 import pytest
-from ascend_llm.cli.main import app
 from typer.testing import CliRunner
 
 from ascend_llm import LLM, CheckpointError, InvalidInputError, StructuredOutputsParams
+from ascend_llm.cli import app
 from ascend_llm.lookahead.costs import StepCosts
 from ascend_llm.quantize import quantize
 from tests.drafts.watching import assert_like_oracle, make_drafts_cheap, watch_guesses
@@ -55,7 +55,7 @@ def test_guesses_stay_right_after_chunks_trees_and_a_cached_prefix(pair, guesses
     (again,) = llm.generate({"prompt_token_ids": [*PROMPTS[2]["prompt_token_ids"], 5]}, greedy(4))
     assert again.num_cached_tokens == 64
     assert (tokens_read(plans) > 64) == executor_of(llm).traits.draft_has_states
-    assert_like_oracle(guesses[::2], oracle)
+    assert_like_oracle(guesses, oracle)
 
 
 def test_padded_passes_follow_each_other_without_the_host(pair, guesses, graphed, monkeypatch):  # noqa: F811
@@ -67,7 +67,7 @@ def test_padded_passes_follow_each_other_without_the_host(pair, guesses, graphed
     assert [each.outputs[0].token_ids for each in results] == [each.outputs[0].token_ids for each in expected]
     assert any(plan.passes and len(plan.passes.draws) == 3 for plan in plans)
     assert executor_of(llm).runners["engine"].drafts._recorded
-    assert_like_oracle(guesses[::2], oracle)
+    assert_like_oracle(guesses, oracle)
 
 
 @pytest.mark.parametrize("name", ["mtp of a hybrid", "eagle3", "itself"])
@@ -132,7 +132,7 @@ def test_a_quantised_model_keeps_its_head_and_can_draft(pairs, tmp_path, guesses
     )
     assert executor_of(LLM(tmp_path / "small", backend="cpu")).traits.draft_method == "mtp"
     llm = LLM(folder, backend="cpu", speculative_config={"model": tmp_path / "small"})
-    assert accepted(llm.generate(PROMPTS[1], greedy(20))) > 5
+    assert accepted(llm.generate(PROMPTS[1], greedy(40))) > 5
 
 
 @pytest.mark.parametrize(

@@ -25,7 +25,9 @@ def make_drafts_cheap(monkeypatch, *, stubborn=True):
     monkeypatch.setattr("ascend_llm.engine.loop.drafter_costs", lambda *_: CHEAP)
     if stubborn:
         monkeypatch.setattr(trained._Rates, "add", lambda *_: None)
-        monkeypatch.setattr(trained.TrackRecord, "chance", lambda _, confidence: 0.25 + confidence / 1e3)
+        monkeypatch.setattr(
+            trained.TrackRecord, "chance", lambda _, rank, confidence: 0.25 + confidence / 1e3
+        )
         monkeypatch.setattr("ascend_llm.lookahead.proposers.LEAST_CHANCE", 0.005)
 
 

@@ -117,7 +117,7 @@ class DraftRunner:
             if graphs:
                 graphs[-1].wait()
             return StepOutput(
-                guesses=self._passes.guesses[:count, : len(segments)].to("cpu", copy=True).numpy()
+                guesses=self._passes.guesses[:count].to("cpu", copy=True).numpy()[:, : len(segments)]
             )
 
         return StepResult(read_back)

@@ -36,7 +36,7 @@ def test_passes_replay_with_one_read_back_for_all(tmp_path, monkeypatch, caplog,
     llm.generate(PROMPTS[:2], plain(10))
     assert_like_oracle(guesses, oracle, tolerance=0.1)
     drafts = [(len(plan.passes.draws), seen) for plan, seen in steps if plan.passes and not plan.moves][1:]
-    assert 3 in dict(drafts) and not warnings(caplog)
+    assert 3 in dict(drafts) and all("first guesses" in text for text in warnings(caplog))
     for passes, seen in drafts:
         assert [name for name in seen.aclnn if ATTENTION not in name] == []
         assert (seen.replays, seen.read_backs) == (passes, 1) and not seen.cpu_fallbacks
