@@ -254,6 +254,7 @@ class Backend(Operators):
     # Whether a token's logits have the same bits whatever else is in the step.
     batch_invariant = False
     can_capture = False  # settled by `choose_kernels`
+    has_slow_trees = False  # likewise: whether a tree of guesses costs much more than a chain
     # By the name of the weight format. Weights of any other format are widened to float as they load.
     formats: ClassVar[dict[str, FormatKernels]]
 

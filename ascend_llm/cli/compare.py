@@ -34,6 +34,7 @@ ENGINE_ONLY: Group = {
         "max_num_batched_tokens",
         "gpu_memory_utilization",
         "lookahead",
+        "speculative_config",
         "enable_prefix_caching",
         "mamba_ssm_cache_dtype",
         "enforce_eager",

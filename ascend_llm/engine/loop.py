@@ -76,7 +76,12 @@ class StepLoop:
         self.budget: Budget | None = None
         self.trained: TrainedDrafter | None = None
         if config.lookahead == "auto" and (costs := step_costs(executor, self.max_model_len, logit_rows)):
-            self.budget = Budget(costs, padded_size if traits.uses_graphs else None, logit_rows)
+            self.budget = Budget(
+                costs,
+                padded_size if traits.uses_graphs else None,
+                logit_rows,
+                branches=not traits.has_slow_trees,
+            )
             if traits.draft_method and (own := drafter_costs(executor, self.max_model_len, logit_rows)):
                 limits = config.most_passes, config.max_num_batched_tokens
                 self.trained = TrainedDrafter(executor, self.pages, own, *limits)

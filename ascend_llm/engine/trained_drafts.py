@@ -36,9 +36,8 @@ class TrainedDrafter:
         self.vocab_size, self.record = executor.model.vocab_size, TrackRecord(traits.draft_method)
         self.shift = int(traits.draft_method != "draft_model")  # a head's row t holds token t + 1
         self.stops_freely = traits.on_host and not traits.uses_graphs  # a device would wait for the host
-        self.owners: list[Hashable] = (
-            [None] * DRAFT_STATES if traits.draft_has_states else []
-        )  # of its states
+        # The request that holds each pair of its recurrent states.
+        self.owners: list[Hashable] = [None] * DRAFT_STATES if traits.draft_has_states else []
         # Weighing every number of passes takes host time for each request, so a batch on a device keeps its
         # choice for some steps.
         self.last_passes = self.steady_steps = 0
@@ -49,12 +48,8 @@ class StepDrafting:
 
     def __init__(self, drafter: TrainedDrafter, run_passes: RunPasses, bids: dict[Completion, Bid]) -> None:
         self._drafter, self._run_passes = drafter, run_passes
-        self._pages, self._costs, self._shift, self._owners = (
-            drafter.pages,
-            drafter.costs,
-            drafter.shift,
-            drafter.owners,
-        )
+        self._pages, self._costs = drafter.pages, drafter.costs
+        self._shift, self._owners = drafter.shift, drafter.owners
         self._passes = 0  # so far
         drafter.steady_steps = max(0, drafter.steady_steps - 1)
         self._drafted = [
@@ -77,8 +72,8 @@ class StepDrafting:
         drafter, completions = self._drafter, [completion for completion, _ in self._drafted]
         if not completions:
             return {}
-        most = min(self._drafter.most_passes, *(each.draft_depth for each in completions)) - self._passes
-        if self._drafter.stops_freely:
+        most = min(drafter.most_passes, *(each.draft_depth for each in completions)) - self._passes
+        if drafter.stops_freely:
             most = min(most, PASSES_WEIGHED)
         elif self._passes:
             return {}
@@ -115,19 +110,21 @@ class StepDrafting:
         guesses = self._run_passes(segments, Passes(np.array(draws, np.float32)))
         if not self._passes:
             self._note_read(completions, segments)
-        for own in guesses.tolist():
-            for (_, proposer), (tokens, chances) in zip(self._drafted, own, strict=True):
-                # A token past the target's vocabulary, or a NaN, is no guess.
-                chances = [
-                    c if t < self._drafter.vocab_size and c > 0 else 0
-                    for t, c in zip(tokens, chances, strict=True)
-                ]
-                tokens = [min(int(token), self._drafter.vocab_size - 1) for token in tokens]
-                proposer.add_pass(tokens, chances, follows_best=not self._drafter.stops_freely)
+        self._hand_out(guesses)
         self._passes = ends
         if not self._drafter.stops_freely and not self._drafter.steady_steps:
             self._drafter.last_passes, self._drafter.steady_steps = passes, len(completions)
         return seconds
+
+    def _hand_out(self, guesses: NDArray[np.float32]) -> None:
+        """A token past the target's vocabulary, or a NaN, is no guess."""
+        tokens, chances = np.moveaxis(guesses, 2, 0)
+        last = self._drafter.vocab_size - 1
+        chances = np.where((tokens <= last) & (chances > 0), chances, 0)
+        for pass_tokens, pass_chances in zip(tokens.clip(0, last).astype(int), chances, strict=True):
+            for row, (_, proposer) in enumerate(self._drafted):
+                own = pass_tokens[row].tolist(), pass_chances[row].tolist()
+                proposer.add_pass(*own, follows_best=not self._drafter.stops_freely)
 
     def _read_so_far(self, completion: Completion) -> int:
         """The drafter's rows that are cached. It may have read a shared prefix for another request."""

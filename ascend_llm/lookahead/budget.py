@@ -44,17 +44,21 @@ class _Saving(NamedTuple):
     bid: int
 
 
-def _savings(index: int, bid: Bid, break_even: float, passes: int) -> list[_Saving]:
+def _savings(index: int, bid: Bid, break_even: float, passes: int, branches: bool) -> list[_Saving]:
     """Best first. A draft token must promise `break_even` accepted tokens."""
     savings, expected = [], 1.0
-    for gain, tokens in bid.proposer.offers(bid.depth, break_even, passes):
+    for gain, tokens in bid.proposer.offers(bid.depth, break_even, passes, branches):
         before, expected = expected, expected + gain * tokens
         savings.append(_Saving(gain / (before * expected), tokens, index))
     return savings
 
 
 class Budget:
-    def __init__(self, costs: StepCosts, step_size: StepSize | None, max_tokens: int) -> None:
+    def __init__(
+        self, costs: StepCosts, step_size: StepSize | None, max_tokens: int, *, branches: bool = True
+    ) -> None:
+        """The costs are those of chains. Without `branches`, they do not hold for trees."""
+        self._branches = branches
         self._costs, self._step_size, self._max_tokens = costs, step_size, max_tokens
         self._seconds = [costs.of_size(size) for size in range(min(2 * max_tokens, 1024) + 1)]
         self._cheapest_tokens: dict[tuple[int, int, int], float] = {}
@@ -102,7 +106,7 @@ class Budget:
         for index, bid in enumerate(bids):
             break_even = (cheapest + bid.cached * self._costs.extra_query) * sequences / plain_cost
             if break_even < HOPELESS:
-                savings += _savings(index, bid, break_even, passes if bid.is_drafted else 0)
+                savings += _savings(index, bid, break_even, passes if bid.is_drafted else 0, self._branches)
         savings.sort(key=lambda saving: -saving.steps)  # stable, and each request's savings fall
 
         own_lengths, steps = [1] * len(bids), float(sequences)

@@ -45,10 +45,11 @@ class Proposer(ABC):
     max_accepted: int | None = None  # guesses in one step
     resting_steps = 0  # until the budget asks it for offers again
 
-    def offers(self, depth: int, least_gain: float, passes: int = 0) -> list[Offer]:
+    def offers(self, depth: int, least_gain: float, passes: int = 0, branches: bool = True) -> list[Offer]:
         """Best first, each after any that it depends on. The request may emit `depth` guessed tokens.
 
-        With `passes`, it is what to expect after so many more passes of a trained drafter.
+        With `passes`, it is what to expect after so many more passes of a trained drafter. Without
+        `branches`, the offers must make one chain.
         """
         return []
 
@@ -113,10 +114,10 @@ class AutoProposer(Proposer):
         self._nodes: list[Node] = []
         self._offered: list[int | None] = []  # an index of a node, or None for the window
 
-    def offers(self, depth: int, least_gain: float, passes: int = 0) -> list[Offer]:
+    def offers(self, depth: int, least_gain: float, passes: int = 0, branches: bool = True) -> list[Offer]:
         least_chance = max(LEAST_CHANCE, least_gain)
         chain = self._find_chain(min(depth, LONGEST_CHAIN), least_chance)
-        self._nodes = nodes = self.trained.nodes(chain, passes) if self.trained else chain.nodes()
+        self._nodes = nodes = self.trained.nodes(chain, passes, branches) if self.trained else chain.nodes()
         worthy = (
             i for i, node in enumerate(nodes) if node.chance >= least_chance and len(node.path) <= depth
         )
@@ -125,7 +126,8 @@ class AutoProposer(Proposer):
         self._offered = [*order]
         earned = self._window_accepted + PRIOR_WINDOW_GAIN * PRIOR_WINDOW_STEPS
         window_gain = earned / (self._window_steps + PRIOR_WINDOW_STEPS) / WINDOW_TOKENS
-        if depth and window_gain > least_gain and not (self.trained and (passes or self.trained.path)):
+        is_drafted = self.trained and (passes or self.trained.path)
+        if depth and branches and window_gain > least_gain and not is_drafted:
             place = sum(offer.gain >= window_gain for offer in offers)
             offers.insert(place, Offer(window_gain, WINDOW_TOKENS))
             self._offered.insert(place, None)

@@ -148,7 +148,7 @@ class TrainedGuesses:
         chances = self._chances(_Place(tokens, confidences), chain, len(self.path), self.path)
         return max(chances, key=chances.__getitem__, default=0)
 
-    def nodes(self, chain: Chain, passes: int) -> list[Node]:
+    def nodes(self, chain: Chain, passes: int, branches: bool) -> list[Node]:
         """Each after its parent, with the likeliest path first. `passes` more are imagined to be typical."""
         rates = self._rates.towards(self._record.rates.towards(PRIOR_RATES, PRIOR_TRIES), REQUEST_PRIOR_TRIES)
         trunk, others, path, above = list[Node](), list[Node](), list[int](), 1.0
@@ -174,7 +174,7 @@ class TrainedGuesses:
             above *= chances.get(followed, 0)
         if is_on_chain and len(path) < len(chain.tokens):
             trunk += chain.nodes(len(path), above / chain.chances[len(path) - 1] if path else 1)
-        return trunk + others
+        return trunk + others if branches else trunk
 
     def _chances(self, place: _Place, chain: Chain, depth: int, path: list[int]) -> dict[int, float]:
         """For each token, given the path before it."""

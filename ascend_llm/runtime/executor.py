@@ -36,6 +36,7 @@ class ExecutorTraits:
     state_bytes: int = 0  # of one request's recurrent state, on one rank
     log_row_bytes: int = 0
     is_quantized: bool = False
+    has_slow_trees: bool = False
     draft_method: str = (
         ""  # of the trained drafter, if there is one. Its cache counts in `kv_bytes_per_token`
     )
@@ -111,6 +112,7 @@ class LocalExecutor:
             description=description,
             state_bytes=kept.state,
             log_row_bytes=kept.log_row,
+            has_slow_trees=any(backend.has_slow_trees for backend in decoder.backends),
             draft_method=self.drafter.method if self.drafter else "",
             draft_weight_bytes=self._draft_size.weights,
             draft_has_states=bool(self.drafter and self.drafter.config.has_states),

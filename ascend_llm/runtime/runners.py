@@ -27,7 +27,7 @@ class EagerRunner:
         self, decoder: Decoder, pages: int, states: int = 0, log_rows: int = 0, drafter: Drafter | None = None
     ) -> None:
         self.decoder, self.backend = decoder, decoder.backend
-        self.drafts = DraftRunner(drafter, pages, pads=self._pads) if drafter else None
+        self.drafts = DraftRunner(drafter, pages, decoder.group, pads=self._pads) if drafter else None
         features = self.drafts.features if self.drafts else None
         pages += self._pads * padding_pages(self.backend.page_size)
         self.cache = Cache(decoder.layers, pages, states, log_rows, features.move if features else None)

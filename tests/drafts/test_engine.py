@@ -3,6 +3,7 @@
 import json
 import logging
 import shutil
+import weakref
 
 import pytest
 from typer.testing import CliRunner
@@ -16,6 +17,7 @@ from tests.engine.checks import assert_idle, assert_same_bits, greedy, one_by_on
 from tests.engine.test_graphs import graphed  # noqa: F401
 from tests.engine.test_lookahead import LOOPING, accepted
 from tests.insides import executor_of, loop_of, set_costs, watch_plans
+from tests.server.harness import running
 from tests.tiny import edit_json, random_prompt, write_tiny
 
 PROMPTS = [random_prompt(length, seed=length) for length in (1, 15, 70)]
@@ -192,3 +194,37 @@ def test_plan_counts_the_bytes_that_the_drafter_takes(pair, tmp_path):
     without = executor_of(LLM(folder, backend="cpu", lookahead=None)).traits
     assert split["kv_bytes_per_token"] == traits.kv_bytes_per_token > without.kv_bytes_per_token
     assert split["weight_bytes"] == traits.weight_bytes + traits.draft_weight_bytes > without.weight_bytes
+
+
+def test_the_server_counts_guesses_by_proposer_and_position(pairs, monkeypatch):
+    folder, config, _ = pairs["itself"]
+    make_drafts_cheap(monkeypatch, stubborn=False)
+    llm = LLM(folder, backend="cpu", speculative_config=config)
+    request = {"prompt": "abc", "max_tokens": 30, "temperature": 0, "ignore_eos": True}
+    expected = llm.generate("abc", greedy(30, lookahead=None))[0].outputs[0].text
+    with running(llm) as remote:
+        assert remote.ok("/v1/completions", request)["choices"][0]["text"] == expected
+        remote.wait_until_idle()
+        verified, right = (
+            remote.metric(f'spec_decode_num_{kind}_tokens_total{{position="0",proposer="draft_model"}}')
+            for kind in ("draft", "accepted")
+        )
+    assert verified > right > 3
+
+
+@pytest.mark.parametrize("command", [["generate", "abc", "--max-tokens", "5"], ["bench", "--rounds", "1"]])
+def test_commands_take_the_config(pairs, guesses, command):
+    folder, config, _ = pairs["itself"]
+    sizes = ["--prompt-length", "8", "--output-length", "6"] if "bench" in command else ["--ignore-eos"]
+    flags = ["--backend", "cpu", "--speculative-config", json.dumps(config, default=str)]
+    assert CliRunner().invoke(app, [command[0], str(folder), *command[1:], *sizes, *flags]).exit_code == 0
+    assert guesses
+
+
+def test_a_closed_engine_frees_its_drafter_at_once(pairs, guesses):
+    folder, config, _ = pairs["eagle3"]
+    llm = LLM(folder, backend="cpu", speculative_config=config)
+    llm.generate(PROMPTS[1], greedy(5))
+    drafter = weakref.ref(executor_of(llm).drafter)
+    llm.close()
+    assert guesses and drafter() is None

@@ -76,6 +76,10 @@ class AscendBackend(TorchBackend):
         setup = self_check.Setup(index, chip, device.versions(), self._dtype_name, shapes, candidates)
         self.kernels = self_check.choose_kernels(setup, strict=check == "strict")
 
+    @property
+    def has_slow_trees(self) -> bool:  # type: ignore[override]
+        return self.kernels.get("tree_attention", PLAIN) == PLAIN
+
     def _candidates(self, shapes: OperatorShapes) -> dict[str, list[str]]:
         candidates = kernels.candidates_for(shapes, self._dtype_name)
         if self._manual_finalize and shapes.experts:

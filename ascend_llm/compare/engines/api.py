@@ -91,7 +91,8 @@ def compare_engine(
     findings = examine(options)
     if (fault := findings.first_fault) and fault.name != "prefill":
         for suspect, change in SUSPECTS.items():
-            if not change.items() <= options.items() and examine(options | change).passed:
+            changed = options | change | ({"speculative_config": None} if suspect == "lookahead" else {})
+            if not change.items() <= options.items() and examine(changed).passed:
                 ((name, value),) = change.items()
                 fault.cause = f"{fault.cause} It is right with {name}={value}, so the fault is in {suspect}."
                 break

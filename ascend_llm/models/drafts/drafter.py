@@ -18,8 +18,8 @@ class Drafter(ABC):
     layers: Sequence[Layer]
     input_tokens: int  # the size of its embedding
 
-    def __init__(self, stored: StoredModel, backend: Backend, group: ProcessGroup) -> None:
-        self.config, self.backend, self.group = stored.config, backend, group
+    def __init__(self, stored: StoredModel, backend: Backend) -> None:
+        self.config, self.backend = stored.config, backend
 
     @abstractmethod
     def forward(
@@ -36,7 +36,7 @@ class DraftModel(Drafter):
     method = "draft_model"
 
     def __init__(self, stored: StoredModel, backend: Backend, group: ProcessGroup) -> None:
-        super().__init__(stored, backend, group)
+        super().__init__(stored, backend)
         self._decoder = Decoder(stored, backend, group=group)
         self.layers, self.input_tokens = self._decoder.layers, stored.config.vocab_size
 
@@ -55,7 +55,7 @@ class Head(Drafter):
     target_layers: Sequence[int] = ()  # the features come from the streams that enter these
 
     def __init__(self, stored: StoredModel, backend: Backend, group: ProcessGroup, target: Decoder) -> None:
-        super().__init__(stored, backend, group)
+        super().__init__(stored, backend)
         self.ends, self.layers = EmbeddingAndHead(stored, backend, group), [Layer(stored, 0, backend, group)]
         self.input_tokens = target.config.vocab_size
         self._embedder = self.ends if "embedding" in self.ends.weights else target.ends

@@ -173,6 +173,10 @@ class StoredEagle3(StoredHead):
     def load_head(self, backend: Backend, group: ProcessGroup, target: Decoder) -> Head:
         return Eagle3Head(self, backend, group, target)
 
+    def _listed_layout(self, rank: Rank) -> Layout:
+        """speculators saves a copy of the embedding."""
+        return self._layout([f"{NAMES.embedding}.weight"] * self.fields.has("speculators_model_type"), rank)
+
     def _family(self) -> Family:
         kind = self.fields.text("speculators_model_type", default="eagle3")
         if kind != "eagle3" or not is_eagle3(self.fields):

@@ -16,6 +16,7 @@ from ascend_llm.models.stored import StoredModel
 METHODS = ("mtp", "eagle3", "draft_model")
 KEYS = ("method", "model", "revision", "num_speculative_tokens")
 DEFAULT_DEPTH, MAX_DEPTH = 8, 16
+MOST_PADDING = 1024
 COMPARED_TOKENS = 2000  # spread over two vocabularies, which differ almost everywhere if they differ at all
 
 
@@ -75,7 +76,11 @@ def _check_vocabulary(draft: StoredModel, target: StoredModel, name: str) -> Non
     folders, sizes = zip(
         *((each.source.folder, each.config.vocab_size) for each in (draft, target)), strict=True
     )
-    problem = f"it has {sizes[0]} tokens and the target {sizes[1]}" if sizes[0] != sizes[1] else None
+    problem = (
+        f"it has {sizes[0]} tokens and the target {sizes[1]}"
+        if max(sizes) > min(sizes) + MOST_PADDING
+        else None
+    )
     if all(any((folder / file).exists() for file in TOKENIZER_FILES) for folder in folders):
         own, other = map(Tokenizer, folders)
         tokens = range(0, min(sizes), max(1, min(sizes) // COMPARED_TOKENS))

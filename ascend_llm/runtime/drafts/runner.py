@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from ascend_llm.backends.graphs import BadGraphError, on_all_ranks
+from ascend_llm.backends.group import ProcessGroup
 from ascend_llm.backends.interface import Graph
 from ascend_llm.backends.step import Step
 from ascend_llm.models.drafts.drafter import Drafter, Head
@@ -86,7 +87,9 @@ class DraftRunner:
     A wrong guess changes no output, so a graph needs no trial here beyond those of the target's graphs.
     """
 
-    def __init__(self, drafter: Drafter, pages: int, *, pads: bool) -> None:
+    def __init__(self, drafter: Drafter, pages: int, group: ProcessGroup, *, pads: bool) -> None:
+        """group: the target's, whose embedding a head may use even if it is not split itself."""
+        self._group = group
         self.drafter, self._backend, self._size = drafter, drafter.backend, drafter.backend.page_size
         self._passes = _Passes(drafter, pages + pads * padding_pages(self._size), self._size)
         self.cache, self.features = self._passes.cache, self._passes.features
@@ -156,7 +159,7 @@ class DraftRunner:
         buffers = self._buffers(shape._replace(pages=bucket.pages, logit_rows=bucket.sequences))
         run = partial(self._passes.run, index, self._fill(buffers, [], None, bucket), buffers.inputs.tensors)
         try:
-            graph, _ = on_all_ranks(self.drafter.group, lambda: self._backend.capture(run))
+            graph, _ = on_all_ranks(self._group, lambda: self._backend.capture(run))
         except BadGraphError as error:
             self._can_record = False
             logger.warning("The drafter runs eagerly, which is slower: %s", error)

@@ -7,6 +7,7 @@ from tests.backends.ascend.checks import warnings
 from tests.backends.ascend.test_one_replay import ATTENTION, PROMPTS, plain, record_each_step
 from tests.drafts.heads import Eagle3, Mtp, SmallModel, write_target
 from tests.drafts.watching import assert_like_oracle, make_drafts_cheap, watch_guesses
+from tests.insides import watch_plans
 from tests.npu_sim import planted
 from tests.steady import write_steady
 from tests.tiny import write_tiny
@@ -51,3 +52,15 @@ def test_if_capture_fails_the_drafter_runs_eagerly(tmp_path, monkeypatch, caplog
         llm.generate(PROMPTS[0], plain(8))
     assert "The drafter runs eagerly" in caplog.text
     assert_like_oracle(guesses, oracle, tolerance=0.1)
+
+
+@pytest.mark.parametrize(("family", "has_trees"), [("qwen3_5_text", True), ("deepseek_v3", False)])
+def test_guesses_branch_only_where_the_vendors_attention_takes_a_tree(
+    tmp_path, monkeypatch, family, has_trees
+):
+    make_drafts_cheap(monkeypatch)
+    Mtp(write_target(tmp_path, family, **{"head_dim": 128} if has_trees else {})).save(tmp_path)
+    llm = LLM(tmp_path, dtype="float16", self_check="off", max_num_seqs=4)
+    plans = watch_plans(monkeypatch, llm)
+    assert llm.generate(PROMPTS[0], plain(8))[0].metrics.drafts["mtp"].verified[0]
+    assert any(segment.mask is not None for plan in plans for segment in plan.segments) == has_trees
