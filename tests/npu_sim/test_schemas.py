@@ -26,7 +26,28 @@ GROUPS = {"group_list": torch.tensor([1, 2]), "split_item": 2, "group_type": 0, 
 ROWS, STACK, ENDS = ints(3, 16).char(), ints(2, 16, 64).char(), torch.tensor([1, 3])
 QKV, STATE = torch.rand(3, 2, 1, 128).bfloat16().unbind(), torch.rand(2, 1, 128, 128).bfloat16()
 DELTA = {"beta": torch.rand(2, 1).bfloat16(), "scale": 0.5, "actual_seq_lengths": torch.ones(2).int()}
+LATENTS, ROTARY_KEYS = half(2, 128, 1, 512), half(2, 128, 1, 64)
+SPARSE = {"block_table": ints(2, 1), "layout_query": "TND", "sparse_mode": 3}
+SPARSE |= {"actual_seq_lengths_query": ints(2) + 1}
 CALLS = {
+    "npu_moe_gating_top_k": (
+        (torch.rand(3, 8), 2),
+        {"bias": torch.rand(8), "group_select_mode": 1, "norm_type": 1},
+    ),
+    "npu_kv_rmsnorm_rope_cache": (
+        (half(2, 1, 1, 576), half(512), *half(2, 2, 1, 1, 64), torch.arange(2), ROTARY_KEYS, LATENTS),
+        {"cache_mode": "PA"},
+    ),
+    "npu_lightning_indexer": (
+        (half(2, 4, 128), half(2, 128, 1, 128), half(2, 4)),
+        SPARSE | {"actual_seq_lengths_key": ints(2) + 9, "layout_key": "PA_BSND", "sparse_count": 8},
+    ),
+    "npu_sparse_flash_attention": (
+        (half(2, 4, 512), LATENTS, LATENTS, ints(2, 1, 4), 0.1),
+        SPARSE
+        | {"actual_seq_lengths_kv": ints(2) + 9, "layout_kv": "PA_BSND", "attention_mode": 2}
+        | {"query_rope": half(2, 4, 64), "key_rope": ROTARY_KEYS},
+    ),
     "npu_chunk_gated_delta_rule": (QKV, DELTA | {"initial_state": STATE}),
     "npu_recurrent_gated_delta_rule": ((*QKV, STATE), DELTA | {"ssm_state_indices": ints(2)}),
     "npu_moe_gating_top_k_softmax": ((half(3, 4), None, 2), {}),
@@ -95,6 +116,8 @@ def test_a_kernel_agrees_with_the_vendors_meta_kernel(name):
     def cpu_kernel(*args, **kwargs):
         if name == "npu_apply_rotary_pos_emb":  # its schema does not admit that it works in place
             args = (args[0].clone(), args[1].clone(), *args[2:])
+        if name == "npu_kv_rmsnorm_rope_cache":  # nor does this one's
+            args = (*args[:5], args[5].clone(), args[6].clone())
         return kernels.prepare(op._schema, args, kwargs)()
 
     with torch.library._scoped_library("npu", "IMPL") as library:
@@ -102,7 +125,7 @@ def test_a_kernel_agrees_with_the_vendors_meta_kernel(name):
         torch.library.opcheck(op, *CALLS[name], test_utils=("test_schema", "test_faketensor"))
 
 
-def test_the_oldest_release_lacks_four_operators_and_differs_in_one_default():
+def test_the_oldest_release_lacks_six_operators_and_differs_in_one_default():
     with record() as seen:
         for name in CALLS:
             call(name)
@@ -111,8 +134,10 @@ def test_the_oldest_release_lacks_four_operators_and_differs_in_one_default():
         "npu_moe_init_routing_v2 defaults to quant_mode=0 in torch-npu 2.7.1: pass it",
         "torch-npu 2.7.1 has no npu_chunk_gated_delta_rule",
         "torch-npu 2.7.1 has no npu_grouped_matmul_swiglu_quant_v2",
+        "torch-npu 2.7.1 has no npu_lightning_indexer",
         "torch-npu 2.7.1 has no npu_moe_gating_top_k_softmax_v2",
         "torch-npu 2.7.1 has no npu_recurrent_gated_delta_rule",
+        "torch-npu 2.7.1 has no npu_sparse_flash_attention",
     ]
 
 
