@@ -178,7 +178,8 @@ __attribute__((noinline)) void multiply_int4_tile(const Int4Product& product, in
 
 void multiply_int4(const Int4Product& product) {
   // Unpacking takes registers, so a tile has fewer sums than a float one.
-  constexpr int kInt4Sums = kSums == 24 ? 20 : 10;
+  // On x86 without VNNI, each product also passes through one.
+  constexpr int kInt4Sums = kLanes > 4 && !kHasQuadDot ? kSums * 2 / 3 : kSums * 5 / 6;
   constexpr int kInt4Rows = kInt4Sums / kPanelVectors > 5 ? 5 : kInt4Sums / kPanelVectors;
   const bool streams = product.one_stream && product.rows <= kMaxRows;
   const int64_t row_tiles = ceil_div(product.rows, kInt4Rows);

@@ -176,7 +176,9 @@ def test_wide_instructions_are_reached_only_through_their_sets_table(sdist, whee
         with_avx.add(name)
         # The linker may use any copy of an exported inline function, and initialisers run on every CPU.
         exported = run(nm, "--demangle", "--extern-only", "--defined-only", path).splitlines()
-        tables = {f"ascend_llm::{name}::{table}" for table in ("kArithmetic", "kInt8Products")}
+        tables = {
+            f"ascend_llm::{name}::{table}" for table in ("kArithmetic", "kInt8Products", "kInt4Products")
+        }
         assert {line.split(maxsplit=2)[2] for line in exported} <= tables
         assert ".init_array" not in run(objdump, "--section-headers", path)
     assert with_avx - {"avx512_bf16"} == {"avx2", "avx512", "avx512_vnni"}  # gcc 9 cannot build the first

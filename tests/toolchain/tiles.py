@@ -7,6 +7,8 @@ from tests.toolchain.builds import run
 
 TILE = re.compile(r"::(\w+_tile<.*?>)\(.*>:\n((?:.+\n)+)")
 PRODUCT = re.compile(r"vfmadd|vpdpbusd|vdpbf16ps|vpmaddwd|fmla|sdot|sadalp")
+# An int4 tile sums each block in integers. Its float totals change once a block, and may wait on the stack.
+INT4_PRODUCT = re.compile(r"vpdpbusd|vpmaddubsw|[su]dot|[su]mlal|[su]mull|\tmla")
 VECTOR_ON_THE_STACK = re.compile(r"%[yz]mm.*\(%r[sb]p\)|\(%r[sb]p\).*%[yz]mm|\tq\d+.*\[sp")
 
 
@@ -16,7 +18,8 @@ def tiles_that_spill(objdump, path):
     spilling = []
     for name, code in tiles:
         lines = code.splitlines()
-        products = [number for number, line in enumerate(lines) if PRODUCT.search(line)]
+        product = INT4_PRODUCT if "int4" in name else PRODUCT
+        products = [number for number, line in enumerate(lines) if product.search(line)]
         on_the_stack = list(filter(VECTOR_ON_THE_STACK.search, lines[products[0] : products[-1]]))
         if 2 * len(on_the_stack) > len(products):
             spilling.append(name)
