@@ -37,7 +37,7 @@ def experts_in_use(llm: LLM, run: TimedBatch) -> float:
             chunks[name].append(tensor.to("cpu", copy=True))
 
     routes, forward = [], decoder.forward
-    with patch.object(decoder, "forward", lambda step, caches, observer=None: forward(step, caches, observe)):
+    with patch.object(decoder, "forward", lambda step, caches, *_: forward(step, caches, observe)):
         for result in run.results:
             chunks.clear()
             llm.forward([result.prompt_token_ids + result.outputs[0].token_ids[:steps]], last_only=True)

@@ -1,23 +1,30 @@
 """Runs the decoder on a step's segments, directly or from a recording."""
 
 from collections import OrderedDict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 
 import torch
 from torch import Tensor
 
-from ascend_llm.backends.interface import Backend, Graph
+from ascend_llm.backends.interface import Backend, Graph, LayerCache
 from ascend_llm.backends.step import Step
 from ascend_llm.models.decoder import Decoder
 from ascend_llm.models.drafts.drafter import Drafter
 from ascend_llm.runtime.cache import Cache, padding_pages
+from ascend_llm.runtime.drafts.features import Features
 from ascend_llm.runtime.drafts.runner import DraftRunner
 from ascend_llm.runtime.padding import next_power_of_two
 from ascend_llm.runtime.states import pack_commits
 from ascend_llm.runtime.step_plan import StepOutput, StepPlan, StepResult
 from ascend_llm.runtime.steps import Segment, StepBuffers, StepShape, build_step
+
+
+def _forward(
+    decoder: Decoder, caches: Sequence[LayerCache], features: Features | None, steps: Mapping[Backend, Step]
+) -> Tensor:
+    return decoder.forward(steps, caches, None, features)
 
 
 class EagerRunner:
@@ -32,7 +39,7 @@ class EagerRunner:
         pages += self._pads * padding_pages(self.backend.page_size)
         self.cache = Cache(decoder.layers, pages, states, log_rows, features.move if features else None)
         # Graphs keep this. If it referred to the runner, that cycle would keep the weights after `close`.
-        self._forward = partial(decoder.forward, caches=self.cache.tensors, reader=features)
+        self._forward = partial(_forward, decoder, self.cache.tensors, features)
 
     def draft(self, plan: StepPlan) -> StepResult:
         assert self.drafts is not None and plan.passes is not None

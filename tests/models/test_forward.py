@@ -112,7 +112,7 @@ def test_a_failed_call_leaves_the_cache_as_it_was(llm, check, monkeypatch):
         raise KeyboardInterrupt
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(executor_of(llm).decoder.ends, "logits", interrupt)  # after the keys were written
+        patch.setattr(executor_of(llm).decoder.ends, "final_norm", interrupt)  # after the keys are written
         llm.forward([[1, 2, 3]], caches=cache)
     check(llm.forward([[4]], caches=cache)[0], [*ROWS[0], 4])
 

@@ -8,6 +8,7 @@ typedef float __m512 __attribute__((vector_size(64)));
 typedef long long __m512i __attribute__((vector_size(64)));
 typedef short __m512bh __attribute__((vector_size(64)));
 typedef long long __m256i __attribute__((vector_size(32)));
+typedef long long __m128i __attribute__((vector_size(16)));
 
 namespace {
 namespace emulated {
@@ -54,6 +55,27 @@ EMULATED __m512i _mm512_maskz_cvtepu16_epi32(uint16_t mask, __m256i words) {
   emulated::Doublewords result = {};
   for (int lane = 0; lane < 16; ++lane) {
     if (mask >> lane & 1) result[lane] = emulated::Words(words)[lane];
+  }
+  return __m512i(result);
+}
+
+EMULATED __m512i _mm512_maskz_cvtepu8_epi32(uint16_t mask, __m128i bytes) {
+  typedef uint8_t Sixteen __attribute__((vector_size(16)));
+  emulated::Doublewords result = {};
+  for (int lane = 0; lane < 16; ++lane) {
+    if (mask >> lane & 1) result[lane] = Sixteen(bytes)[lane];
+  }
+  return __m512i(result);
+}
+
+// The bytes of a are unsigned, and those of b signed. Each pair's sum saturates.
+EMULATED __m512i _mm512_maddubs_epi16(__m512i a, __m512i b) {
+  using emulated::Bytes;
+  __m512bh result = {};
+  for (int lane = 0; lane < 32; ++lane) {
+    int sum = 0;
+    for (int i = 2 * lane; i < 2 * lane + 2; ++i) sum += Bytes(a)[i] * static_cast<int8_t>(Bytes(b)[i]);
+    result[lane] = sum > INT16_MAX ? INT16_MAX : sum < INT16_MIN ? INT16_MIN : sum;
   }
   return __m512i(result);
 }
