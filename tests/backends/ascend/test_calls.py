@@ -7,7 +7,7 @@ import torch
 
 from ascend_llm import LLM, LookaheadConfig, ops
 from ascend_llm.backends.ascend import kernels
-from ascend_llm.backends.ascend.check.int8_probes import Int8Probes
+from ascend_llm.backends.ascend.check.grouped_probes import GroupedProbes
 from tests.backends.ascend.checks import assert_right_output, one_decode_step, warnings
 from tests.insides import executor_of
 from tests.npu_sim import newest_schema_problems, oldest_schema_problems, planted, record
@@ -102,7 +102,7 @@ def calls_of_all_kernels(backend, without=()):
         for kernel in (kernel for kernel in candidates[:-1] if kernel not in without):
             backend.kernels = kernels.Choices({operator: kernel})
             with record() as seen:
-                Int8Probes(backend, SMALL_SHAPES, torch.float16).run(operator)
+                GroupedProbes(backend, SMALL_SHAPES, torch.float16).run(operator)
             assert kernel.split()[0] in {call.name for call in seen.calls}  # or its probe would prove nothing
             calls += seen.calls
     return calls
