@@ -17,6 +17,7 @@ from ascend_llm.backends.weights import QuantizedWeight
 
 W4A16, W4A8, W8A16 = "w4a16", "w4a8", "w8a16"
 GROUPED_FORMATS = (W4A16, W4A8, W8A16)
+WORD = 8  # 4-bit values in an int32
 LONGEST_BLOCK = 128  # of activations with one scale
 FINE_GROUP = 32  # the vendor's groups are multiples of this
 FINEST_GROUP = 8  # and those of our kernels of this

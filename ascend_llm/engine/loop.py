@@ -230,10 +230,10 @@ class StepLoop:
             completion.cached += 1
             if finish_reason := self._emit(completion, sampled, rows[node]):
                 break
-        completion.count_drafts(tree, accepted[: completion.cached - root_place - 1])
+        emitted = accepted[: completion.cached - root_place - 1]
+        completion.count_drafts(tree, emitted)
         completion.report(finish_reason)
         if self.states and completion.state:
-            emitted = accepted[: completion.cached - root_place - 1]
             commits = self.states.accept(completion.state, root_place + 1, emitted)
             self._commits += commits[:-1] if finish_reason else commits  # then only a checkpoint is kept
         sources = slots_of(completion.pages, [root_place + node for node in accepted], self.pages.page_size)

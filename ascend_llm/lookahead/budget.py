@@ -83,11 +83,10 @@ class Budget:
                 (self._best(bids, lengths, cached, passes, spent + seconds)[0], passes)
                 for passes, seconds in choices.items()
             )
-            if hoped < waiting:
+            if pays := hoped < waiting:
                 spent += drafting.run(passes)
-            is_done = hoped >= waiting
             waiting, taken = self._best(bids, lengths, cached, 0, spent)  # the last offers must be real ones
-            if is_done:
+            if not pays:
                 break
         for bid in bids:
             bid.proposer.resting_steps = 0 if taken else min(len(lengths) // SEQUENCES_PER_REST, LONGEST_REST)

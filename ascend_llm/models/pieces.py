@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from itertools import accumulate
 from typing import NamedTuple
 
-from ascend_llm.checkpoint.formats.base import QuantConfig, QuantizedPiece, format_name
+from ascend_llm.checkpoint.formats.base import QuantConfig, QuantizedPiece, beside, format_name
 from ascend_llm.checkpoint.shards import Piece, Places
 from ascend_llm.models.names import TensorNames
 from ascend_llm.models.rank import Rank
@@ -132,7 +132,7 @@ class Slicer:
         return Pieces({role: weight, f"{role}_bias": bias} if bias else {role: weight})
 
     def _bias(self, weight: Piece, declared: bool) -> Piece | None:
-        name = weight.name.removesuffix("weight") + "bias"
+        name = beside(weight, "bias")
         if isinstance(weight, QuantizedPiece) and weight.format.holds_bias:
             return None
         if declared or self.quant_config.adds_bias(name, self.stored):

@@ -35,9 +35,8 @@ class Matmul:
     stack: list[list[Projection]]  # each expert's parts, or those of one dense matrix
     folding: Folding | None  # None if it must stay float
     of_experts: bool = False
-    depths: tuple[
-        int, ...
-    ] = ()  # its number of inputs and, since experts share one type, their other product's
+    # Its number of inputs and, since experts share one type, their other product's.
+    depths: tuple[int, ...] = ()
 
     @property
     def weights(self) -> int:

@@ -37,9 +37,8 @@ class ExecutorTraits:
     log_row_bytes: int = 0
     is_quantized: bool = False
     has_slow_trees: bool = False
-    draft_method: str = (
-        ""  # of the trained drafter, if there is one. Its cache counts in `kv_bytes_per_token`
-    )
+    # Of the trained drafter, if there is one. Its cache counts in `kv_bytes_per_token`.
+    draft_method: str = ""
     draft_weight_bytes: int = 0
     draft_has_states: bool = False
 

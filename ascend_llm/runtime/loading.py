@@ -21,9 +21,8 @@ from ascend_llm.runtime.footprint import Footprint, Reserve
 
 logger = logging.getLogger(__name__)
 
-SPARE_CACHE = (
-    1.25  # an optional drafter must leave this much of what the context needs, as that is an estimate
-)
+# An optional drafter must leave this much of what the context needs, because that is an estimate.
+SPARE_CACHE = 1.25
 
 
 @dataclass(frozen=True)
@@ -109,10 +108,9 @@ def load(
     draft = _checked_drafter(stored, settings, memories[main])
     stored.check()
     uses_graphs = len(backends) == 1 and not settings.enforce_eager
+    shapes = replace(stored.operator_shapes(), uses_graphs=uses_graphs)
     for backend in backends.values():
-        backend.choose_kernels(
-            replace(stored.operator_shapes(), uses_graphs=uses_graphs), settings.self_check
-        )
+        backend.choose_kernels(shapes, settings.self_check)
     draft_backend = main
     if draft and main.device.type != "cpu":  # a device's kernels are chosen for one model's sizes
         draft_backend = create(distinct[0])

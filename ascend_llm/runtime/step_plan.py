@@ -52,9 +52,8 @@ class StepPlan:
 class StepOutput:
     sampled: Sampled = field(default_factory=lambda: Sampled([], [], None, None))
     logits: Tensor | None = None  # [rows, vocab_size], valid until the next step
-    guesses: NDArray[np.float32] | None = (
-        None  # [passes, segments, 2, GUESSES]: tokens and chances, best first
-    )
+    # [passes, segments, 2, GUESSES]: tokens and chances, best first
+    guesses: NDArray[np.float32] | None = None
 
 
 class StepResult:

@@ -6,12 +6,11 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from ascend_llm.backends.grouped import W8A16, GroupedWeight, of_one_shape, pack_nibbles
+from ascend_llm.backends.grouped import W8A16, WORD, GroupedWeight, of_one_shape, pack_nibbles
 from ascend_llm.backends.interface import Backend
 from ascend_llm.backends.torch_ops.loading import upload
 from ascend_llm.backends.torch_ops.moe import expert_loop
 
-WORD = 8  # 4-bit values in an int32
 WIDENED_AT_ONCE = 1 << 22
 
 

@@ -5,11 +5,11 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from ascend_llm.backends.grouped import unpack_nibbles
+from ascend_llm.backends.grouped import WORD, unpack_nibbles
 from ascend_llm.checkpoint.fields import Fields
 from ascend_llm.checkpoint.formats.base import QuantConfig, Table, beside, refusal
 from ascend_llm.checkpoint.formats.declared import OneFormat, choice, group_size
-from ascend_llm.checkpoint.formats.grouped import TYPICAL_SCALE, WORD, GroupedFormat, in_words
+from ascend_llm.checkpoint.formats.grouped import TYPICAL_SCALE, GroupedFormat, in_words
 from ascend_llm.checkpoint.shards import Piece, Shards
 
 

@@ -8,11 +8,18 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from ascend_llm.backends.grouped import FINE_GROUP, FINEST_GROUP, W4A16, W8A16, GroupedWeight, in_equal_groups
+from ascend_llm.backends.grouped import (
+    FINE_GROUP,
+    FINEST_GROUP,
+    W4A16,
+    W8A16,
+    WORD,
+    GroupedWeight,
+    in_equal_groups,
+)
 from ascend_llm.checkpoint.formats.base import Table, WeightFormat, beside, refusal
 from ascend_llm.checkpoint.shards import Piece, Places, Shards
 
-WORD = 8  # 4-bit values in an int32
 TYPICAL_SCALE = 4e-3
 
 

@@ -1,5 +1,7 @@
 """Keeps what a draft head reads of the target, for every cached token."""
 
+from functools import partial
+
 import torch
 from torch import Tensor
 
@@ -15,14 +17,11 @@ class Features:
     def __init__(self, head: Head, slots: int) -> None:
         self._head, self._backend, self.layers = head, head.backend, head.target_layers
         device = self._backend.device
-        allocate = (
-            torch.empty if device.type == "cpu" else torch.zeros
-        )  # the host pays only for what is written
+        allocate = torch.empty if device.type == "cpu" else torch.zeros  # untouched host pages are free
         self._rows = allocate(slots, head.config.hidden_size, dtype=self._backend.dtype, device=device)
 
     def keep(self, streams: list[Hidden], normed: Tensor, step: Step) -> None:
-        features, rows = self._head.features(streams, normed), self._rows
-        self._backend.run_torch(lambda x: rows.index_copy_(0, step.slots.long(), x.to(rows.dtype)), features)
+        self._backend.run_torch(partial(self.write, step.slots), self._head.features(streams, normed))
 
     def read(self, step: Step) -> Tensor:
         rows, backend = self._rows, self._backend

@@ -130,7 +130,7 @@ class DraftRunner:
     ) -> tuple[Callable[[], object], Graph | None]:
         """Returns what starts the pass."""
         is_short = index != CATCH_UP and all(len(each.tokens) <= MAX_QUERIES for each in segments)
-        records, bucket = replays and self._can_record and is_short, None
+        records = replays and self._can_record and is_short
         if records and self._padder:
             whole = [replace(each, logit_count=len(each.tokens)) for each in segments]
             bucket = self._padder.bucket_for(whole, self.cache.pool_pages)

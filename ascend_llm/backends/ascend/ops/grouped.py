@@ -12,8 +12,8 @@ from torch.nn import functional
 from ascend_llm.backends.ascend.kernels import BY_COUNTS, INT8_ROWS, OFFSETS_APART, PLAIN
 from ascend_llm.backends.ascend.ops import moe
 from ascend_llm.backends.ascend.ops.int8 import BLOCK_OUTPUTS, quantize_dynamic
-from ascend_llm.backends.grouped import W4A8, W8A16, GroupedWeight, joined
-from ascend_llm.backends.torch_ops.grouped import WORD, GroupedLinear, GroupedStack
+from ascend_llm.backends.grouped import W4A8, W8A16, WORD, GroupedWeight, joined
+from ascend_llm.backends.torch_ops.grouped import GroupedLinear, GroupedStack
 
 if TYPE_CHECKING:
     from ascend_llm.backends.ascend.backend import AscendBackend
